@@ -1,0 +1,1 @@
+"""What ran, what it cost in privacy, and the statement of both. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Per-example gradient norms and clipped sums, from one backward pass. See docs/architecture.md."""

@@ -1,0 +1,122 @@
+"""What the autograd graph of a loss shows: its marked sites, and every gradient that would go around them."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from privacy.clipping.rows import Examples
+from privacy.clipping.tape import OUTPUT, Site
+from privacy.errors import PrivacyError
+
+if TYPE_CHECKING:
+    from privacy.clipping.recorder import Call
+
+# Operations that move rows to places chosen by data, so that one batch's owners say nothing of the next's.
+_ROUTING = ("Index", "Gather", "Scatter", "Sort", "Topk", "MaskedSelect", "MaskedScatter", "Take", "Put", "PackPadded")
+_NEUTRAL = {"AliasBackward0", "_TapBackward"}
+
+
+class Graph:
+    def __init__(self, loss: Tensor) -> None:
+        self.loss = loss
+        self.nodes: list[Any] = list(_walk(loss.grad_fn, lambda node: False))
+        self.sites: list[Site] = [node.site for node in self.nodes if _site(node)]
+        self.means = [node for node in self.nodes if type(node).__name__ == "RowMeanBackward"]
+        self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node).__name__ == "AccumulateGrad"]
+        self.calls: list[Call] = list(dict.fromkeys(site.call for site in self.sites if site.call))
+
+    def signature(self) -> int:
+        """Equal for two steps that ran the same operations on the same parameters."""
+        sites = tuple((site.name, len(site.shape)) for site in self.sites)
+        return hash((tuple(type(node) for node in self.nodes), sites))
+
+    def loss_form(self, declared: str) -> str:
+        """A name for the operations between the model's outputs and the loss."""
+        region = _walk(self.loss.grad_fn, lambda node: bool((site := _site(node)) and site.call))
+        names = sorted({type(node).__name__ for node in region} - _NEUTRAL)
+        return hashlib.sha256(" ".join([declared, *names]).encode()).hexdigest()[:12]
+
+    def reduction(self) -> str | None:
+        """ "mean" or "sum" where the very last operation is plainly one of them."""
+        node: Any = self.loss.grad_fn
+        while type(node).__name__ in _NEUTRAL and node.next_functions[0][0] is not None:
+            node = node.next_functions[0][0]
+        if type(node).__name__ in ("RowMeanBackward", "MeanBackward0"):
+            return "mean"
+        return {1: "mean", 2: "sum"}.get(getattr(node, "_saved_reduction", 0))
+
+    def pooled_means(self, count: int) -> list[Any]:
+        """The means over rows that need their rows' owners: all but those of a loop that takes one for each example."""
+        return [node for node in self.means if len(self.means) < count or not node.counted.all()]
+
+    def frontier(self, examples: Examples) -> tuple[list[GradientEdge], set[Any]]:
+        """The last tensors on the way to the loss that have rows for each example, and the nodes after them."""
+        means = self.pooled_means(examples.count)
+        edges: list[GradientEdge] = []
+        after: set[Any] = set()
+        stack: list[tuple[Any, int, bool]] = [(self.loss.grad_fn, 0, False)]
+        while stack:
+            node, slot, in_model = stack.pop()
+            if node is None or node in after:
+                continue
+            site, shape = _site(node), edge_shape(GradientEdge(node, slot))
+            if node in means:
+                edges.append(GradientEdge(*node.next_functions[0]))
+            elif site and (site.use or (site.name == OUTPUT and shape)):
+                edges.append(GradientEdge(node, slot))
+            elif in_model and examples.layouts(shape, tuple(range(len(shape)))):
+                edges.append(GradientEdge(node, slot))
+            else:
+                after.add(node)
+                in_model = in_model or bool(site and site.name == OUTPUT)
+                stack += [(child, child_slot, in_model) for child, child_slot in node.next_functions]
+        return list(dict.fromkeys(edges)), after
+
+    def routed_dims(self, after: set[Any]) -> set[bool]:
+        """For each operation that moves rows by data before the frontier, whether it moves the first dimension."""
+        routing = (node for node in self.nodes if type(node).__name__.startswith(_ROUTING) and node not in after)
+        return {_moves_first_dim(node) for node in routing}
+
+    def require_no_checkpoints(self) -> None:
+        if any(type(node).__name__ == "CheckpointFunctionBackward" for node in self.nodes):
+            raise PrivacyError(CHECKPOINTING)
+
+
+CHECKPOINTING = (
+    "Activation checkpointing and other saved-tensor hooks aren't supported in a private model: the repeated "
+    "forward pass would use its parameters unrecorded. Turn them off, and save memory with BatchMemoryManager."
+)
+
+
+def edge_shape(edge: GradientEdge) -> torch.Size:
+    return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
+
+
+def _site(node: Any) -> Site | None:
+    return node.site if type(node).__name__ == "_TapBackward" else None
+
+
+def _walk(root: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
+    seen, stack = {None, root}, [] if root is None else [root]
+    while stack:
+        yield (node := stack.pop())
+        if not stop(node):
+            for child, _ in node.next_functions:
+                if child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+
+
+def _moves_first_dim(node: Any) -> bool:
+    if hasattr(type(node), "_saved_dim"):
+        ndim = len(node._input_metadata[0].shape)
+        return node._saved_dim in (0, -ndim, 2**64 - ndim)  # negative dimensions come back unsigned
+    if type(node).__name__ == "IndexBackward0":
+        first = node._saved_indices[0]
+        in_order = torch.arange(node._saved_self_sym_sizes[0])
+        return first is not None and (first.dtype == torch.bool or not torch.equal(first.flatten().cpu(), in_order))
+    return True

@@ -1,0 +1,51 @@
+"""Finding and replacing the tensors inside arguments, batches and model outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def is_graph(value: Any) -> bool:
+    """Whether `value` is a PyG `Data`, `HeteroData` or `Batch`, told without importing PyG."""
+    return hasattr(type(value), "edge_stores")
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if is_graph(value):
+        return value.to_dict()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    items = value if isinstance(value, list | tuple) else _fields(value).values()
+    return [tensor for item in items for tensor in tensors(item)]
+
+
+def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """`value` with `change` applied to each tensor. Containers are copied where they change, and keep their class."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [replace(item, change) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)  # type: ignore[union-attr]
+    changed = {key: new for key, old in _fields(value).items() if (new := replace(old, change)) is not old}
+    if not changed:
+        return value
+    result = copy.copy(value)
+    for key, new in changed.items():
+        if isinstance(result, MutableMapping) or is_graph(result):
+            result[key] = new
+        else:
+            object.__setattr__(result, key, new)
+    return result

@@ -1,0 +1,285 @@
+"""Recording a model's forward and backward passes as per-example gradients."""
+
+import functools
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from privacy.clipping import fallback, nested
+from privacy.clipping.checks import StateWatch, layer_problems
+from privacy.clipping.clip import BatchGradients
+from privacy.clipping.gradients import Gradients
+from privacy.clipping.graph import CHECKPOINTING, Graph
+from privacy.clipping.losses import share_out
+from privacy.clipping.plan import Planner
+from privacy.clipping.replay import Conditions
+from privacy.clipping.rows import Rows
+from privacy.clipping.rules import Use
+from privacy.clipping.shared import Shared, StandIn
+from privacy.clipping.tape import OUTPUT, Site, tap
+from privacy.clipping.trace import Trace
+from privacy.clipping.tracked import track, untrack
+from privacy.errors import PrivacyError
+from privacy.sampling.draws import Draw, Draws
+
+_OUTSIDE = (
+    "{} got a gradient from outside the model's own forward pass, which can't be clipped. For a penalty on the "
+    "weights, use the optimizer's weight_decay. Otherwise call the model itself rather than its layers, and use "
+    "the parameter inside forward(), outside any custom autograd.Function."
+)
+
+
+@dataclass(eq=False)
+class Call:
+    """One forward pass on a private batch. Only its autograd graph refers to it."""
+
+    recorder: "Recorder"
+    draw: Draw
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    values: dict[Tensor, Tensor]  # parameter -> the point at which its gradient is taken
+    conditions: Conditions
+    low_precision: bool
+    slow: set[Tensor] = field(default_factory=set)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+
+@dataclass
+class Recording:
+    """What the backward passes since the last step have gathered."""
+
+    draw: Draw
+    gradients: BatchGradients
+    loss_forms: set[str] = field(default_factory=set)
+    slow: set[Tensor] = field(default_factory=set)
+
+
+class Recorder:
+    """Takes over `module.forward`. On a batch from `draws`, `backward()` then fills `recording` instead of `.grad`."""
+
+    def __init__(
+        self, module: nn.Module, parameters: Callable[[], list[Tensor]], draws: Draws, batch_dim: int, reduction: str
+    ) -> None:
+        self.module, self.draws, self.batch_dim, self.reduction = module, draws, batch_dim, reduction
+        self.point: Callable[[Tensor], Tensor] = lambda parameter: parameter
+        self.weight = 1.0  # of the next backward pass in each example's gradient
+        self.recording: Recording | None = None
+        self.refusal: str | None = None  # why the coming step can't be taken
+        self.anchor = torch.zeros((), requires_grad=True)
+        self.anchor.register_post_accumulate_grad_hook(self._untracked_backward)
+        self.planner = Planner(self.anchor, batch_dim)
+        self._parameters = parameters
+        self._plain = module.forward.__wrapped__ if recorder_of(module) else module.forward  # type: ignore[attr-defined]
+        self._guards: dict[Tensor, RemovableHandle] = {}
+        self._unmatched: str | None = None
+        self._inside = self._trains_in_eval_mode = False
+        self._calls = 0
+
+    def attach(self) -> None:
+        if previous := recorder_of(self.module):
+            previous.detach()
+        self.module.forward = _Forward(self, self._plain)
+        self.trainable()
+
+    def detach(self) -> None:
+        del self.module.forward
+        if self.module.forward != self._plain:
+            self.module.forward = self._plain
+        while self._guards:
+            self._guards.popitem()[1].remove()
+
+    def trainable(self) -> dict[Tensor, str]:
+        """The parameters in training and their names, as of now: layers can be unfrozen and groups added."""
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.module.named_parameters()}
+        found = {}
+        for parameter in self._parameters():
+            if parameter.requires_grad:
+                require_inside(parameter, names)
+                found[parameter] = names[parameter]
+                if parameter not in self._guards:
+                    self._guards[parameter] = parameter.register_post_accumulate_grad_hook(self._stray_gradient)
+        return found
+
+    def clear(self) -> None:
+        self.recording = self.refusal = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return self._plain(*args, **kwargs)
+        if problems := list(layer_problems(self.module)):
+            raise PrivacyError("\n".join(problems))
+        if not torch.is_grad_enabled():
+            return self._plain(*args, **kwargs)
+        trainable = self.trainable()
+        draw = self.draws.match(nested.tensors((args, kwargs)), self.batch_dim)
+        self._unmatched = draw if isinstance(draw, str) else None
+        if isinstance(draw, str) or not trainable:
+            return self._plain(*args, **kwargs)
+        if kwargs.get("num_items_in_batch") is not None:
+            raise PrivacyError("num_items_in_batch divides by the batch's tokens, which couples examples. Leave it out.")
+        looks_ahead = self.module.training or self._trains_in_eval_mode
+        values = {parameter: self.point(parameter) if looks_ahead else parameter for parameter in trainable}
+        device = next(iter(trainable)).device.type
+        arguments = nested.replace((args, kwargs), untrack)
+        call = Call(self, draw, arguments, values, Conditions(device), torch.is_autocast_enabled(device))
+        self._calls += 1
+        watch = StateWatch(self.module, thorough=self._calls in (1, 2) or self._calls % 256 == 0)
+        with torch.autograd.graph.disable_saved_tensors_hooks(CHECKPOINTING):
+            output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
+        watch.require_unchanged()
+        return nested.replace(output, track)
+
+    def replay(self, call: Call, arguments: Any, observe: Callable[[int, str, Tensor], None]) -> None:
+        """Repeat `call` on other arguments, showing each site's number, name and value to `observe`."""
+        numbers = itertools.count()
+
+        def mark(tensor: Tensor, name: str, use: Use | None = None) -> Tensor:
+            observe(next(numbers), name, tensor)
+            return tensor.detach().requires_grad_().clone()
+
+        with call.conditions.again():
+            self._run(call, nested.replace(arguments, torch.clone), mark)
+
+    def _run(self, call: Call, arguments: Any, mark: Callable[..., Tensor]) -> Any:
+        shared, frozen = {}, {}
+        for name, parameter in self.module.named_parameters():
+            if parameter in call.values:
+                shared[id(parameter)] = Shared.of(parameter, call.values[parameter], name, call.slow)
+            elif parameter.requires_grad:
+                frozen[id(parameter)] = parameter.detach()
+        examples = call.draw.examples
+        data = [one for one in nested.tensors(arguments) if examples.nodes is not None or examples.count in one.shape]
+        self._inside = True
+        try:
+            with Trace(shared, frozen, data, mark):
+                output = self._plain(*arguments[0], **arguments[1])
+        finally:
+            self._inside = False
+        return nested.replace(output, lambda tensor: mark(tensor, OUTPUT) if tensor.requires_grad else tensor)
+
+    def backward(self, graph: Graph, gradient: Tensor | None, retain_graph: bool) -> None:
+        """Whatever goes wrong, no part of this pass can reach a step."""
+        try:
+            draw, inputs = self._admit(graph)
+            with torch.autocast(graph.loss.device.type, enabled=False):
+                self._backward(graph, draw, gradient, retain_graph, inputs)
+        except BaseException as error:
+            self.recording, self.refusal = None, f"The backward pass failed, so there is no gradient. {error}"
+            raise
+        finally:
+            for site in graph.sites:
+                site.sink = None
+
+    def _backward(self, graph: Graph, draw: Draw, gradient: Tensor | None, retain: bool, inputs: list[Tensor]) -> None:
+        count = draw.examples.count
+        rows = self.planner.owners(graph, gradient, draw.examples)
+        for node in graph.pooled_means(count):
+            if (site := node.next_functions[0][0].site) in rows:
+                share_out(node, rows[site])
+        recording = self.recording or Recording(draw, BatchGradients(count if self.reduction == "mean" else 1))
+        for site in graph.sites:
+            keep = site.use is not None and site in rows and not draw.placeholder
+            site.sink = functools.partial(_collect, recording.gradients, site, rows[site]) if keep else _ignore
+        for parameter in graph.calls[0].values:
+            parameter.grad = None  # the last step's, which is no use to this one
+        if self.weight != 1:
+            gradient = self.weight * (torch.ones_like(graph.loss) if gradient is None else gradient)
+        torch.autograd.backward(graph.loss, gradient, retain_graph=retain, inputs=[self.anchor, *inputs])
+        if count > 1:
+            recording.loss_forms.add(graph.loss_form(self.reduction))
+        recording.slow.update(*(call.slow for call in graph.calls))
+        self.recording, self._trains_in_eval_mode = recording, not self.module.training
+
+    def _admit(self, graph: Graph) -> tuple[Draw, list[Tensor]]:
+        """Refuse a graph that can't be clipped. Returns its batch, and the inputs that asked for a gradient."""
+        if any(call.recorder is not self for call in graph.calls):
+            raise PrivacyError("This loss runs through two private models. Put both in one module, and make that private.")
+        draws = {call.draw for call in graph.calls} | ({self.recording.draw} if self.recording else set())
+        if len(draws) > 1:
+            raise PrivacyError(
+                "Gradients from two batches were gathered for one step. A record can be in both, which the accounting "
+                "doesn't cover. Step after each batch (or zero_grad() to drop it); to save memory, raise the batch "
+                "size and split batches with BatchMemoryManager."
+            )
+        graph.require_no_checkpoints()
+        if any(node.class_weighted for node in graph.means):
+            raise PrivacyError(
+                "With class weights, a mean cross-entropy divides by the weights in the batch, which couples "
+                "examples. Use cross_entropy(..., weight=w, reduction='none').mean()."
+            )
+        if (found := graph.reduction()) not in (None, self.reduction):
+            raise PrivacyError(
+                f"The loss is a {found} over the batch, but loss_reduction={self.reduction!r} was declared, so each "
+                f"example's gradient would depend on the batch's size. Pass loss_reduction={found!r}."
+            )
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.module.named_parameters()}
+        for leaf in graph.leaves:
+            if isinstance(leaf, StandIn) or leaf in graph.calls[0].values:
+                raise PrivacyError(_OUTSIDE.format(leaf.label if isinstance(leaf, StandIn) else names[leaf]))
+            if isinstance(leaf, nn.Parameter) and not isinstance(leaf, fallback.Private):
+                require_inside(leaf, names)
+        return draws.pop(), [leaf for leaf in graph.leaves if not isinstance(leaf, nn.Parameter) and leaf is not self.anchor]
+
+    def _stray_gradient(self, parameter: Tensor) -> None:
+        parameter.grad = None
+        if self.refusal is None:
+            self.refusal = self._unmatched or _OUTSIDE.format(self.trainable().get(parameter, "A parameter"))
+            warnings.warn(
+                f"backward() on a private model left no gradient, and step() will be refused. {self.refusal} "
+                "For an ordinary model, use copy.deepcopy(model).",
+                stacklevel=2,
+            )
+
+    def _untracked_backward(self, anchor: Tensor) -> None:
+        if anchor.grad is None:  # only a mark that had no sink sends it a gradient
+            return
+        anchor.grad = None
+        self.refusal = (
+            "backward() was called on a tensor that doesn't come from the private model's return value, so its "
+            "gradient can't be clipped. Return what the loss needs as tensors, or in tuples, dicts or dataclasses."
+        )
+        raise PrivacyError(self.refusal)
+
+
+class _Forward:
+    """The private model's `forward`. Copying or pickling the model gives back the ordinary one."""
+
+    def __init__(self, recorder: Recorder, plain: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, plain, updated=())
+        self.recorder, self._plain = recorder, plain
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.recorder.forward(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.itemgetter(0), ([self._plain],)
+
+
+def recorder_of(module: nn.Module) -> Recorder | None:
+    forward = vars(module).get("forward")
+    return forward.recorder if isinstance(forward, _Forward) else None
+
+
+def require_inside(parameter: Tensor, names: dict[Tensor, str]) -> None:
+    if parameter not in names:
+        raise PrivacyError(
+            f"A trainable parameter of shape {tuple(parameter.shape)} is in the optimizer or the loss, but not in the "
+            "module, so its gradient can't be clipped. Make it a part of the module that forward() uses, or freeze it."
+        )
+
+
+def _collect(batch: BatchGradients, site: Site, rows: Rows, gradient: Tensor, *saved: Tensor) -> None:
+    assert site.use is not None
+    if rows.owners.complete or (rows.owners.index >= 0).any():
+        for parameter, factor in site.use.contribute(gradient, rows, *saved):
+            batch.parameters.setdefault(parameter, Gradients()).add(factor)
+
+
+def _ignore(*_: Tensor) -> None:
+    pass

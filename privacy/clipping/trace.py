@@ -1,0 +1,158 @@
+"""Catching every operation on a parameter during a forward pass."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from privacy.clipping import fallback, nested
+from privacy.clipping.checks import OPERATION_CHECKS
+from privacy.clipping.losses import MEAN_LOSSES, mean_loss
+from privacy.clipping.rules import RULES
+from privacy.clipping.shared import Shared, StandIn
+from privacy.errors import PrivacyError
+
+_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_sparse", "is_nested")
+_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty),
+}
+_VALUES_OF_FIRST = {Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as}
+
+
+class Trace(TorchFunctionMode):
+    """Sorts tensors into shared ones, data and constants, and marks each operation in which the first two meet.
+
+    That operation gets its weights detached, so autograd computes no ordinary weight gradient. Mistaking data for a
+    constant costs time, and the reverse is refused by the probe; neither can give a wrong gradient.
+    """
+
+    def __init__(
+        self, shared: dict[int, Shared], frozen: dict[int, Tensor], data: list[Tensor], mark: Callable[..., Tensor]
+    ) -> None:
+        super().__init__()
+        self._shared, self._frozen, self._mark = shared, frozen, mark
+        self._shared.update({id(known.tensor): known for known in shared.values()})
+        self._data = {id(tensor): weakref.ref(tensor) for tensor in data}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _NO_VALUES:
+            return func(*args, **kwargs)
+        if func is F.multi_head_attention_forward:  # written in Python, of operations that have rules
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if check := OPERATION_CHECKS.get(func):
+            check(*args, **kwargs)
+        if self._frozen:
+            args, kwargs = nested.replace((args, kwargs), lambda tensor: self._frozen.get(id(tensor), tensor))
+        operands = _operands(args[:1]) if func in _VALUES_OF_FIRST else _operands((*args, *kwargs.values()))
+        shared = {id(tensor): self._shared[id(tensor)] for tensor in operands if id(tensor) in self._shared}
+        has_data = any(self._is_data(tensor) for tensor in operands if id(tensor) not in shared)
+        if not shared:
+            result = mean_loss(func, args, kwargs, self._mark) if func in MEAN_LOSSES else func(*args, **kwargs)
+        elif _in_place(func, args, kwargs):
+            result = self._mutate(func, args, kwargs, shared, has_data)
+        elif has_data and torch.is_grad_enabled():
+            result = self._meet(func, func, args, kwargs, shared)
+        else:
+            result = self._derive(func, args, kwargs, shared)
+        if has_data:
+            for tensor in _operands([args[0] if result is None else result]):
+                self._taint(tensor)
+        return result
+
+    def _is_data(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad or ((known := self._data.get(id(tensor))) is not None and known() is tensor)
+
+    def _taint(self, tensor: Tensor) -> None:
+        if not tensor.requires_grad:
+            self._data[id(tensor)] = weakref.ref(tensor)
+            if tensor._base is not None:
+                self._data[id(tensor._base)] = weakref.ref(tensor._base)
+
+    def _meet(self, func: Any, ruled_as: Any, args: Any, kwargs: Any, shared: dict[int, Shared]) -> Any:
+        name = _describe(ruled_as, shared)
+        if rule := RULES.get(ruled_as):
+            rule_args, rule_kwargs = nested.replace((args, kwargs), lambda t: shared.get(id(t), t))  # type: ignore[arg-type,return-value]
+            try:
+                use = rule(*rule_args, **rule_kwargs)
+            except TypeError:  # an overload or keyword that the rule doesn't know
+                use = None
+            if use is not None:
+                args, kwargs = _substitute(args, kwargs, {key: one.tensor.detach() for key, one in shared.items()})
+                return self._mark(func(*args, **kwargs), name, use)
+        return fallback.run(func, (args, kwargs), shared, name, self._mark)
+
+    def _derive(self, func: Any, args: Any, kwargs: Any, shared: dict[int, Shared]) -> Any:
+        values, named = _substitute(args, kwargs, {key: one.tensor for key, one in shared.items()})
+        result = func(*values, **named)
+        for tensor in _operands([result]):
+            if tensor.requires_grad and id(tensor) not in self._shared:
+                self._shared[id(tensor)] = Shared.derived(tensor, func, args, kwargs, shared)
+        return result
+
+    def _mutate(self, func: Any, args: Any, kwargs: Any, shared: dict[int, Shared], has_data: bool) -> Any:
+        """An in-place operation: run it on a copy, which can be marked, and write that back."""
+        target = args[0]
+        before = shared.get(id(target))
+        if before is not None and (isinstance(before.tensor, StandIn) or target._is_view()):
+            raise PrivacyError(
+                f"The forward pass changes a parameter, or a view of one, in place ({_describe(func, shared)}). "
+                "Such a change carries no noise. Make it outside the forward pass, from public values only."
+            )
+        if not torch.is_grad_enabled():
+            return self._derive(func, args, kwargs, shared)
+        draft, others = target.clone(), {key: one for key, one in shared.items() if one is not before}
+        if before is not None:
+            before.tensor = target.clone()  # earlier uses keep the history that they saw
+            others[id(draft)] = Shared(draft.clone(), before.leaves, slow=before.slow, looks_up=before.looks_up)
+            del self._shared[id(target)]
+            target.detach_()
+
+        def on_copy(first: Tensor, *rest: Any, **named: Any) -> Tensor:
+            func(copy := first.clone(), *rest, **named)
+            return copy
+
+        if has_data:
+            twin = getattr(Tensor, func.__name__.removesuffix("_"), func)
+            target.copy_(self._meet(on_copy, twin, (draft, *args[1:]), kwargs, others))
+        else:
+            changed = self._derive(on_copy, (draft, *args[1:]), kwargs, others)
+            self._shared[id(target)] = Shared(target.copy_(changed), self._shared[id(changed)].leaves)
+        return None if func is Tensor.__setitem__ else target
+
+
+def _operands(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _operands(value)
+    return found
+
+
+def _substitute(args: Any, kwargs: Any, values: dict[int, Tensor]) -> tuple[Any, Any]:
+    def swap(tensor: Tensor) -> Tensor:
+        return values.get(id(tensor), tensor)
+
+    return nested.replace(args, swap), nested.replace(kwargs, swap) if kwargs else kwargs
+
+
+def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    mutates = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+    return bool(args) and isinstance(args[0], Tensor) and (mutates or bool(kwargs.get("inplace")))
+
+
+def _describe(func: Any, shared: dict[int, Shared]) -> str:
+    names = dict.fromkeys(leaf.label for one in shared.values() for leaf in one.leaves.values())
+    return f"{getattr(func, '__name__', 'an operation')}({', '.join(names)})"

@@ -1,0 +1,303 @@
+"""Wiring one sampler, clipper, noise source and ledger into a user's training loop."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypedDict, Unpack
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from privacy import checkpoint, validation
+from privacy.accounting import accountant
+from privacy.accounting.budget import Budget
+from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.accounting.report import Report
+from privacy.clipping import nested
+from privacy.clipping.checks import layer_problems
+from privacy.clipping.clip import Clipping
+from privacy.clipping.recorder import Recorder, recorder_of, require_inside
+from privacy.errors import PrivacyError, require_choice, require_count, require_positive, require_probability
+from privacy.optim import state
+from privacy.optim.disk import DiSK, Filter
+from privacy.optim.optimizer import Mechanism, PrivateOptimizer
+from privacy.randomness import Randomness
+from privacy.sampling.loader import PrivateLoader
+
+_MODES = ["hooks", "functorch", "ew", "ghost"]
+
+
+class Options(TypedDict, total=False):
+    """The optional arguments of both `make_private` methods. `_Options` gives their defaults."""
+
+    denoiser: DiSK | None
+    clipping: str
+    loss_reduction: str
+    poisson_sampling: bool
+    batch_first: bool
+    insecure_noise_seed: int | None
+    noise_generator: torch.Generator | None
+    criterion: Callable[..., Tensor] | None
+    grad_sample_mode: str
+    wrap_model: bool
+    rand_on_empty: bool
+
+
+@dataclass(frozen=True, repr=False)
+class _Options:
+    denoiser: DiSK | None = None
+    clipping: str = "flat"
+    loss_reduction: str = "mean"
+    poisson_sampling: bool = True
+    batch_first: bool = True
+    insecure_noise_seed: int | None = None
+    noise_generator: torch.Generator | None = None
+    # Accepted for scripts written for Opacus. There is one way of clipping here, and the model is never wrapped.
+    criterion: Callable[..., Tensor] | None = None
+    grad_sample_mode: str = "hooks"
+    wrap_model: bool = True
+    rand_on_empty: bool = False
+
+    @classmethod
+    def parse(cls, given: Options) -> "_Options":
+        if unknown := sorted(set(given) - set(Options.__annotations__)):
+            known = ", ".join(Options.__annotations__)
+            raise TypeError(f"Unexpected keyword argument {', '.join(unknown)}. The optional ones are {known}.")
+        options = cls(**given)
+        require_choice("loss_reduction", options.loss_reduction, ["mean", "sum"])
+        require_choice("grad_sample_mode", options.grad_sample_mode, _MODES)
+        if not isinstance(options.denoiser, DiSK | None):
+            raise PrivacyError(f"denoiser must be DiSK(...) or None; got {options.denoiser!r}.")
+        return options
+
+    def seed(self) -> int | None:
+        if self.noise_generator is None:
+            given = self.insecure_noise_seed
+            return None if given is None else require_count("insecure_noise_seed", given, least=0)
+        if self.insecure_noise_seed is not None:
+            raise PrivacyError("Give noise_generator or insecure_noise_seed, not both.")
+        drawn = torch.randint(256, (16,), generator=self.noise_generator, device=self.noise_generator.device)
+        return int.from_bytes(drawn.tolist())
+
+
+class PrivacyEngine:
+    """Makes a training loop differentially private, and keeps the ledger of all that it trains on one data set.
+
+    Args:
+        accountant: "pld" reports the smaller of the PLD and RDP bounds; "prv", Opacus's name for the same method,
+            does too. "rdp" reports the RDP bound alone.
+        secure_mode: draw noise and samples from the operating system's cryptographic generator. It is slower.
+    """
+
+    def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
+        if accountant == "gdp":
+            raise PrivacyError("The 'gdp' accountant is an approximation that can understate ε. Use 'pld' or 'rdp'.")
+        require_choice("accountant", accountant, ["pld", "prv", "rdp"])
+        self._method, self._secure = accountant, secure_mode
+        self._ledger = Ledger()
+        self._entries: WeakKeyDictionary[nn.Module, list[Entry]] = WeakKeyDictionary()
+        self._verdicts: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
+
+    def make_private(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        data_loader: DataLoader[Any],
+        noise_multiplier: float,
+        max_grad_norm: float | Sequence[float],
+        **options: Unpack[Options],
+    ) -> tuple[Any, ...]:
+        """Return (module, optimizer, loader) for private training. docs/engine.md lists the options.
+
+        Each step releases a sum of per-example gradients, each clipped to L2 norm `max_grad_norm`, plus Gaussian
+        noise of `noise_multiplier` times that. Neighbouring data sets differ by adding or removing one record of
+        the loader, or by zeroing one if `poisson_sampling` is False. The number of records is taken to be public.
+        """
+        sigma = require_positive("noise_multiplier", noise_multiplier, or_zero=True)
+        return self._wire(module, optimizer, data_loader, max_grad_norm, _Options.parse(options), lambda *_: (sigma, None))
+
+    def make_private_with_epsilon(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        data_loader: DataLoader[Any],
+        target_epsilon: float,
+        target_delta: float,
+        epochs: int,
+        max_grad_norm: float | Sequence[float],
+        enforce_budget: bool = True,
+        **options: Unpack[Options],
+    ) -> tuple[Any, ...]:
+        """As `make_private`, with the least noise that keeps this engine within the target after `epochs` epochs.
+
+        A step that would pass the target raises `BudgetExceededError`, unless `enforce_budget` is False.
+        """
+        target, delta = require_positive("target_epsilon", target_epsilon), require_probability("target_delta", target_delta)
+        require_count("epochs", epochs)
+        chosen = _Options.parse(options)
+
+        def plan(entry: Entry, batches: int) -> tuple[float, Budget | None]:
+            uses, spent = epochs * (batches if chosen.poisson_sampling else 1), self._ledger.events()
+            sigma = accountant.calibrate(entry.sampling.event(1.0, uses), target, delta, spent, self._method)
+            budget = Budget(self._ledger, entry, target, delta, self._method, uses + sum(one.times for one in spent))
+            return sigma, budget if enforce_budget else None
+
+        return self._wire(module, optimizer, data_loader, max_grad_norm, chosen, plan)
+
+    def get_epsilon(self, delta: float) -> float:
+        """An upper bound on ε for every step so far. It is infinite if an assumption is known to be broken."""
+        bound = accountant.epsilon(self._ledger.events(), delta, self._method)
+        return math.inf if any("broken" in entry.losses.values() for entry in self._ledger.used) else bound.epsilon
+
+    def report(self, delta: float) -> Report:
+        """The privacy statement for every step so far. Print it, or `save` it as .html, .md or .json."""
+        return Report.of(self._ledger, delta, self._method)
+
+    def validate(
+        self,
+        model: nn.Module,
+        loader: DataLoader[Any],
+        loss: Callable[..., Tensor],
+        *,
+        loss_reduction: str | None = None,
+        batch_first: bool | None = None,
+    ) -> list[validation.Finding]:
+        """Every problem and every slow layer, before or after `make_private`. An empty list means neither.
+
+        `loss` is a function `loss(model, batch)` or `loss(batch)`, or a criterion such as `F.cross_entropy` for
+        batches of (inputs, target). The keywords default to what `make_private` was given. Nothing is charged and
+        no weight changes. A loss that is found to couple examples is refused in training from then on.
+        """
+        owner = recorder_of(model)
+        reduction = loss_reduction or (owner.reduction if owner else "mean")
+        require_choice("loss_reduction", reduction, ["mean", "sum"])
+        batch_dim = (owner.batch_dim if owner else 0) if batch_first is None else int(not batch_first)
+        result = validation.validate(model, loader, loss, batch_dim, reduction)
+        self._verdicts.setdefault(model, {}).update(result.losses)
+        for entry in self._entries.get(model, []):
+            for form, sound in result.losses.items():
+                if entry.losses.get(form, "broken") != "broken":
+                    entry.losses[form] = "checked" if sound else "broken"
+        return result.findings
+
+    def save_checkpoint(
+        self,
+        *,
+        path: checkpoint.File,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        noise_scheduler: Any = None,
+        grad_clip_scheduler: Any = None,
+        checkpoint_dict: dict[str, Any] | None = None,
+        module_state_dict_kwargs: dict[str, Any] | None = None,
+        torch_save_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """Write the weights, the ledger and the state of whatever else is given, atomically."""
+        contents = {**(checkpoint_dict or {}), "ledger": self._ledger.to_dict()}
+        contents["module_state_dict"] = module.state_dict(**(module_state_dict_kwargs or {}))
+        for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
+            contents[key] = part.state_dict()
+        checkpoint.write(path, contents, torch_save_kwargs or {})
+
+    def load_checkpoint(
+        self,
+        *,
+        path: checkpoint.File,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        noise_scheduler: Any = None,
+        grad_clip_scheduler: Any = None,
+        module_load_dict_kwargs: dict[str, Any] | None = None,
+        torch_load_kwargs: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Restore a checkpoint and return its contents. Its steps join the ledger, which never shrinks."""
+        contents = checkpoint.read(path, torch_load_kwargs or {})
+        self._ledger.merge(Ledger.from_dict(contents.get("ledger")))
+        module.load_state_dict(contents["module_state_dict"], **(module_load_dict_kwargs or {}))
+        for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
+            if key in contents:
+                part.load_state_dict(contents[key])
+            else:
+                warnings.warn(f"The checkpoint has no {key}.", stacklevel=2)
+        return contents
+
+    def _wire(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        data_loader: DataLoader[Any],
+        max_grad_norm: float | Sequence[float],
+        options: _Options,
+        plan: Callable[[Entry, int], tuple[float, Budget | None]],
+    ) -> tuple[Any, ...]:
+        """Every refusal comes before the first change to the user's objects."""
+        original = optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer
+        trainable = _require_supported(module, original)
+        clipping, bound = Clipping.parse(options.clipping, max_grad_norm, trainable)
+        randomness = Randomness(lambda: self._ledger.steps, self._secure, options.seed())
+        if randomness.secure and randomness.seed is not None:
+            raise PrivacyError("secure_mode can't be combined with noise_generator or insecure_noise_seed.")
+        loader = PrivateLoader(data_loader, randomness, poisson=options.poisson_sampling)
+        disk = options.denoiser
+        unit = "graph" if nested.is_graph(loader.dataset[int(loader.records[0])]) else "example"
+        entry = Entry(loader.sampling, clipping.mode, disk and repr(disk), randomness.kind, unit)
+        self._ledger.require_compatible(entry.sampling)
+        sigma, budget = plan(entry, len(loader))
+        denoiser = Filter(disk) if disk and disk.kappa < 1 else None
+        state.adopt(original, self._ledger, denoiser)
+        self._ledger.add(entry)
+
+        self._entries.setdefault(module, []).append(entry)
+        parameters = partial(state.parameters_of, original)
+        recorder = Recorder(module, parameters, loader.draws, int(not options.batch_first), options.loss_reduction)
+        recorder.attach()
+        original.zero_grad(set_to_none=True)
+        approve = partial(_approve, entry, budget, self._verdicts.setdefault(module, {}))
+        mechanism = Mechanism(loader, recorder, clipping, randomness, self._ledger, entry, approve)
+        private = PrivateOptimizer(original, mechanism, sigma, bound, denoiser)
+        if options.grad_sample_mode == "ghost" and options.criterion is not None:
+            return module, private, options.criterion, loader
+        return module, private, loader
+
+
+def _approve(entry: Entry, budget: Budget | None, verdicts: dict[str, bool], step: Segment, forms: set[str]) -> None:
+    if not all(verdicts.get(form, True) for form in forms):
+        raise PrivacyError("engine.validate found that this loss couples examples. Mend it, and validate it again.")
+    if budget:
+        budget.check(step)
+    for form in forms:
+        entry.losses.setdefault(form, "checked" if form in verdicts else "unchecked")
+
+
+def _require_supported(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
+    """Returns the parameters in training."""
+    if problems := list(layer_problems(module)):
+        raise PrivacyError("\n".join(problems))
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise PrivacyError(
+            f"{type(optimizer).__name__} needs the loss itself or sparse gradients, and a private step gives only a "
+            "dense noisy gradient. Use another optimizer."
+        )
+    if torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        raise PrivacyError("Training on several processes isn't supported: each would account for its own steps alone.")
+    trainable = [parameter for parameter in state.parameters_of(optimizer) if parameter.requires_grad]
+    if not trainable:
+        raise PrivacyError("The optimizer has no trainable parameter.")
+    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+    for parameter in trainable:
+        require_inside(parameter, names)
+        if parameter.is_complex():
+            raise PrivacyError(f"{names[parameter]} is complex, which isn't supported. Store it as two real parameters.")
+    return trainable
+
+
+def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> dict[str, Any]:
+    given = {"optimizer": optimizer, "noise_scheduler": noise_scheduler, "grad_clip_scheduler": grad_clip_scheduler}
+    return {f"{name}_state_dict": part for name, part in given.items() if part is not None}

@@ -1,0 +1,1 @@
+"""The private optimizer, its noise, and the DiSK denoiser."""

@@ -1,0 +1,98 @@
+"""DiSK: a simplified Kalman filter on private gradients."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from privacy.errors import PrivacyError, require_positive
+
+
+@dataclass(frozen=True)
+class DiSK:
+    """The denoiser of Zhang et al., ICLR 2025 (arXiv 2410.03883).
+
+    With d = x_t − x_{t−1} and c = (1 − κ)/(κγ), each example's gradient is c·∇f(x_t + γd) + (1 − c)·∇f(x_t). That is
+    clipped, summed and noised as in DP-SGD, giving ĝ, and the base optimizer steps on g_t = (1 − κ)·g_{t−1} + κ·ĝ.
+    Mixing comes before the clip and filtering after the noise, so ε is that of DP-SGD for every κ and γ.
+
+    Args:
+        kappa: the gain κ, in (0, 1]. 1 is plain DP-SGD.
+        gamma: the look-ahead γ. The default, (1 − κ)/κ, makes c = 1: one gradient, and no change to the loop. Any
+            other value takes two, so the loop must call `optimizer.step(closure)`.
+    """
+
+    kappa: float = 0.7
+    gamma: float | None = None
+
+    def __post_init__(self) -> None:
+        if require_positive("kappa", self.kappa) > 1:
+            raise PrivacyError(f"kappa must lie in (0, 1]; got {self.kappa!r}.")
+        if self.gamma is not None:
+            require_positive("gamma", self.gamma)
+
+
+class Filter:
+    """DiSK's state: g and d for each parameter. Both are functions of released updates, so neither is secret.
+
+    One buffer serves in turn as d, as the look-ahead point, and as the step's noisy sum.
+    """
+
+    def __init__(self, settings: DiSK) -> None:
+        self._kappa = float(settings.kappa)
+        self._gamma = (1 - self._kappa) / self._kappa if settings.gamma is None else float(settings.gamma)
+        self.mix = 1.0 if settings.gamma is None else (1 - self._kappa) / (self._kappa * self._gamma)  # c
+        self._estimates: dict[Tensor, Tensor] = {}
+        self._moves: dict[Tensor, Tensor] = {}
+        self._points: dict[Tensor, tuple[Tensor, int]] = {}  # with the parameter's version when it was computed
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._moves or self._points)
+
+    @torch.no_grad()
+    def look_ahead(self, parameter: Tensor) -> Tensor:
+        """x + γd. The parameter itself is left alone."""
+        if (move := self._moves.pop(parameter, None)) is not None:
+            move = move.to(parameter.device)
+            self._points[parameter] = (torch.add(parameter, move, alpha=self._gamma, out=move), parameter._version)
+        return parameter if (point := self._point(parameter)) is None else point.to(parameter.dtype)
+
+    def _point(self, parameter: Tensor) -> Tensor | None:
+        """The look-ahead point, unless the weights were replaced since it was computed."""
+        point, version = self._points.get(parameter, (None, -1))
+        return point if version == parameter._version else None
+
+    def lend(self, parameter: Tensor) -> Tensor | None:
+        """Give up the buffer that the finished forward passes no longer need."""
+        return self._points.pop(parameter)[0] if parameter in self._points else self._moves.pop(parameter, None)
+
+    def update(self, parameter: Tensor, noisy: Tensor) -> Tensor:
+        """Fold in ĝ and return g, which the caller must not change. Takes over `noisy`'s memory."""
+        estimate = self._estimates.get(parameter)
+        estimate = noisy.clone() if estimate is None else estimate.to(noisy).lerp_(noisy, self._kappa)
+        self._estimates[parameter] = estimate
+        self._points[parameter] = (noisy.copy_(parameter), -1)  # x_t, until `moved`
+        return estimate
+
+    def moved(self, parameters: list[Tensor]) -> None:
+        """The base optimizer has stepped on `parameters`. The others stood still."""
+        before = {parameter: self._points[parameter][0] for parameter in parameters}
+        self._moves = {parameter: torch.sub(parameter, old, out=old) for parameter, old in before.items()}
+        self._points = {}
+
+    @torch.no_grad()
+    def state(self, parameter: Tensor) -> dict[str, Tensor]:
+        if parameter not in self._estimates:
+            return {}
+        state = {"estimate": self._estimates[parameter].clone()}
+        if parameter in self._moves:
+            state["move"] = self._moves[parameter].clone()
+        elif (point := self._point(parameter)) is not None:
+            state["move"] = (point - parameter) / self._gamma
+        return state
+
+    def load(self, states: dict[Tensor, dict[str, Tensor]]) -> None:
+        self._points = {}
+        self._estimates = {key: state["estimate"].to(key.device, copy=True) for key, state in states.items() if state}
+        self._moves = {key: state["move"].to(key.device, copy=True) for key, state in states.items() if "move" in state}

@@ -1,0 +1,41 @@
+"""Gaussian noise from a secret source."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from privacy.randomness import Source, SystemSource
+
+_CHUNK = 1 << 19
+
+
+def fill(out: Tensor, std: float, source: Source) -> None:
+    """Overwrite the contiguous float32 or float64 tensor `out` with independent N(0, std²) values."""
+    if std == 0:
+        out.zero_()
+        return
+    for piece in out.view(-1).split(_CHUNK):
+        if not isinstance(source, SystemSource):
+            _box_muller(piece, std, source)
+            continue
+        # One floating-point Gaussian reaches only some values, which can give it away. A sum of four fills the gaps
+        # (Holohan and Braghin 2021, arXiv 2107.10138).
+        draws = torch.empty(4 * len(piece), dtype=torch.float64)
+        _box_muller(draws, std / 2, source)
+        piece.copy_(draws.view(4, -1).sum(0))
+
+
+def _box_muller(out: Tensor, std: float, source: Source) -> None:
+    """Each radius takes 31 random bits in float32 and 63 in float64, so the tails reach 6.6 and 9.4 deviations."""
+    pairs, bits = (len(out) + 1) // 2, 8 * out.element_size() - 1
+    words = source.words(pairs * out.element_size() // 4).view(np.int32 if bits == 31 else np.int64)
+    values = out if len(out) == 2 * pairs else out.new_empty(2 * pairs)
+    radius, angle = values.copy_(torch.from_numpy(words)).chunk(2)
+    radius.abs_().add_(0.5).mul_(2.0**-bits).log_().mul_(-2).sqrt_().mul_(std)
+    sine = angle.mul_(math.pi * 2.0**-bits).sin()
+    angle.cos_().mul_(radius)
+    radius.mul_(sine)
+    if values is not out:
+        out.copy_(values[:-1])

@@ -1,0 +1,233 @@
+"""The optimizer that clips, adds noise, charges the ledger and then lets the user's optimizer step."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.clipping.clip import ClippedSum, Clipping
+from privacy.clipping.recorder import Recorder, Recording, recorder_of
+from privacy.clipping.replay import RandomState
+from privacy.errors import PrivacyError, require_positive
+from privacy.optim import noise, state
+from privacy.optim.disk import Filter
+from privacy.randomness import Randomness
+from privacy.sampling.draws import NO_FRESH_BATCH, Place
+from privacy.sampling.loader import PrivateLoader
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """Everything that the guarantee rests on, bound together so that the parts can't drift apart."""
+
+    loader: PrivateLoader
+    recorder: Recorder
+    clipping: Clipping
+    randomness: Randomness
+    ledger: Ledger
+    entry: Entry
+    approve: Callable[[Segment, set[str]], None]  # raises if this step, with these forms of loss, may not be taken
+
+
+@dataclass
+class _Parts:
+    """The clipped sum of a split batch so far. It has no noise, and never leaves the optimizer."""
+
+    place: Place
+    bound: float = 0.0
+    sums: dict[Tensor, Tensor] = field(default_factory=dict)
+    loss_forms: set[str] = field(default_factory=set)
+
+
+class PrivateOptimizer(Optimizer):
+    """Steps `original_optimizer` on (Σ clipped gradients + N(0, σ²C²)) / expected_batch_size, filtered if DiSK is on.
+
+    σ is `noise_multiplier` and C is `max_grad_norm`. Both are read, applied and charged at each step, so a scheduler
+    may set them. Before a step, `.grad` is None; after it, `.grad` is the noisy gradient that was used.
+    """
+
+    def __init__(
+        self,
+        original: Optimizer,
+        mechanism: Mechanism,
+        noise_multiplier: float,
+        max_grad_norm: float,
+        denoiser: Filter | None,
+    ) -> None:
+        # Optimizer.__init__ is left out: the groups and the state stay with the original.
+        self.original_optimizer, self.noise_multiplier, self.max_grad_norm = original, noise_multiplier, max_grad_norm
+        self._mechanism, self._loader, self._recorder = mechanism, mechanism.loader, mechanism.recorder
+        self._filter = denoiser
+        self._parts: _Parts | None = None
+        self._last = Place(-1, -1)
+        self._in_closure = self._stepping = False
+        self._recorder.point = denoiser.look_ahead if denoiser else self._recorder.point
+        self._guard = original.register_step_pre_hook(self._refuse_direct_step)
+
+    def __getattr__(self, name: str) -> Any:
+        """`param_groups`, `state`, `defaults` and the hooks are the original's."""
+        if name == "original_optimizer":
+            raise AttributeError(name)
+        return getattr(self.original_optimizer, name)
+
+    def __reduce__(self) -> Any:
+        raise PrivacyError("A private optimizer can't be copied or pickled: its ledger would fork. Use state_dict().")
+
+    @property
+    def expected_batch_size(self) -> int:
+        return self._loader.sampling.batch_size
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.original_optimizer.add_param_group(param_group)
+        try:
+            self._recorder.trainable()
+        except PrivacyError:
+            self.param_groups.pop()
+            raise
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.original_optimizer.zero_grad(set_to_none=True)
+        if not self._in_closure:
+            self._recorder.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The original's, with the ledger and DiSK's state. It holds no noise and no generator."""
+        return state.pack(self.original_optimizer, self._mechanism.ledger, self._filter)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state.load(self.original_optimizer, state_dict, self._mechanism.ledger, self._filter)
+        self._parts = None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
+        value = None
+        if closure is not None:
+            value = self._evaluate(closure)
+        elif self._filter and abs(self._filter.mix - 1) > 1e-12:
+            raise PrivacyError(
+                "DiSK with an explicit gamma takes each gradient at two points, so it needs optimizer.step(closure), "
+                "where closure() computes the loss and calls backward(). Leave gamma out to keep the loop as it is."
+            )
+        with torch.no_grad():
+            self._release(self._take_recording())
+        return value
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        recorder, denoiser = self._recorder, self._filter
+        recorder.clear()
+        ahead, self._in_closure = recorder.point, True
+        try:
+            with torch.enable_grad():
+                if denoiser and denoiser.has_moved and abs(denoiser.mix - 1) > 1e-12:
+                    before, recorder.weight = RandomState(), denoiser.mix
+                    closure()
+                    before.restore()  # both points see the same dropout masks
+                    recorder.weight, recorder.point = 1 - denoiser.mix, lambda parameter: parameter
+                return closure()
+        except BaseException:
+            recorder.clear()
+            raise
+        finally:
+            recorder.weight, recorder.point, self._in_closure = 1.0, ahead, False
+
+    def _take_recording(self) -> Recording:
+        recording, refusal = self._recorder.recording, self._recorder.refusal
+        self._recorder.clear()
+        if recorder_of(self._recorder.module) is not self._recorder:
+            raise PrivacyError("The model has been made private again. Use the optimizer from the latest call.")
+        if refusal:
+            raise PrivacyError(refusal)
+        if recording is None or recording.draw.spent:
+            raise PrivacyError(f"step() found no backward() on a new batch. {NO_FRESH_BATCH}")
+        for parameter, name in self._recorder.trainable().items():
+            if parameter.grad is not None:
+                raise PrivacyError(f"The .grad of {name} was set by hand, and can't be clipped. Put it in the loss.")
+        return recording
+
+    def _release(self, recording: Recording) -> None:
+        mechanism, place, trainable = self._mechanism, recording.draw.place, list(self._recorder.trainable())
+        bound = require_positive("max_grad_norm", self.max_grad_norm)
+        sigma = require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
+        with torch.autocast(trainable[0].device.type, enabled=False):
+            clipped = ClippedSum(recording.gradients, mechanism.clipping, bound, trainable)
+            recording.gradients.parameters.clear()
+            parts = self._continue(place)
+            parts.bound = max(parts.bound, bound)
+            parts.loss_forms |= recording.loss_forms
+            if place.part + 1 < place.parts:
+                recording.draw.spent = True
+                for parameter in trainable:
+                    if parameter not in parts.sums:
+                        parts.sums[parameter] = _buffer(parameter).zero_()
+                    clipped.add_to(parameter, parts.sums[parameter], 1.0)
+                self._parts = parts
+                return
+            source = mechanism.randomness.noise()
+            self._charge(sigma, parts, place)
+            recording.draw.spent = True
+            share = 1 / self.expected_batch_size
+            for parameter in trainable:
+                noisy = _buffer(parameter, self._filter and self._filter.lend(parameter))
+                noise.fill(noisy, sigma * parts.bound * share, source)
+                clipped.add_to(parameter, noisy, share)
+                if parameter in parts.sums:
+                    noisy.add_(parts.sums.pop(parameter), alpha=share)
+                if self._filter:  # copy-on-write, so that whatever changes .grad leaves the filter alone
+                    noisy = torch._lazy_clone(self._filter.update(parameter, noisy))
+                parameter.grad = noisy.to(parameter.dtype)
+        self._step_original(trainable)
+
+    def _continue(self, place: Place) -> _Parts:
+        parts, self._parts = self._parts, None
+        if place.part == 0:
+            return _Parts(place)
+        if parts is None or parts.place != Place(place.epoch, place.batch, place.part - 1, place.parts):
+            raise PrivacyError("A part of a split batch was skipped. Call step() on every part, in order.")
+        parts.place = place
+        return parts
+
+    def _charge(self, sigma: float, parts: _Parts, place: Place) -> None:
+        """Runs before anything is released."""
+        mechanism, entry = self._mechanism, self._mechanism.entry
+        step = Segment(sigma, parts.bound, place.epoch if entry.sampling.scheme == "shuffle" else None)
+        mechanism.ledger.require_compatible(entry.sampling)
+        mechanism.approve(step, parts.loss_forms)
+        entry.charge(step)
+        entry.probed = self._recorder.planner.probed
+        if place.batch != (expected := self._last.batch + 1 if place.epoch == self._last.epoch else 0):
+            if not entry.skipped_batches:
+                warnings.warn(
+                    "The loop skipped or reordered batches. If that depends on their size, contents or loss, the "
+                    "privacy guarantee doesn't hold. Empty batches and NaNs need no skipping.",
+                    stacklevel=5,
+                )
+            entry.skipped_batches += abs(place.batch - expected)
+        self._last = place
+
+    def _step_original(self, trainable: list[Tensor]) -> None:
+        for parameter in set(state.parameters_of(self.original_optimizer)).difference(trainable):
+            parameter.grad = None
+        self._stepping = True
+        try:
+            self.original_optimizer.step()
+        finally:
+            self._stepping = False
+        if self._filter:
+            self._filter.moved(trainable)
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self._stepping and recorder_of(self._recorder.module) is self._recorder:
+            raise PrivacyError("This is the original optimizer. Step the one that make_private returned.")
+
+
+def _buffer(parameter: Tensor, spare: Tensor | None = None) -> Tensor:
+    """Room for a parameter's noisy sum, in float32 or better."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    if spare is not None and (spare.dtype, spare.device) == (dtype, parameter.device):
+        return spare
+    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)

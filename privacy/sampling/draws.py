@@ -1,0 +1,97 @@
+"""The batches that a private loader has handed out. Each pays for one step, once."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, strided
+from torch.utils.weak import WeakIdKeyDictionary
+
+from privacy.clipping import nested
+from privacy.clipping.rows import Examples
+from privacy.errors import PrivacyError
+
+NO_FRESH_BATCH = (
+    "The model got no fresh batch from the loader that make_private returned, and the accounting holds only for "
+    "those. Iterate over that loader rather than the old one, and take one step for each batch."
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Part `part` of `parts` of the batch numbered `batch` in the pass over the data numbered `epoch`."""
+
+    epoch: int
+    batch: int
+    part: int = 0
+    parts: int = 1
+
+
+@dataclass(eq=False)
+class Draw:
+    examples: Examples
+    place: Place
+    placeholder: bool  # the sample was empty, and the loop was given a record that must contribute nothing
+    spent: bool = False
+
+    def fits(self, inputs: list[Tensor], batch_dim: int) -> bool:
+        nodes = self.examples.nodes
+        return any(
+            (tensor.ndim > batch_dim and tensor.shape[batch_dim] == self.examples.count)
+            or (nodes is not None and tensor.shape[:1] == nodes.shape)
+            for tensor in inputs
+        )
+
+
+class Draws:
+    def __init__(self) -> None:
+        self._by_storage = WeakIdKeyDictionary()
+        self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead
+
+    def issue(self, batch: Any, count: int, place: Place, *, placeholder: bool = False) -> Draw:
+        draw = Draw(_examples(batch, count), place, placeholder)
+        for tensor in nested.tensors(batch):
+            if tensor.layout == strided:
+                self._by_storage[tensor.untyped_storage()] = draw
+        self._latest.append(draw)
+        return draw
+
+    def source(self, tensor: Tensor) -> Draw | None:
+        return self._by_storage.get(tensor.untyped_storage()) if tensor.layout == strided else None
+
+    def match(self, inputs: list[Tensor], batch_dim: int) -> Draw | str:
+        """The draw that a forward pass on `inputs` belongs to, or why there is none.
+
+        The loader's own tensors are known by their memory. Once the loop has moved or transformed them, the inputs
+        are taken for the latest unspent batch of their size.
+        """
+        exact = list(dict.fromkeys(filter(None, map(self.source, inputs))))[:1]
+        recent = [draw for draw in reversed(self._latest) if draw.place.epoch == self._latest[-1].place.epoch]
+        fresh = [draw for draw in exact or recent if not draw.spent]
+        if not fresh:
+            return NO_FRESH_BATCH
+        fitting = [draw for draw in fresh if draw.fits(inputs, batch_dim)]
+        if not fitting:
+            return (
+                f"No input of the model has the batch's size along dimension {batch_dim}. Pass it the whole batch "
+                "from the loader that make_private returned: split batches with BatchMemoryManager, and set "
+                "batch_first=False if examples lie along dimension 1."
+            )
+        if len({draw.placeholder for draw in fitting}) > 1:
+            return "Two batches are waiting, and there is no telling which one the model got. Step on each in turn."
+        return fitting[0]
+
+
+def _examples(batch: Any, count: int) -> Examples:
+    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else [batch]
+    graph = next(filter(nested.is_graph, parts), None)
+    if graph is None:
+        return Examples(count)
+    if hasattr(type(graph), "node_types"):
+        raise PrivacyError("Heterogeneous graphs (HeteroData) aren't supported. Convert them with to_homogeneous().")
+    nodes, edge_index = graph.batch, graph.edge_index
+    if nodes is None or getattr(graph, "num_graphs", None) != count:
+        raise PrivacyError("A batch of graphs must be a PyG Batch with one graph for each record: use PyG's DataLoader.")
+    if edge_index is not None and not nodes[edge_index[0]].equal(nodes[edge_index[1]]):
+        raise PrivacyError("An edge joins two graphs of a batch. Check that each graph's edge_index fits its nodes.")
+    return Examples(count, nodes.cpu().clone(), None if edge_index is None else edge_index.cpu().clone())

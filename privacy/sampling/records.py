@@ -1,0 +1,64 @@
+"""Which records a user's loader covers. A loader that doesn't plainly visit each one once is refused."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
+
+from privacy.clipping import nested
+from privacy.errors import PrivacyError
+
+_UNIFORM = "Private batches must be drawn uniformly. To train on a part of the data, use Subset or SubsetRandomSampler."
+
+
+def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
+    """The indices of the records, the batch size, and whether a short last batch is dropped."""
+    if not isinstance(loader, DataLoader):
+        raise PrivacyError(f"data_loader must be a torch DataLoader; got {type(loader).__name__}.")
+    if isinstance(loader.dataset, IterableDataset):
+        raise PrivacyError("An IterableDataset can't be sampled at a known rate. Use a data set with len() and [index].")
+    if any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")):
+        raise PrivacyError(
+            f"{type(loader).__name__} draws batches in its own way, which can't be accounted. Use a plain DataLoader, "
+            "or PyG's over whole graphs: with nodes as the unit, each would reach its neighbours' gradients."
+        )
+    batches = loader.batch_sampler
+    if batches is None:
+        raise PrivacyError("The loader has batch_size=None, so its records aren't single examples. Set a batch size.")
+    if type(batches) is not BatchSampler:
+        raise PrivacyError(f"The loader's batch sampler, {type(batches).__name__}, can't be accounted. {_UNIFORM}")
+    indices = _indices(batches.sampler)
+    if len(indices) == 0:
+        raise PrivacyError("The data set is empty.")
+    records, dataset = indices, loader.dataset
+    while isinstance(dataset, Subset):
+        records, dataset = np.asarray(dataset.indices)[records], dataset.dataset
+    if len(np.unique(records % len(dataset))) < len(records):  # type: ignore[arg-type]
+        raise PrivacyError("The sampler or Subset lists a record more than once, which would multiply its privacy loss.")
+    if len(indices) == 1 and nested.is_graph(loader.dataset[int(indices[0])]):
+        raise PrivacyError(
+            "The data set is one graph. The unit of privacy is a whole graph: a node reaches its neighbours' "
+            "gradients, so node-level privacy isn't supported."
+        )
+    return indices, batches.batch_size, batches.drop_last
+
+
+def _indices(sampler: Any) -> NDArray[np.int64]:
+    kind = type(sampler)
+    if kind is RandomSampler and (sampler.replacement or sampler.num_samples != len(sampler.data_source)):
+        raise PrivacyError(f"A RandomSampler with replacement or num_samples can't be accounted. {_UNIFORM}")
+    if kind in (RandomSampler, SequentialSampler):
+        return np.arange(len(sampler.data_source))
+    if kind is SubsetRandomSampler or kind in (list, tuple, range, np.ndarray, torch.Tensor):
+        return np.array(getattr(sampler, "indices", sampler) if kind is SubsetRandomSampler else sampler, dtype=np.int64)
+    raise PrivacyError(f"The loader's sampler, {kind.__name__}, can't be accounted. {_UNIFORM}")

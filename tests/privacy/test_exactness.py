@@ -1,0 +1,148 @@
+"""With no noise, a step equals a loop that backpropagates each example alone, clips it and sums."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.loops import Case, Loop, assert_exact, clipped_sum, flat, gradients_alone, labelled, mlp
+from support.zoo import FAST, SLOW, Net, gnn, graphs, stack
+from torch import nn
+from torch.utils.data import DataLoader
+
+from privacy import PrivacyEngine
+from privacy.sampling.draws import Place
+
+ALL = FAST | SLOW
+
+
+def tolerance(name):
+    return 1e-5 if name.startswith(("gpt2", "llama")) else 1e-7  # Hugging Face computes these in float32 in part
+
+
+def findings(case):
+    loader = DataLoader(case.records, 4, collate_fn=case.collate)
+    return PrivacyEngine().validate(case.model, loader, case.loss, **case.options)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_exact(name):
+    assert_exact(ALL[name](), tolerance=tolerance(name))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_exact_at_every_batch_size(name):
+    case = ALL[name]()
+    gradients = gradients_alone(case)
+    loop = Loop.of(case, lr=0.0, max_grad_norm=0.3)
+    for place, members in enumerate([[2], [0, 1], [5, 4, 3], range(8), [7], [1, 3, 5, 7], [6, 2], range(1, 7)]):
+        batch = case.collate([case.records[i] for i in members])
+        loop.loader.draws.issue(batch, len(members), Place(0, place))
+        expected = clipped_sum([gradients[i] for i in members], 0.3)
+        assert (loop.step(batch) - expected).norm() <= tolerance(name) * expected.norm()
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_fast_path_and_nothing_to_report(name):
+    assert findings(FAST[name]()) == []
+
+
+@pytest.mark.parametrize("name", SLOW)
+def test_slow_path_is_listed(name):
+    assert {finding.kind for finding in findings(SLOW[name]())} == {"slow"}
+
+
+@pytest.mark.parametrize("clipping", ["per_layer", "automatic"])
+@pytest.mark.parametrize("name", ["mlp", "conv2d, wide", "tied weights", "gat", "lstm"])
+def test_other_clipping(name, clipping):
+    assert_exact(ALL[name](), clipping)
+
+
+def test_per_layer_bounds_from_a_list():
+    case, bounds = mlp(), [0.1, 0.2, 0.3, 0.4]
+    expected = clipped_sum(gradients_alone(case), bounds, "per_layer")
+    loop = Loop.of(case, clipping="per_layer", max_grad_norm=bounds)
+    torch.testing.assert_close(loop.step(), expected)
+    assert loop.optimizer.max_grad_norm == pytest.approx(0.3**0.5)
+
+
+@pytest.mark.parametrize("name", ["mlp", "conv2d", "conv2d, wide", "layer norm", "class token", "gcn", "gat", "lstm"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_non_finite_example_contributes_zero(name, bad):
+    case = ALL[name]()
+    record = case.records[3]
+    (record[0] if isinstance(record, tuple) else record.x).view(-1)[:] = bad
+    loop = assert_exact(case)
+    assert loop.weights.isfinite().all()
+
+
+def test_steps_after_the_first_run_one_forward_and_one_backward_pass():
+    case, passes = mlp(), []
+    case.model[1].register_forward_hook(lambda *_: passes.append("forward"))
+    case.model[1].register_full_backward_hook(lambda *_: passes.append("backward"))
+    loop = Loop.of(case)
+    loop.step()
+    passes.clear()
+    loop.step()
+    assert passes == ["forward", "backward"]
+
+
+def test_a_large_layer_forms_no_per_example_gradients():
+    case = Case(nn.Sequential(nn.Linear(256, 256), nn.Flatten(), nn.Linear(1024, 3)).double(), labelled(torch.randn(64, 4, 256)))
+    loop = Loop.of(case)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loop.step()
+    assert max(event.cpu_memory_usage for event in profile.events() if event.name.startswith("aten::")) < 8 * 256 * 256 * 8
+
+
+@pytest.mark.parametrize("size", [1e3, 1e5, 1e7])
+def test_rows_that_cancel_in_float32_cannot_pass_the_bound(size):
+    model = Net(lambda m, x: m.a(x[:, 0]) - m.a(x[:, 1]), a=nn.Linear(64, 64, bias=False))
+    large = torch.randn(64) * size
+    records = [(torch.stack([large, large + torch.randn(64)]),), (torch.zeros(2, 64),)]
+    case = Case(model, records, lambda model, batch: model(batch[0]).sum(1).mean())
+    assert 0 < Loop.of(case).step().norm() <= 1.001
+
+
+@pytest.mark.parametrize("name", ["mlp", "conv2d", "class token"])
+def test_bfloat16_autocast_is_close_and_within_the_bound(name):
+    case = ALL[name]()
+    case.model.float()
+    case.records = [(x.float(), y) for x, y in case.records]
+    expected, loss = clipped_sum(gradients_alone(case), 0.1), case.loss
+    case.loss = torch.autocast("cpu", torch.bfloat16)(loss)
+    assert (Loop.of(case, max_grad_norm=0.1).step() - expected).norm() < 0.1 * expected.norm()
+
+
+@given(
+    channels=st.integers(1, 6), out=st.integers(1, 12), groups=st.integers(1, 2), kernel=st.integers(1, 3),
+    stride=st.integers(1, 3), padding=st.integers(0, 2), dilation=st.integers(1, 2), size=st.integers(5, 7),
+)  # fmt: skip
+def test_any_convolution(channels, out, groups, kernel, stride, padding, dilation, size):
+    layer = nn.Conv2d(channels * groups, out * groups, kernel, stride, padding, dilation, groups)
+    assert_exact(stack(layer, shape=(channels * groups, size, 5)), steps=1)
+
+
+@given(sizes=st.lists(st.integers(1, 6), min_size=2, max_size=6), bound=st.floats(0.01, 2))
+def test_one_graph_moves_the_sum_by_at_most_the_bound(sizes, bound):
+    def total(records):
+        torch.manual_seed(1)
+        return Loop.of(gnn(lambda g: g.SAGEConv(24, 24), head=False, records=records), max_grad_norm=bound).step()
+
+    records = graphs([*sizes, 40])
+    records[-1].x *= 100
+    assert (total(records) - total(records[:-1])).norm() <= bound * (1 + 1e-9)
+
+
+def test_agrees_with_opacus():
+    import opacus
+
+    ours, theirs = (torch.manual_seed(0) and FAST["group norm"]() for _ in range(2))
+    model, optimizer, loader = opacus.PrivacyEngine().make_private(
+        module=theirs.model, optimizer=torch.optim.SGD(theirs.model.parameters(), lr=0.1),
+        data_loader=DataLoader(theirs.records, 8), noise_multiplier=0.0, max_grad_norm=1.0,
+    )  # fmt: skip
+    theirs.loss(model, next(iter(loader))).backward()
+    optimizer.step()
+    loop = Loop.of(ours)
+    loop.step()
+    torch.testing.assert_close(loop.weights, flat(model.parameters()), atol=1e-6, rtol=0)
