@@ -120,7 +120,9 @@ class PrivacyEngine:
         the loader, or by zeroing one if `poisson_sampling` is False. The number of records is taken to be public.
         """
         sigma = require_positive("noise_multiplier", noise_multiplier, or_zero=True)
-        return self._wire(module, optimizer, data_loader, max_grad_norm, _Options.parse(options), lambda *_: (sigma, None))
+        return self._wire(
+            module, optimizer, data_loader, max_grad_norm, _Options.parse(options), lambda *_: (sigma, None)
+        )
 
     def make_private_with_epsilon(
         self,
@@ -139,7 +141,10 @@ class PrivacyEngine:
 
         A step that would pass the target raises `BudgetExceededError`, unless `enforce_budget` is False.
         """
-        target, delta = require_positive("target_epsilon", target_epsilon), require_probability("target_delta", target_delta)
+        target, delta = (
+            require_positive("target_epsilon", target_epsilon),
+            require_probability("target_delta", target_delta),
+        )
         require_count("epochs", epochs)
         chosen = _Options.parse(options)
 
@@ -247,7 +252,7 @@ class PrivacyEngine:
         loader = PrivateLoader(data_loader, randomness, poisson=options.poisson_sampling)
         disk = options.denoiser
         unit = "graph" if nested.is_graph(loader.dataset[int(loader.records[0])]) else "example"
-        entry = Entry(loader.sampling, clipping.mode, disk and repr(disk), randomness.kind, unit)
+        entry = Entry(loader.sampling, clipping.mode, repr(disk) if disk else None, randomness.kind, unit)
         self._ledger.require_compatible(entry.sampling)
         sigma, budget = plan(entry, len(loader))
         denoiser = Filter(disk) if disk and disk.kappa < 1 else None
@@ -285,7 +290,11 @@ def _require_supported(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
             f"{type(optimizer).__name__} needs the loss itself or sparse gradients, and a private step gives only a "
             "dense noisy gradient. Use another optimizer."
         )
-    if torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+    if (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1
+    ):
         raise PrivacyError("Training on several processes isn't supported: each would account for its own steps alone.")
     trainable = [parameter for parameter in state.parameters_of(optimizer) if parameter.requires_grad]
     if not trainable:
@@ -294,7 +303,9 @@ def _require_supported(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
     for parameter in trainable:
         require_inside(parameter, names)
         if parameter.is_complex():
-            raise PrivacyError(f"{names[parameter]} is complex, which isn't supported. Store it as two real parameters.")
+            raise PrivacyError(
+                f"{names[parameter]} is complex, which isn't supported. Store it as two real parameters."
+            )
     return trainable
 
 

@@ -2,11 +2,10 @@
 
 import os
 import secrets
-from pathlib import Path
-from typing import IO
-
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
 
 
 @contextmanager

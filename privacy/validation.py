@@ -55,7 +55,9 @@ class Validation:
             self.findings.append(finding)
 
 
-def validate(module: nn.Module, loader: DataLoader[Any], loss: Callable[..., Tensor], batch_dim: int, reduction: str) -> Validation:
+def validate(
+    module: nn.Module, loader: DataLoader[Any], loss: Callable[..., Tensor], batch_dim: int, reduction: str
+) -> Validation:
     result = Validation()
     for problem in layer_problems(module):
         result.note("problem", problem)
@@ -83,7 +85,9 @@ def _try(trial: "_Trial", result: Validation) -> None:
         recording = trial.record(everyone)
         for parameter, name in recorder.trainable().items():
             if parameter in recording.slow:
-                result.note("slow", f"{name} is used in a way that has no rule, so its per-example gradients are formed.")
+                result.note(
+                    "slow", f"{name} is used in a way that has no rule, so its per-example gradients are formed."
+                )
         for name in recorder.planner.irregular:
             result.note("slow", f"The rows at {name} follow no fixed pattern, so every step probes for their owners.")
         if trial.is_random(everyone):

@@ -16,9 +16,9 @@ from privacy.accounting.ledger import Gaussian, combine
 from privacy.errors import PrivacyError, require_positive, require_probability
 
 _Events = tuple[Gaussian, ...]
-_ORDERS = [1 + tenth / 10 for tenth in range(1, 40, 2)] + [*range(5, 33), 40, 48, 56, 64, 96, 128, 256, 512, 1024]
+_ORDERS = [*range(2, 21), 24, 28, 32, 40, 48, 56, 64, 96, 128, 256, 512]
 _MOST_NOISE_LEVELS = 48
-_PLD_LIMIT = 1e4  # past this RDP estimate of ε, the distribution is too wide to hold in memory
+_MOST_GRID_POINTS = 200_000  # over all mechanisms; each takes about 6 µs to build
 _NOISE_RANGE = (0.02, 1e7)
 
 
@@ -48,7 +48,7 @@ def deltas(events: Sequence[Gaussian], epsilons: NDArray[np.float64]) -> NDArray
 def calibrate(
     planned: Gaussian, target_epsilon: float, delta: float, spent: Sequence[Gaussian] = (), method: str = "pld"
 ) -> float:
-    """The least noise multiplier (to 0.01%) at which `planned`, after `spent`, costs at most `target_epsilon`."""
+    """The least noise multiplier (to 0.1%) at which `planned`, after `spent`, costs at most `target_epsilon`."""
     require_positive("target_epsilon", target_epsilon)
     if (already := epsilon(spent, delta, method).epsilon) >= 0.999 * target_epsilon:
         raise PrivacyError(
@@ -69,7 +69,7 @@ def calibrate(
                 f"No noise multiplier between {_NOISE_RANGE[0]:g} and {_NOISE_RANGE[1]:g} gives "
                 f"ε = {target_epsilon:g} at δ = {delta:g}. Choose a less extreme target."
             )
-    root, nudge = brentq(excess, near, far, xtol=2e-5), 2e-5
+    root, nudge = brentq(excess, near, far, xtol=1e-4), 5e-5
     while excess(root) > 0:
         root, nudge = root + nudge, 2 * nudge
     return math.exp(root)
@@ -96,28 +96,56 @@ def _epsilon(events: _Events, delta: float, method: str) -> Bound:
         return Bound(0.0, "none needed")
     if events[0].noise_multiplier == 0:
         return Bound(math.inf, "none: a step had no noise")
-    bounds = [Bound(max(0.0, float(_renyi(events).get_epsilon(delta))), "RDP")]
-    if method != "rdp" and (grid := _grid(events)) is not None:
-        tight = float(_distribution(events, grid).get_epsilon(delta))
-        bounds.append(Bound(max(0.0, tight), f"PLD, grid step {grid:g}"))
-    return min(bounds, key=lambda bound: bound.epsilon)
+    if method == "rdp" or (grid := _grid(events)) is None:
+        return Bound(_renyi(events, delta), "RDP")
+    tight = max(0.0, float(_distribution(events, grid).get_epsilon(delta)))
+    loose = _renyi(events, delta, beat=tight)
+    return Bound(tight, f"PLD, grid step 2^{math.log2(grid):.0f}") if tight <= loose else Bound(loose, "RDP")
 
 
 def _grid(events: _Events) -> float | None:
-    """The PLD grid step: fine enough for 1% of ε, coarse enough to be quick. None where PLD is out of reach."""
-    if events[0].noise_multiplier == 0 or (rough := _renyi(events).get_epsilon(1e-5)) > _PLD_LIMIT:
+    """The PLD grid step, or None where PLD is out of reach.
+
+    Rounding to a grid of step h adds about h²/6 to the variance of each step's privacy loss, so a tenth of that
+    loss's deviation overstates ε by under 0.1%. Powers of two nest, so a finer grid never gives a larger ε.
+    """
+    if events[0].noise_multiplier == 0:
         return None
-    if len(events) <= 8 and (rough < 0.2 or (rough < 5 and sum(event.times for event in events) > 2e5)):
-        return 1e-5 if min(event.noise_multiplier for event in events) > 0.7 else 1e-4
-    if rough > 300:
-        return 1e-2
-    return 1e-3 if rough > 12 or (len(events) > 8 and rough > 1) else 1e-4
+    spreads = [_spread(event) for event in events]
+    variance = sum(event.times * deviation**2 for event, (deviation, _) in zip(events, spreads, strict=True))
+    widths = [width for _, width in spreads]
+    steps = sum(event.times for event in events)
+    if max(widths) > 600 or variance > 1e6 or steps > 2e6:  # e^loss would overflow, or composing be slow
+        return None
+    wanted = 0.1 * math.sqrt(variance / max(100, steps))
+    if steps > 1e5:  # dp-accounting keeps 1,000 points or fewer in a form that is slow to compose
+        wanted = min(wanted, min(widths) / 2000)
+    affordable = max(2 * sum(widths) / _MOST_GRID_POINTS, math.sqrt(variance) / 1e5, 1e-7)
+    return 2.0 ** math.floor(math.log2(max(wanted, affordable)))
 
 
-@lru_cache(maxsize=64)
-def _renyi(events: _Events) -> dp_accounting.rdp.RdpAccountant:
-    with _quiet():
-        return dp_accounting.rdp.RdpAccountant(_ORDERS).compose(_event(events))
+def _spread(event: Gaussian) -> tuple[float, float]:
+    """The standard deviation of one step's privacy loss, and the width of its range."""
+    rate, noise = event.sample_rate, event.noise_multiplier
+    normal = np.linspace(-10, 10, 401)
+    outputs = np.concatenate([noise * normal, 1 + noise * normal])
+    weights = np.outer([1 - rate, rate], np.exp(-(normal**2) / 2)).ravel()
+    absent = math.log1p(-rate) if rate < 1 else -math.inf
+    losses = np.logaddexp(absent, math.log(rate) + (2 * outputs - 1) / (2 * noise**2))
+    return math.sqrt(np.cov(losses, aweights=weights, ddof=0)), float(np.ptp(losses))
+
+
+def _renyi(events: _Events, delta: float, beat: float = math.inf) -> float:
+    """Whole orders first, as they are far cheaper. Fractions near the best follow, if they might get under `beat`."""
+
+    def best(orders: Sequence[float]) -> tuple[float, float]:
+        with _quiet():
+            return dp_accounting.rdp.RdpAccountant(orders).compose(_event(events)).get_epsilon_and_optimal_order(delta)
+
+    found, order = best(_ORDERS if len(events) <= 8 else _ORDERS[:-4])
+    if order <= 12 and (math.isinf(beat) or found < beat):
+        found = min(found, best([order + tenth / 10 for tenth in range(-9, 10)])[0])
+    return max(0.0, float(found))
 
 
 @lru_cache(maxsize=4)

@@ -18,6 +18,7 @@ from privacy.files import write_text
 
 FORMAT = 1
 _FPRS = (0.001, 0.01, 0.1)
+_CURVE = [round(10 ** (step / 10), 6) for step in range(-40, -10)] + [step / 40 for step in range(4, 41)]
 _NEIGHBOURS = {"add_remove": "adding or removing one {}", "zero_out": "replacing one {}'s gradient by zero"}
 
 
@@ -52,6 +53,7 @@ class Report:
             "advantage": round_up(self._risk.advantage, 4),
             "auc": round_up(self._risk.auc, 4),
             "tpr_at_fpr": {str(fpr): round_up(float(self._risk.tpr(fpr)), 5) for fpr in _FPRS},
+            "roc": [[fpr, round_up(float(self._risk.tpr(fpr)), 6)] for fpr in _CURVE],
         }
         return {
             "format": FORMAT,
@@ -84,7 +86,9 @@ class Report:
             found.append("The noise came from a fixed seed: the claim is void against anyone who knows that seed.")
         size = max((entry.sampling.dataset_size for entry in entries), default=0)
         if self.delta * size >= 1:
-            found.append(f"δ is not below 1/{size}, one over the number of records, so it allows whole records to leak.")
+            found.append(
+                f"δ is not below 1/{size}, one over the number of records, so it allows whole records to leak."
+            )
         return found
 
     def _document(self) -> render.Document:
@@ -105,7 +109,9 @@ class Report:
             ("Trust", "whoever runs the training sees the raw data"),
         ]
         if entries:
-            guarantee.insert(0, ("Protects against", _NEIGHBOURS[entries[0].sampling.neighbours].format(entries[0].unit)))
+            guarantee.insert(
+                0, ("Protects against", _NEIGHBOURS[entries[0].sampling.neighbours].format(entries[0].unit))
+            )
         sections = {"Guarantee": guarantee}
         if risk := self.to_dict()["risk"]:
             sections["The best possible membership attack"] = [

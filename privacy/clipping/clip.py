@@ -69,7 +69,9 @@ class ClippedSum:
     """
 
     def __init__(self, batch: BatchGradients, clipping: Clipping, bound: float, trainable: list[Tensor]) -> None:
-        self._held = {parameter: batch.parameters[parameter] for parameter in trainable if parameter in batch.parameters}
+        self._held = {
+            parameter: batch.parameters[parameter] for parameter in trainable if parameter in batch.parameters
+        }
         if not self._held:
             return
         squared = [held.squared_norms() for held in self._held.values()]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad
 
 from privacy.clipping.rows import Chunk, ListedOwners, Owners, Rows
 
@@ -179,7 +180,7 @@ class Patches(Product):
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
         clean, window = clean and self.owners.complete, self.window
         left = _finite(self.left, clean).to(out.dtype) * self.rows.spread(scale.to(out.dtype), self.left.ndim)
-        weight_gradient = getattr(torch.nn.grad, f"conv{len(window.kernel)}d_weight")
+        weight_gradient = getattr(grad, f"conv{len(window.kernel)}d_weight")
         image = _finite(self.image, clean).to(out.dtype)
         out.add_(weight_gradient(image, out.shape, left, window.stride, window.padding, window.dilation, window.groups))
 

@@ -29,8 +29,9 @@ class Gradients:
         else:
             self._products.append(factor)
         if self._dense is not None or self._outgrown():
-            for held in [*self._products, *([self._lookup] if self._lookup else [])]:
-                self._absorb(held.dense())
+            for held in (*self._products, self._lookup):
+                if held is not None:
+                    self._absorb(held.dense())
             self._lookup, self._products = None, []
 
     def _absorb(self, dense: Dense) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -66,9 +67,7 @@ class Graph:
             site, shape = _site(node), edge_shape(GradientEdge(node, slot))
             if node in means:
                 edges.append(GradientEdge(*node.next_functions[0]))
-            elif site and (site.use or (site.name == OUTPUT and shape)):
-                edges.append(GradientEdge(node, slot))
-            elif in_model and examples.layouts(shape, tuple(range(len(shape)))):
+            elif (site and (site.use or (site.name == OUTPUT and shape))) or (in_model and examples.layouts(shape, tuple(range(len(shape))))):
                 edges.append(GradientEdge(node, slot))
             else:
                 after.add(node)
@@ -83,13 +82,24 @@ class Graph:
 
     def require_no_checkpoints(self) -> None:
         if any(type(node).__name__ == "CheckpointFunctionBackward" for node in self.nodes):
-            raise PrivacyError(CHECKPOINTING)
+            raise PrivacyError(_CHECKPOINTING)
 
 
-CHECKPOINTING = (
+_CHECKPOINTING = (
     "Activation checkpointing and other saved-tensor hooks aren't supported in a private model: the repeated "
     "forward pass would use its parameters unrecorded. Turn them off, and save memory with BatchMemoryManager."
 )
+
+
+@contextmanager
+def without_checkpointing() -> Iterator[None]:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
+            yield
+    except RuntimeError as error:
+        if _CHECKPOINTING in str(error):
+            raise PrivacyError(_CHECKPOINTING) from error
+        raise
 
 
 def edge_shape(edge: GradientEdge) -> torch.Size:

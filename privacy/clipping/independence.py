@@ -40,7 +40,9 @@ def require_independent(call: "Call", rows: dict[Site, Rows]) -> None:
             )
         for site in compared:
             owner = rows[site].owners.index
-            before, after = (sums[site][0].cpu()[(owner >= kept.start) & (owner < kept.stop)] for sums in (original, altered))
+            before, after = (
+                sums[site][0].cpu()[(owner >= kept.start) & (owner < kept.stop)] for sums in (original, altered)
+            )
             finite = before.isfinite().all(1)
             tolerance = original[site][1] * before[:, :1] + 1e-30
             if (finite != after.isfinite().all(1)).any() or ((before - after).abs() > tolerance)[finite].any():

@@ -38,7 +38,7 @@ def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
         items = [replace(item, change) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)  # type: ignore[union-attr]
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
     changed = {key: new for key, old in _fields(value).items() if (new := replace(old, change)) is not old}
     if not changed:
         return value

@@ -88,7 +88,9 @@ def find_owners(sites: list[Site], seeds: Seeds, examples: Examples, anchor: Ten
     return {site: _decode(site, reached[site], owner_of, passes, examples) for site in sites}
 
 
-def _decode(site: Site, reached: dict[int | None, Tensor], owner_of: Tensor, passes: int, examples: Examples) -> Finding:
+def _decode(
+    site: Site, reached: dict[int | None, Tensor], owner_of: Tensor, passes: int, examples: Examples
+) -> Finding:
     """A row that holds a NaN, or that no pass reached, gets no owner and rules out no layout."""
     owners, mixed = {}, False
     for dim, flags in reached.items():
@@ -123,7 +125,9 @@ def require_separable(graph: Graph, gradient: Tensor | None, seeds: Seeds, count
     try:
         with torch.enable_grad():
             slopes = torch.autograd.grad(graph.loss, list(seeds), gradient, create_graph=True, allow_unused=True)
-        curved = [(slope, edge) for slope, edge in zip(slopes, seeds, strict=True) if slope is not None and slope.grad_fn]
+        curved = [
+            (slope, edge) for slope, edge in zip(slopes, seeds, strict=True) if slope is not None and slope.grad_fn
+        ]
         if not curved:
             return
         cotangents = [_mask(_random(edge), seeds[edge], chosen) for _, edge in curved]

@@ -16,7 +16,7 @@ from privacy.clipping import fallback, nested
 from privacy.clipping.checks import StateWatch, layer_problems
 from privacy.clipping.clip import BatchGradients
 from privacy.clipping.gradients import Gradients
-from privacy.clipping.graph import CHECKPOINTING, Graph
+from privacy.clipping.graph import Graph, without_checkpointing
 from privacy.clipping.losses import share_out
 from privacy.clipping.plan import Planner
 from privacy.clipping.replay import Conditions
@@ -122,7 +122,9 @@ class Recorder:
         if isinstance(draw, str) or not trainable:
             return self._plain(*args, **kwargs)
         if kwargs.get("num_items_in_batch") is not None:
-            raise PrivacyError("num_items_in_batch divides by the batch's tokens, which couples examples. Leave it out.")
+            raise PrivacyError(
+                "num_items_in_batch divides by the batch's tokens, which couples examples. Leave it out."
+            )
         looks_ahead = self.module.training or self._trains_in_eval_mode
         values = {parameter: self.point(parameter) if looks_ahead else parameter for parameter in trainable}
         device = next(iter(trainable)).device.type
@@ -130,7 +132,7 @@ class Recorder:
         call = Call(self, draw, arguments, values, Conditions(device), torch.is_autocast_enabled(device))
         self._calls += 1
         watch = StateWatch(self.module, thorough=self._calls in (1, 2) or self._calls % 256 == 0)
-        with torch.autograd.graph.disable_saved_tensors_hooks(CHECKPOINTING):
+        with without_checkpointing():
             output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
         watch.require_unchanged()
         return nested.replace(output, track)
@@ -199,7 +201,9 @@ class Recorder:
     def _admit(self, graph: Graph) -> tuple[Draw, list[Tensor]]:
         """Refuse a graph that can't be clipped. Returns its batch, and the inputs that asked for a gradient."""
         if any(call.recorder is not self for call in graph.calls):
-            raise PrivacyError("This loss runs through two private models. Put both in one module, and make that private.")
+            raise PrivacyError(
+                "This loss runs through two private models. Put both in one module, and make that private."
+            )
         draws = {call.draw for call in graph.calls} | ({self.recording.draw} if self.recording else set())
         if len(draws) > 1:
             raise PrivacyError(
@@ -224,7 +228,9 @@ class Recorder:
                 raise PrivacyError(_OUTSIDE.format(leaf.label if isinstance(leaf, StandIn) else names[leaf]))
             if isinstance(leaf, nn.Parameter) and not isinstance(leaf, fallback.Private):
                 require_inside(leaf, names)
-        return draws.pop(), [leaf for leaf in graph.leaves if not isinstance(leaf, nn.Parameter) and leaf is not self.anchor]
+        return draws.pop(), [
+            leaf for leaf in graph.leaves if not isinstance(leaf, nn.Parameter) and leaf is not self.anchor
+        ]
 
     def _stray_gradient(self, parameter: Tensor) -> None:
         parameter.grad = None

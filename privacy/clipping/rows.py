@@ -138,7 +138,7 @@ class Examples:
         if key not in self._owners:
             self._owners[key] = self._build(*key)
         owners = self._owners[key]
-        return owners and Rows(layout.dim, owners)
+        return None if owners is None else Rows(layout.dim, owners)
 
     def layouts(self, shape: torch.Size, dims: tuple[int, ...]) -> list[Layout]:
         """Every layout that the sizes allow. Which of them is true takes a probe."""
@@ -156,5 +156,7 @@ class Examples:
             if self.edge_index is None:
                 return None
             source, target = self.edge_index
-            index = self.nodes[source] if pattern == "edges" else torch.cat([self.nodes[source[source != target]], index])
+            index = (
+                self.nodes[source] if pattern == "edges" else torch.cat([self.nodes[source[source != target]], index])
+            )
         return ListedOwners(self.count, index) if len(index) == size else None

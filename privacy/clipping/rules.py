@@ -115,8 +115,12 @@ def _affine(
     return Use(contribute, (input,) if isinstance(weight, Shared) else ())
 
 
-def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Use | None:
-    return _affine(input, weight, bias, lambda x: F.layer_norm(precise(x), normalized_shape, eps=eps), per_channel=False)
+def _layer_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Use | None:
+    return _affine(
+        input, weight, bias, lambda x: F.layer_norm(precise(x), normalized_shape, eps=eps), per_channel=False
+    )
 
 
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Use | None:

@@ -103,7 +103,7 @@ class PrivateOptimizer(Optimizer):
         state.load(self.original_optimizer, state_dict, self._mechanism.ledger, self._filter)
         self._parts = None
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
         value = None
         if closure is not None:
@@ -172,7 +172,7 @@ class PrivateOptimizer(Optimizer):
             recording.draw.spent = True
             share = 1 / self.expected_batch_size
             for parameter in trainable:
-                noisy = _buffer(parameter, self._filter and self._filter.lend(parameter))
+                noisy = _buffer(parameter, self._filter.lend(parameter) if self._filter else None)
                 noise.fill(noisy, sigma * parts.bound * share, source)
                 clipped.add_to(parameter, noisy, share)
                 if parameter in parts.sums:

@@ -91,7 +91,9 @@ def _examples(batch: Any, count: int) -> Examples:
         raise PrivacyError("Heterogeneous graphs (HeteroData) aren't supported. Convert them with to_homogeneous().")
     nodes, edge_index = graph.batch, graph.edge_index
     if nodes is None or getattr(graph, "num_graphs", None) != count:
-        raise PrivacyError("A batch of graphs must be a PyG Batch with one graph for each record: use PyG's DataLoader.")
+        raise PrivacyError(
+            "A batch of graphs must be a PyG Batch with one graph for each record: use PyG's DataLoader."
+        )
     if edge_index is not None and not nodes[edge_index[0]].equal(nodes[edge_index[1]]):
         raise PrivacyError("An edge joins two graphs of a batch. Check that each graph's edge_index fits its nodes.")
     return Examples(count, nodes.cpu().clone(), None if edge_index is None else edge_index.cpu().clone())

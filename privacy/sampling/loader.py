@@ -27,6 +27,8 @@ class PrivateLoader(DataLoader[Any]):
     sample yields a placeholder, so the number of steps never depends on the draw.
     """
 
+    original: DataLoader[Any]
+
     def __init__(self, original: DataLoader[Any], randomness: Randomness, *, poisson: bool) -> None:
         if isinstance(original, PrivateLoader):
             original = original.original

@@ -26,7 +26,9 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
     if not isinstance(loader, DataLoader):
         raise PrivacyError(f"data_loader must be a torch DataLoader; got {type(loader).__name__}.")
     if isinstance(loader.dataset, IterableDataset):
-        raise PrivacyError("An IterableDataset can't be sampled at a known rate. Use a data set with len() and [index].")
+        raise PrivacyError(
+            "An IterableDataset can't be sampled at a known rate. Use a data set with len() and [index]."
+        )
     if any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")):
         raise PrivacyError(
             f"{type(loader).__name__} draws batches in its own way, which can't be accounted. Use a plain DataLoader, "
@@ -44,7 +46,9 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
     while isinstance(dataset, Subset):
         records, dataset = np.asarray(dataset.indices)[records], dataset.dataset
     if len(np.unique(records % len(dataset))) < len(records):  # type: ignore[arg-type]
-        raise PrivacyError("The sampler or Subset lists a record more than once, which would multiply its privacy loss.")
+        raise PrivacyError(
+            "The sampler or Subset lists a record more than once, which would multiply its privacy loss."
+        )
     if len(indices) == 1 and nested.is_graph(loader.dataset[int(indices[0])]):
         raise PrivacyError(
             "The data set is one graph. The unit of privacy is a whole graph: a node reaches its neighbours' "
@@ -60,5 +64,7 @@ def _indices(sampler: Any) -> NDArray[np.int64]:
     if kind in (RandomSampler, SequentialSampler):
         return np.arange(len(sampler.data_source))
     if kind is SubsetRandomSampler or kind in (list, tuple, range, np.ndarray, torch.Tensor):
-        return np.array(getattr(sampler, "indices", sampler) if kind is SubsetRandomSampler else sampler, dtype=np.int64)
+        return np.array(
+            getattr(sampler, "indices", sampler) if kind is SubsetRandomSampler else sampler, dtype=np.int64
+        )
     raise PrivacyError(f"The loader's sampler, {kind.__name__}, can't be accounted. {_UNIFORM}")

@@ -87,11 +87,15 @@ def test_steps_after_the_first_run_one_forward_and_one_backward_pass():
 
 
 def test_a_large_layer_forms_no_per_example_gradients():
-    case = Case(nn.Sequential(nn.Linear(256, 256), nn.Flatten(), nn.Linear(1024, 3)).double(), labelled(torch.randn(64, 4, 256)))
+    case = Case(
+        nn.Sequential(nn.Linear(256, 256), nn.Flatten(), nn.Linear(1024, 3)).double(), labelled(torch.randn(64, 4, 256))
+    )
     loop = Loop.of(case)
     with torch.profiler.profile(profile_memory=True) as profile:
         loop.step()
-    assert max(event.cpu_memory_usage for event in profile.events() if event.name.startswith("aten::")) < 8 * 256 * 256 * 8
+    assert (
+        max(event.cpu_memory_usage for event in profile.events() if event.name.startswith("aten::")) < 8 * 256 * 256 * 8
+    )
 
 
 @pytest.mark.parametrize("size", [1e3, 1e5, 1e7])

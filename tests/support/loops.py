@@ -47,7 +47,9 @@ def gradients_alone(case, model=None):
     found = []
     for record in case.records:
         parts = torch.autograd.grad(case.loss(model, case.collate([record])), trainable(model), allow_unused=True)
-        found.append([torch.zeros_like(p) if g is None else g.to_dense() for p, g in zip(trainable(model), parts, strict=True)])
+        found.append(
+            [torch.zeros_like(p) if g is None else g.to_dense() for p, g in zip(trainable(model), parts, strict=True)]
+        )
     return found
 
 

@@ -188,7 +188,9 @@ def gnn(make, *, head=True, records=None, edges=False):
     def loss(model, batch):
         return F.cross_entropy(model(batch.x, batch.edge_index, batch.batch, *[batch.edge_attr] * edges), batch.y)
 
-    model = Net(forward, first=make(geometric), second=make(geometric), head=nn.Linear(24, 3) if head else nn.Identity())
+    model = Net(
+        forward, first=make(geometric), second=make(geometric), head=nn.Linear(24, 3) if head else nn.Identity()
+    )
     return Case(model.double(), records or graphs(), loss, Batch.from_data_list)
 
 
@@ -274,7 +276,9 @@ SLOW = {
     "bilinear": lambda: net(lambda m, x: m.head(m.a(x, x)), 6, a=nn.Bilinear(6, 6, 6)),
     "embedding bag": lambda: tokens(nn.Sequential(nn.EmbeddingBag(20, 4), nn.Linear(4, 3))),
     "weight norm": lambda: stack(nn.utils.parametrizations.weight_norm(nn.Linear(4, 5)), shape=(4,)),
-    "product of parameters": lambda: net(lambda m, x: m.head(x @ (m.a @ m.b)), 6, a=torch.randn(6, 2), b=torch.randn(2, 6)),
+    "product of parameters": lambda: net(
+        lambda m, x: m.head(x @ (m.a @ m.b)), 6, a=torch.randn(6, 2), b=torch.randn(2, 6)
+    ),
     "cross attention": lambda: net(
         lambda m, x: m.head(m.attend(m.query.expand(len(x), -1, -1), x, x)[0][:, 0]),
         4, 6, query=torch.randn(1, 2, 6), attend=nn.MultiheadAttention(6, 2, batch_first=True),
