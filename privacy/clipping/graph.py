@@ -65,9 +65,10 @@ class Graph:
             if node is None or node in after:
                 continue
             site, shape = _site(node), edge_shape(GradientEdge(node, slot))
+            is_marked = site and (site.use or (site.name == OUTPUT and shape))
             if node in means:
                 edges.append(GradientEdge(*node.next_functions[0]))
-            elif (site and (site.use or (site.name == OUTPUT and shape))) or (in_model and examples.layouts(shape, tuple(range(len(shape))))):
+            elif is_marked or (in_model and examples.layouts(shape, tuple(range(len(shape))))):
                 edges.append(GradientEdge(node, slot))
             else:
                 after.add(node)

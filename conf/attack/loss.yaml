@@ -1,0 +1,2 @@
+name: loss
+_target_: privarena.membership.LossAttack

@@ -1,0 +1,24 @@
+defaults:
+  - _self_
+  - model: mlp
+  - data: digits # each data set brings a model, epochs and a batch size that suit it
+  - defense: disk
+  - attack: loss
+  - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+epsilon: 3
+delta: 1.0e-5
+seed: 0 # published: it sets the split and the initial weights, never the noise
+epochs: 30
+batch_size: 256
+device: cpu
+offline: false # true forbids downloads
+out: outputs/${now:%Y-%m-%d_%H-%M-%S}
+insecure_noise_seed: null # for tests: it voids the guarantee against anyone who knows it
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false

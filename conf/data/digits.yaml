@@ -1,0 +1,7 @@
+name: digits
+_target_: privarena.data.embedded.digits
+root: null
+train_size: null # all that are left
+test_size: 300
+held_out: 200 # for validation, and as the attack's non-members
+planted: 100 # this many mislabelled records are trained on, and as many are kept out

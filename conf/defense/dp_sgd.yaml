@@ -1,0 +1,12 @@
+defaults:
+  - none
+  - _self_
+
+name: dp_sgd
+_target_: privarena.training.PrivateTraining
+epsilon: ${epsilon}
+delta: ${delta}
+max_grad_norm: 1.0
+clipping: flat # or per_layer, automatic
+secure_mode: false
+insecure_noise_seed: ${insecure_noise_seed}

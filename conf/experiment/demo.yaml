@@ -1,0 +1,15 @@
+# @package _global_
+# Trains long enough that an undefended model memorises the planted records.
+defaults:
+  - override /data: digits
+  - override /attack: loss
+
+epochs: 100
+out: outputs/demo
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      defense: none,dp_sgd,disk
+      epsilon: 1,3,8

@@ -1,0 +1,18 @@
+# @package _global_
+# All of Fashion-MNIST, with the settings of Tramèr and Boneh (arXiv 2011.11660).
+defaults:
+  - override /model: cnn
+  - override /data: fashion_mnist
+  - override /attack: none
+
+epochs: 40
+batch_size: 2048
+data:
+  held_out: 0
+  planted: 0
+defense:
+  max_grad_norm: 0.1
+  optimizer:
+    _target_: torch.optim.SGD
+    lr: 4.0
+    momentum: 0.9

@@ -1,0 +1,4 @@
+name: gcn
+_target_: privarena.models.GCN
+width: 128
+layers: 3

@@ -1,0 +1,3 @@
+name: mlp
+_target_: privarena.models.mlp
+hidden: [256]

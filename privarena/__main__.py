@@ -1,0 +1,5 @@
+import sys
+
+from privarena.cli import main
+
+sys.exit(main())

@@ -1,0 +1,98 @@
+"""Building a job's data, model, defense and attack from its config."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from privacy.errors import PrivacyError
+from privarena.data.records import Source
+from privarena.data.split import Split
+from privarena.errors import UsageError
+from privarena.parts import Attack, Defense, Task
+from privarena.results import name_of
+
+_SPLIT = [field.name for field in fields(Split)]
+
+
+class Assembly:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+
+    @cached_property
+    def source(self) -> Source:
+        return _source(json.dumps({key: value for key, value in self._config["data"].items() if key not in _SPLIT}))
+
+    @cached_property
+    def defense(self) -> Defense:
+        return _build("defense", self._config["defense"])
+
+    @cached_property
+    def attack(self) -> Attack | None:
+        return _build("attack", self._config["attack"]) if self._config["attack"].keys() - {"name"} else None
+
+    @cached_property
+    def task(self) -> Task:
+        config = self._config
+        split = Split(**{key: value for key, value in config["data"].items() if key in _SPLIT})
+        with _blaming(f"device={config['device']} can't be used"):
+            device = torch.zeros(1, device=config["device"]).device
+        title = " ".join(name_of(config[group]) for group in ("data", "model", "defense"))
+        return Task(split.apply(self.source, config["seed"]), self._new_model, config["seed"], device, title)
+
+    def check(self) -> None:
+        """A sweep's seeds and attacks change nothing that a defense checks, so each defense is checked once."""
+        self.attack  # noqa: B018 (building it is the check)
+        _check_defense(json.dumps(self._config | {"seed": 0, "attack": {}}))
+
+    def _new_model(self) -> torch.nn.Module:
+        factory = _build("model", self._config["model"] | {"_partial_": True})
+        offered = {"shape": self.source.records.shape, "classes": self.source.classes}
+        wanted = inspect.signature(factory).parameters.keys() - factory.keywords.keys()
+        torch.manual_seed(self._config["seed"])
+        with _blaming(f"model={name_of(self._config['model'])} can't be built"):
+            return factory(**{key: value for key, value in offered.items() if key in wanted}).to(self._config["device"])
+
+
+@lru_cache(maxsize=4)
+def _source(config: str) -> Source:
+    return _build("data", json.loads(config))
+
+
+@lru_cache(maxsize=1024)
+def _check_defense(config: str) -> None:
+    assembly = Assembly(json.loads(config))
+    with _blaming(f"{assembly.task.title} can't run"):
+        assembly.defense.check(assembly.task)
+
+
+def _build(group: str, config: dict[str, Any]) -> Any:
+    if "_target_" not in config:
+        raise UsageError(f"{group}={name_of(config)} has no _target_ to say what builds it.")
+    with _blaming(f"{group}={name_of(config)} can't be built"):
+        return instantiate(_literal({key: value for key, value in config.items() if key != "name"}), _convert_="all")
+
+
+def _literal(value: Any) -> Any:
+    """The config is resolved already, and `instantiate` must not take a path's ${...} for an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literal(one) for key, one in value.items()}
+    return value.replace("${", "\\${") if isinstance(value, str) else value
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error if isinstance(error, InstantiationException) else error
+        if isinstance(cause, UsageError | PrivacyError):
+            raise UsageError(str(cause)) from error
+        raise UsageError(f"{what}: {str(cause).splitlines()[0] if str(cause) else repr(cause)}") from error

@@ -1,0 +1,1 @@
+"""Data sets, and their split into training, test and membership candidates."""

@@ -1,0 +1,89 @@
+"""Labelled records, whether tensors or graphs, behind one interface."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Dataset[Any]):
+    """`features` is a tensor [n, ...] or a list of PyG graphs. A batch is (inputs, labels)."""
+
+    features: Tensor | list[Any]
+    labels: Tensor
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        if isinstance(self.features, Tensor):
+            return tuple(self.features.shape[1:])
+        return None, self.features[0].x.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Any, Tensor]:
+        return self.features[index], self.labels[index]
+
+    def take(self, indices: Iterable[int]) -> "Records":
+        chosen = list(indices)
+        features = self.features[chosen] if isinstance(self.features, Tensor) else [self.features[i] for i in chosen]
+        return Records(features, self.labels[chosen])
+
+    __getitems__ = take  # lets a DataLoader fetch a whole batch with one indexing
+
+    def joined(self, other: "Records") -> "Records":
+        parts: Any = (self.features, other.features)
+        features = torch.cat(parts) if isinstance(self.features, Tensor) else parts[0] + parts[1]
+        return Records(features, torch.cat([self.labels, other.labels]))
+
+    def loader(self, batch_size: int, *, shuffle: bool = False) -> DataLoader[Any]:
+        return DataLoader(self, batch_size, shuffle, collate_fn=_collate)
+
+    @torch.no_grad()
+    def logits(self, model: nn.Module, device: torch.device) -> Tensor:
+        return torch.cat([apply_model(model.eval(), batch, device)[0].cpu() for batch in self.loader(512)])
+
+
+def _collate(records: Any) -> tuple[Any, Tensor]:
+    if not isinstance(records, Records):
+        features, labels = zip(*records, strict=True)
+        stacked = default_collate(list(features)) if isinstance(features[0], Tensor) else list(features)
+        records = Records(stacked, torch.stack(labels))
+    if isinstance(records.features, Tensor):
+        return records.features, records.labels
+    from torch_geometric.data import Batch
+
+    return Batch.from_data_list(records.features), records.labels
+
+
+def apply_model(model: nn.Module, batch: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The batch's logits and labels. A model of graphs is called as model(x, edge_index, batch)."""
+    inputs, labels = batch
+    arguments = [inputs] if isinstance(inputs, Tensor) else [inputs.x, inputs.edge_index, inputs.batch]
+    return model(*(argument.to(device) for argument in arguments)), labels.to(device)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set before it is split. `test` is its publisher's test set, if it has one."""
+
+    records: Records
+    classes: int
+    test: Records | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for records in filter(None, (self.records, self.test)):
+            features = records.features
+            parts = [features] if isinstance(features, Tensor) else [t for g in features for t in (g.x, g.edge_index)]
+            for tensor in (*parts, records.labels):
+                digest.update(repr(tensor.shape).encode())
+                digest.update(tensor.contiguous().numpy())
+        return digest.hexdigest()

@@ -1,0 +1,60 @@
+"""One random split of a data set, with mislabelled records planted on both sides of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from privacy.errors import require_count
+from privarena.data.records import Records, Source
+from privarena.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Data:
+    """`train` is `ordinary` and `planted`. The rest is never trained on; `planted_out` is mislabelled in the same way."""
+
+    train: Records
+    planted: Records
+    planted_out: Records
+    held_out: Records
+    test: Records
+    classes: int
+
+    @property
+    def ordinary(self) -> Records:
+        return self.train.take(range(len(self.train) - len(self.planted)))
+
+
+@dataclass(frozen=True)
+class Split:
+    """Counts of records. `train_size` None takes all that are left; `test_size` None takes the publisher's test set."""
+
+    train_size: int | None = None
+    test_size: int | None = None
+    held_out: int = 0
+    planted: int = 0
+
+    def apply(self, source: Source, seed: int) -> Data:
+        if require_count("data.planted", self.planted, least=0) == 1:
+            raise UsageError("data.planted must be 0, or 2 or more: one record can't be scored.")
+        official = source.test if self.test_size is None else None
+        sizes = [self.planted, self.planted, require_count("data.held_out", self.held_out, least=0)]
+        sizes.append(0 if official else require_count("data.test_size", self.test_size, least=2))
+        left = len(source.records) - sum(sizes)
+        wanted = max(2, left) if self.train_size is None else require_count("data.train_size", self.train_size, least=2)
+        if wanted > left:
+            raise UsageError(
+                f"The data set has {len(source.records)} records, and the split needs {sum(sizes) + wanted}. "
+                "Lower data.train_size, data.test_size, data.held_out or data.planted (which counts twice)."
+            )
+        random = np.random.default_rng(seed)
+        pieces = np.split(random.permutation(len(source.records)), np.cumsum([*sizes, wanted]))
+        inside, outside, held_out, test, ordinary = (source.records.take(piece.tolist()) for piece in pieces[:-1])
+
+        def mislabelled(records: Records) -> Records:
+            shift = torch.from_numpy(random.integers(1, source.classes, len(records)))
+            return Records(records.features, (records.labels + shift) % source.classes)
+
+        planted = mislabelled(inside)
+        return Data(ordinary.joined(planted), planted, mislabelled(outside), held_out, official or test, source.classes)

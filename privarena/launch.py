@@ -1,0 +1,56 @@
+"""`privarena run`: check every job, let Hydra launch them, and sum up."""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from unittest import mock
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from privarena import overrides, results
+from privarena.errors import UsageError
+from privarena.job import Job, redacted
+
+
+def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: str | None) -> int:
+    words = overrides.quote_paths(words)
+    if config_dir is not None:
+        if not config_dir.is_dir():
+            raise UsageError(f"--config-dir {config_dir} is not a folder.")
+        words.append(f"hydra.searchpath=[{overrides.quote(f'file://{config_dir.resolve()}')}]")
+    plan = overrides.plan(words, multirun)
+    if show:
+        print("---\n".join(OmegaConf.to_yaml(redacted(config)) for config in plan.configs), end="")
+        return 0
+
+    out = Path(str(plan.configs[0]["out"])).expanduser().absolute()  # read once: the default holds the time
+    jobs = [Job(config | {"out": str(out)}, plan.is_sweep) for config in plan.configs]
+    for job in jobs:
+        job.check()
+    results.require_room(out, plan.is_sweep)
+
+    # Hydra's own folders would record every override, a noise seed too, so they are thrown away.
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [word for word in words if not word.startswith("out=")] + [f"out={overrides.quote(str(out))}"]
+        words += [f"hydra.{kind}.dir={overrides.quote(scratch)}" for kind in ("run", "sweep")]
+        with mock.patch.object(sys, "argv", ["privarena", *["--multirun"] * plan.is_sweep, *words]):
+            _job()
+
+    from privarena import reports
+
+    found = [results.read(job.folder / results.FILE) for job in jobs]
+    if plan.is_sweep:
+        reports.publish(out)
+    else:
+        reports.print_table(found)
+        print(f"Result: {out / results.FILE}")
+    return int(any(result.status == "failed" for result in found))
+
+
+@hydra.main(version_base="1.3", config_path="pkg://privarena.conf", config_name="config")
+def _job(config: DictConfig) -> None:
+    Job(overrides.resolve(config), HydraConfig.get().mode == RunMode.MULTIRUN).run()

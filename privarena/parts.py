@@ -1,0 +1,49 @@
+"""What the runner asks of a defense and of an attack: a defense makes a release, and an attack reads one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from privarena.data.split import Data
+
+
+@dataclass(frozen=True)
+class Task:
+    """`new_model()` gives the same initial weights each time, on `device`. `title` names the job in progress bars."""
+
+    data: Data
+    new_model: Callable[[], torch.nn.Module]
+    seed: int
+    device: torch.device
+    title: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a release proves (None where nothing), and what it is good for."""
+
+    privacy: dict[str, Any] | None
+    utility: dict[str, float] = field(default_factory=dict)
+
+
+class Defense(Protocol):
+    makes: str  # the kind of release
+
+    def check(self, task: Task) -> None:
+        """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training."""
+
+    def release(self, task: Task, folder: Path) -> Outcome:
+        """Write the release into the empty `folder`. With a guarantee, write nothing there that it doesn't cover."""
+
+    def load(self, task: Task, folder: Path) -> Any:
+        """The release, as attacks get it."""
+
+
+class Attack(Protocol):
+    reads: str  # the kind of release
+
+    def run(self, release: Any, task: Task) -> dict[str, Any]:
+        """Attack, then score against the truth. Returns the `attack` part of result.json."""

@@ -1,0 +1,83 @@
+"""report.html: one page that needs no network and runs no script."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from privarena.reports import plots
+from privarena.reports.rows import Row, distinct, rows_of
+from privarena.reports.tables import notes
+from privarena.results import Result
+
+_CAPTIONS = {
+    "planted": "Planted records have a wrong label, so a model can fit one only by memorising it. Bars are 95% intervals.",
+    "ordinary": "Ordinary records are harder to tell apart, since a good model also fits those it never saw.",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    findings: list[str]
+    figures: list[tuple[str, str]]  # SVG, and its caption
+    rows: list[Row]
+
+
+def page(results: list[Result], out: Path) -> str:
+    rows = distinct(rows_of(results))
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[f"{row.result.name('model')} on {row.result.name('data')}"].append(row)
+    sections = [Section(title, _findings(own), _figures(own), own) for title, own in grouped.items()]
+    versions = dict.fromkeys(f"{name} {number}" for result in results for name, number in result.versions.items())
+    statements = {path.parts[-3]: path.relative_to(out) for path in out.glob("runs/*/release/privacy.html")}
+    template = files("privarena.reports").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    context = {"sections": sections, "notes": notes(rows), "versions": versions, "statements": statements}
+    return environment.from_string(template).render(context)
+
+
+def _findings(rows: list[Row]) -> list[str]:
+    found, scored = [], [row for row in rows if row.score()]
+    if undefended := [row for row in scored if row.epsilon is None]:
+        worst = max(undefended, key=lambda row: row.score()["auc"])
+        found.append(
+            f"With no guarantee ({worst.label}), the {worst.result.name('attack')} attack reaches an AUC of "
+            f"{worst.score()['auc']:.2f} on {worst.result.attack['records']} records, where 0.5 is chance and 1 is "
+            "certainty about who was in the training set."
+        )
+    if private := [row for row in scored if row.bound]:
+        above = sum(row.verdict == "ABOVE BOUND" for row in private)
+        found.append(
+            f"Against the private runs it reaches {max(row.score()['auc'] for row in private):.2f} at most. "
+            + (
+                f"In {above} of {len(private)} it is above the bound that ε allows: don't rely on those guarantees."
+                if above
+                else "In none of them is it measurably above the bound that ε allows."
+            )
+        )
+    if trained := [row for row in rows if "accuracy" in row.result.utility]:
+        spans = []
+        for words, is_private in (("without a guarantee", False), ("with one", True)):
+            own = [row.result.utility["accuracy"] for row in trained if (row.epsilon is not None) == is_private]
+            if own:
+                span = " to ".join(dict.fromkeys(f"{value:.1%}" for value in (min(own), max(own))))
+                spans.append(f"{span} {words if spans or not is_private else 'with a guarantee'}")
+        found.append(f"Test accuracy is {', and '.join(spans)}.")
+    return found
+
+
+def _figures(rows: list[Row]) -> list[tuple[str, str]]:
+    figures = []
+    if trained := [row for row in rows if "accuracy" in row.result.utility]:
+        figures.append((plots.utility(trained), "What privacy costs. With several seeds, bars span their range."))
+    for records, caption in _CAPTIONS.items():
+        if scored := [row for row in rows if row.score(records)]:
+            figures.append((plots.attack(scored, records), caption))
+    if scored := [row for row in rows if row.score()]:
+        records = " or ".join(dict.fromkeys(row.result.attack["records"] for row in scored))
+        figures.append((plots.roc(scored), f"The attack at every threshold, on {records} records, at the smallest ε."))
+    return figures

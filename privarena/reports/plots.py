@@ -1,0 +1,122 @@
+"""The report's plots, as SVG."""
+
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, PercentFormatter
+
+from privarena.reports.rows import Row
+
+_COLOURS = ["#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a"]
+_UNDEFENDED, _GUIDE = "#d55e00", "#555555"
+_STYLE = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 10, "svg.hashsalt": "privarena"}
+_MOST_LABELS = 10
+
+
+def utility(rows: list[Row]) -> str:
+    def draw(axes: Axes) -> None:
+        _against_epsilon(axes, rows, lambda row: [row.result.utility["accuracy"]] * 3)
+        axes.set_ylabel("test accuracy")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+    return _svg(draw)
+
+
+def attack(rows: list[Row], records: str) -> str:
+    def draw(axes: Axes) -> None:
+        bounds: dict[float, float] = defaultdict(float)
+        for row in rows:
+            if row.epsilon and row.bound:
+                bounds[_place(row)] = max(bounds[_place(row)], row.bound)
+        if bounds:
+            axes.plot(*zip(*sorted(bounds.items()), strict=True), "_-", ms=14, color="black", label="bound from ε")
+        axes.axhline(0.5, color=_GUIDE, linestyle=":", label="chance")
+        _against_epsilon(axes, rows, lambda row: [row.score(records)["auc"], *row.score(records)["auc_interval"]])
+        axes.set_ylabel(f"attack AUC, {records} records")
+        axes.set_ylim(min(0.4, axes.get_ylim()[0]), 1.02)
+
+    return _svg(draw)
+
+
+def roc(rows: list[Row]) -> str:
+    """The undefended runs, and the private ones at the smallest ε, with the highest of their bounds."""
+
+    def draw(axes: Axes) -> None:
+        least = min((_place(row) for row in rows if row.epsilon), default=None)
+        shown = [row for row in rows if not row.epsilon or _place(row) == least]
+        for colour, (label, series) in zip(_colours(shown), _series(shown).items(), strict=True):
+            for number, row in enumerate(series):
+                name = f"{label}, ε = {least:g}" if row.epsilon else label
+                axes.step(*zip(*row.score()["roc"], strict=True), where="post", color=colour, label=name * (not number))
+        if curves := [row.result.privacy["risk"]["roc"] for row in shown if row.result.privacy and row.bound]:
+            highest = map(max, zip(*curves, strict=True))
+            axes.plot(*zip(*highest, strict=True), color="black", label=f"bound from ε = {least:g}")
+        axes.plot([0, 1], [0, 1], color=_GUIDE, linestyle=":", label="chance")
+        axes.set(xlabel="non-members wrongly accused", ylabel="members found", xlim=(-0.01, 1), ylim=(0, 1.01))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+
+    return _svg(draw)
+
+
+def _against_epsilon(axes: Axes, rows: list[Row], measure: Callable[[Row], list[float]]) -> None:
+    """`measure` gives a value and its interval. A point is the mean over seeds, and its bar spans all of theirs."""
+    series = _series(rows)
+    for number, (colour, (label, own)) in enumerate(zip(_colours(rows), series.items(), strict=True)):
+        points = defaultdict(list)
+        for row in own:
+            points[_place(row)].append(measure(row))
+        means = {place: fmean(one[0] for one in found) for place, found in sorted(points.items())}
+        if not own[0].epsilon:
+            axes.axhline(means[0], color=colour, linestyle="--", label=label)
+            continue
+        shift = 1.025 ** (min(number, 6) - min(len(series), 6) / 2)  # so that bars don't hide each other
+        axes.plot([place * shift for place in means], list(means.values()), "o-", ms=5, color=colour, label=label)
+        for place, found in points.items():
+            axes.vlines(place * shift, min(one[1] for one in found), max(one[2] for one in found), color=colour)
+    places = sorted({_place(row) for row in rows if row.epsilon})
+    axes.set(xscale="log", xlabel="ε (smaller is more private)")
+    axes.set_xticks(ticks := places[:: len(places) // 8 + 1], [f"{place:g}" for place in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    if places:
+        axes.set_xlim(places[0] / 1.3, places[-1] * 1.3)
+
+
+def _place(row: Row) -> float:
+    return float(f"{row.epsilon or 0:.3g}")
+
+
+def _series(rows: list[Row]) -> dict[str, list[Row]]:
+    several = len({row.result.name("attack") for row in rows}) > 1
+    series = defaultdict(list)
+    for row in rows:
+        series[f"{row.label}, attack={row.result.name('attack')}" if several else row.label].append(row)
+    return series
+
+
+def _colours(rows: list[Row]) -> list[str]:
+    undefended = [not own[0].epsilon for own in _series(rows).values()]
+    first = undefended.index(True) if any(undefended) else None
+    others = iter(_COLOURS * len(undefended))
+    return [_UNDEFENDED if number == first else next(others) for number in range(len(undefended))]
+
+
+def _svg(draw: Callable[[Axes], None]) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4.8, 3.9), layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+        handles, labels = axes.get_legend_handles_labels()
+        labels = [label if len(label) <= 60 else f"{label[:59]}…" for label in labels[:_MOST_LABELS]]
+        columns = max(1, min(3, 56 // max(map(len, labels))))
+        figure.legend(handles[:_MOST_LABELS], labels, loc="outside lower center", ncols=columns, frameon=False)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,103 @@
+"""Results as a reader compares them: each with what sets it apart, and a verdict on its attack."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from privacy.accounting.report import round_up
+from privarena.overrides import flatten
+from privarena.results import Result
+
+GROUPS = ("data", "model", "defense", "attack")
+_NOT_SETTINGS = ("seed", "epsilon", "out", "offline", "data.offline", "data.root", "data.url")
+
+
+@dataclass(frozen=True)
+class Row:
+    result: Result
+    settings: str  # those that vary among the runs with the same data, model, defense and attack
+
+    @property
+    def label(self) -> str:
+        return f"{self.result.name('defense')} {self.settings}".strip()
+
+    @property
+    def epsilon(self) -> float | None:
+        return round_up(self.result.privacy["epsilon"]) if self.result.privacy else None
+
+    @property
+    def bound(self) -> float | None:
+        """The highest AUC that the guarantee allows."""
+        return ((self.result.privacy or {}).get("risk") or {}).get("auc")
+
+    def score(self, records: str | None = None) -> dict[str, Any]:
+        """The attack's figures on "ordinary" or "planted" records; by default, on those that it leads with."""
+        return self.result.attack.get(records or self.result.attack.get("records", ""), {})
+
+    @property
+    def verdict(self) -> str:
+        if self.result.status != "ok":
+            return self.result.status.replace("_", " ")
+        if not self.score():
+            return ""
+        lows = [score["auc_interval"][0] for records in ("ordinary", "planted") if (score := self.score(records))]
+        if self.bound is not None:
+            return "ABOVE BOUND" if max(lows) > self.bound else "within bound"
+        return "attack wins" if max(lows) > 0.5 else "near chance"
+
+    def cells(self) -> dict[str, str]:
+        def number(value: float | None, form: str = ".3f") -> str:
+            return "–" if value is None else format(value, form)
+
+        result = self.result
+        return {
+            "data": result.name("data"),
+            "model": result.name("model"),
+            "defense": self.label,
+            "attack": result.name("attack"),
+            "seed": str(result.config.get("seed", "")),
+            "ε": number(self.epsilon, "g"),
+            "accuracy": number(result.utility.get("accuracy"), ".1%"),
+            "AUC ordinary": number(self.score("ordinary").get("auc")),
+            "AUC planted": number(self.score("planted").get("auc")),
+            "AUC bound": number(self.bound and round_up(self.bound)),
+            "seconds": number(result.seconds, ".1f"),
+            "verdict": self.verdict,
+        }
+
+
+def rows_of(results: list[Result]) -> list[Row]:
+    """In reading order: undefended runs first, then by defense and ε."""
+    families = defaultdict(list)
+    for result in results:
+        families[tuple(map(result.name, GROUPS))].append(result)
+    rows = []
+    for family in families.values():
+        settings = [_settings(result) for result in family]
+        keys = dict.fromkeys(key for one in settings for key in one)
+        varying = [key for key in keys if len({json.dumps(one.get(key)) for one in settings}) > 1]
+        for result, own in zip(family, settings, strict=True):
+            rows.append(Row(result, " ".join(f"{key.removeprefix('defense.')}={own.get(key)}" for key in varying)))
+    return sorted(rows, key=_order)
+
+
+def distinct(rows: list[Row]) -> list[Row]:
+    """Without the repeats of a run that a swept setting doesn't reach, such as `none` at each ε."""
+    unique: dict[Any, Row] = {}
+    for number, row in enumerate(rows):
+        result = row.result
+        unique.setdefault((result.release or number, result.status, json.dumps(result.config.get("attack"))), row)
+    return list(unique.values())
+
+
+def _settings(result: Result) -> dict[str, Any]:
+    flat = flatten(result.config)
+    copies = {f"defense.{key}" for key, value in flat.items() if flat.get(f"defense.{key}") == value}
+    return {key: value for key, value in flat.items() if key not in copies and key not in _NOT_SETTINGS}
+
+
+def _order(row: Row) -> tuple[Any, ...]:
+    result = row.result
+    place = (result.name("data"), result.name("model"), result.name("attack"), row.epsilon is not None, row.label)
+    return *place, round(row.epsilon or 0, 2), result.config.get("seed", 0), result.config.get("epsilon", 0)

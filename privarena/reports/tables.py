@@ -1,0 +1,82 @@
+"""The terminal table and results.csv."""
+
+import csv
+import io
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from privarena.overrides import flatten
+from privarena.reports.rows import GROUPS, Row, distinct, rows_of
+from privarena.results import Result
+
+_SHARED = ("data", "model", "attack", "seed")
+
+
+def print_table(results: list[Result]) -> None:
+    rows = distinct(rows_of(results))
+    cells = [row.cells() for row in rows]
+    same = [key for key in _SHARED if len({one[key] for one in cells}) == 1]
+    columns = [key for key in cells[0] if key not in same and any(one[key] not in ("", "–") for one in cells)]
+    table = Table(box=box.SIMPLE_HEAD, title=Text(" ".join(f"{key}={cells[0][key]}" for key in same)), pad_edge=False)
+    for column in columns:
+        words = column in (*_SHARED, "defense", "verdict")
+        table.add_column(column.replace(" ", "\n"), justify="left" if words else "right", overflow="fold")
+    for one in cells:
+        table.add_row(*(Text(one[column]) for column in columns))
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    for note in notes(rows):
+        console.print(Text(note), soft_wrap=True)
+
+
+def notes(rows: list[Row]) -> list[str]:
+    found = []
+    for row in rows:
+        result, privacy = row.result, row.result.privacy or {}
+        if result.reason:
+            found.append(f"{row.label} on {result.name('data')} ({result.id}): {row.verdict}. {result.reason}")
+        found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]
+        found += [f"Off the fast path: {message}" for message in privacy.get("slow_layers", [])]
+    if any(row.verdict == "near chance" for row in rows):
+        found.append("Where the attack is near chance with no defense, its failure against one is no evidence.")
+    return list(dict.fromkeys(found))
+
+
+def csv_text(results: list[Result]) -> str:
+    """One line for each job."""
+    lines = [_line(row) for row in rows_of(results)]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    columns = list(dict.fromkeys(key for line in lines for key in line))
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(line.get(column)) for column in columns] for line in lines)
+    return text.getvalue()
+
+
+def _line(row: Row) -> dict[str, Any]:
+    result, privacy = row.result, row.result.privacy or {}
+    measured = {key: value for key, value in flatten(result.attack).items() if not isinstance(value, list)}
+    return {
+        "id": result.id,
+        "status": result.status,
+        **{group: result.name(group) for group in GROUPS},
+        "settings": row.settings,
+        "seed": result.config.get("seed"),
+        "target_epsilon": result.config.get("epsilon"),
+        **{key: privacy.get(key) for key in ("epsilon", "delta", "noise_multiplier")},
+        "auc_bound": row.bound,
+        "seconds": result.seconds,
+        "reason": result.reason,
+        **result.utility,
+        **measured,
+    }
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

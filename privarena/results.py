@@ -1,0 +1,81 @@
+"""`result.json`: what one run proved, measured and cost."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from privacy.files import write_text
+from privarena.errors import UsageError
+
+FORMAT = 1
+FILE = "result.json"
+_MOST_BYTES = 50_000_000
+
+
+@dataclass
+class Result:
+    """`id` hashes the settings and the data, and `release` those that the defense depends on."""
+
+    status: str  # "ok", "failed" or "not_applicable"
+    id: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+    privacy: dict[str, Any] | None = None
+    utility: dict[str, float] = field(default_factory=dict)
+    attack: dict[str, Any] = field(default_factory=dict)
+    release: str | None = None
+    reason: str | None = None
+
+    def name(self, group: str) -> str:
+        return name_of(self.config.get(group) or {})
+
+
+def name_of(group: dict[str, Any]) -> str:
+    return str(group.get("name") or str(group.get("_target_", "unnamed")).rpartition(".")[2])
+
+
+def write(folder: Path, result: Result) -> None:
+    contents = {"format": FORMAT, **vars(result)}
+    write_text(folder / FILE, json.dumps(contents, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read(path: Path) -> Result:
+    stored = read_versioned(path, FORMAT)
+    if stored.get("status") not in ("ok", "failed", "not_applicable"):
+        raise UsageError(f"{path} is damaged: it has no valid status. Move it away to run that job again.")
+    return Result(**{key: value for key, value in stored.items() if key in Result.__dataclass_fields__})
+
+
+def read_versioned(path: Path, expected: int) -> dict[str, Any]:
+    if path.stat().st_size > _MOST_BYTES:
+        raise UsageError(f"{path} is larger than {_MOST_BYTES // 10**6} MB, so Privarena didn't write it.")
+    try:
+        stored = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged ({error}). Move it away to make it again.") from error
+    found = stored.pop("format", None) if isinstance(stored, dict) else None
+    if found != expected:
+        raise UsageError(f"{path} has format {found!r}; this version of Privarena reads format {expected}.")
+    return stored
+
+
+def read_all(out: Path) -> list[Result]:
+    """The results in `out` and the folders below it."""
+    if not (paths := sorted(out.rglob(FILE))):
+        raise UsageError(f"{out} holds no {FILE}. Give the folder that `privarena run` wrote to.")
+    return [read(path) for path in paths]
+
+
+def require_room(out: Path, for_sweep: bool) -> None:
+    """Refuse a folder in which this command would replace files that it didn't write."""
+    ours = (out / "runs").is_dir() if for_sweep else (out / "store").is_dir()
+    for name in ("results.csv", "report.html") if for_sweep else ("release",):
+        if not ours and (out / name).exists():
+            raise UsageError(
+                f"{out / name} is there already, and would be replaced. Choose another folder with out=DIR."
+            )
+    if for_sweep and any(out.rglob(FILE)):
+        read_all(out)  # a damaged one would stop the report only after all the training
+    out.mkdir(parents=True, exist_ok=True)

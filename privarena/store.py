@@ -1,0 +1,45 @@
+"""Releases, each made once and then kept under the hash of what made it."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from privacy.files import write_text
+from privarena.results import read_versioned
+
+if TYPE_CHECKING:
+    from privarena.parts import Outcome
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: Path
+    privacy: dict[str, Any] | None
+    utility: dict[str, float]
+    seconds: float
+
+    def copy_to(self, folder: Path) -> None:
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+
+
+def fetch(home: Path, make: Callable[[Path], "Outcome"]) -> Stored:
+    """The release in `home`, made first if it isn't there. `outcome.json` is written last, and marks it as whole."""
+    home.mkdir(parents=True, exist_ok=True)
+    folder, marker = home / "files", home / "outcome.json"
+    with FileLock(home / ".lock"):
+        if not marker.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            started = time.perf_counter()
+            outcome = make(folder)
+            contents = {"format": FORMAT, **vars(outcome), "seconds": time.perf_counter() - started}
+            write_text(marker, json.dumps(contents, indent=2, allow_nan=False))
+        return Stored(folder, **read_versioned(marker, FORMAT))
