@@ -89,8 +89,8 @@ class Product(ABC):
     def owners(self) -> Owners:
         return self.rows.owners
 
-    def chunks(self, factors: int = 1) -> list[Chunk]:
-        return self.owners.chunks(factors * (self.p + self.q) * self.terms // max(1, self.owners.size))
+    def chunks(self) -> list[Chunk]:
+        return self.owners.chunks((self.p + self.q) * self.terms // max(1, self.owners.size))
 
     @abstractmethod
     def blocks(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -123,6 +123,12 @@ class Outer(Product):
     def __init__(self, left: Tensor, right: Tensor, rows: Rows) -> None:
         self.left, self.right, self.rows = left, right, rows
         self.p, self.q, self.terms = left.shape[-1], right.shape[-1], math.prod(left.shape[:-1])
+
+    def chunks(self) -> list[Chunk]:
+        if not self.owners.is_even or self.left.element_size() < 4:
+            return super().chunks()
+        each = self.terms // self.owners.count  # blocks are views, so only their products take room
+        return self.owners.chunks(2 * each * self.terms // max(1, self.owners.size))
 
     def blocks(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         left, right = self.rows.take(self.left, chunk), self.rows.take(self.right, chunk)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from privacy.clipping.rows import Rows
 from privacy.clipping.tape import LOSS_ROWS
 
 MEAN_LOSSES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
+_WIDE = 1000  # classes, from which the loss sets the peak of memory
 
 
 class RowMean(torch.autograd.Function):
@@ -30,6 +32,32 @@ class RowMean(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient * ctx.slopes, None, None
+
+
+class _WideCrossEntropy(torch.autograd.Function):
+    """Each row's cross-entropy. Its backward pass fills one [rows, classes] tensor where PyTorch's fills two."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+        logs, counted = logits.log_softmax(1), target != ignore_index
+        ctx.save_for_backward(logs, target.where(counted, 0), counted)
+        return F.nll_loss(logs, target, ignore_index=ignore_index, reduction="none")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        logs, target, counted = ctx.saved_tensors
+        slopes = gradient.where(counted, 0)[:, None]
+        return logs.exp().mul_(slopes).scatter_add_(1, target[:, None], -slopes), None, None
+
+
+def _row_losses(function: Any, given: dict[str, Any]) -> Tensor:
+    logits, target = given["input"], given["target"]
+    is_plain = function is F.cross_entropy and given["weight"] is None and not given["label_smoothing"]
+    is_wide = logits.ndim == 2 and logits.shape[1] >= _WIDE and logits.element_size() >= 4
+    if is_plain and is_wide and target.dtype == torch.int64:
+        return _WideCrossEntropy.apply(logits, target, given["ignore_index"])
+    return function(**given | {"size_average": None, "reduce": None, "reduction": "none"})
 
 
 def share_out(node: Any, rows: Rows) -> None:
@@ -48,7 +76,7 @@ def mean_loss(function: Any, args: Any, kwargs: Any, mark: Callable[[Tensor, str
     is_mean = given["size_average"] is not False and given["reduce"] is not False
     if not (is_mean if legacy else given["reduction"] == "mean"):
         return function(*args, **kwargs)
-    losses = function(**given | {"size_average": None, "reduce": None, "reduction": "none"})
+    losses = _row_losses(function, given)
     if losses.ndim == 0 or not losses.requires_grad:
         return function(*args, **kwargs)
     target, class_weights = given["target"], given["weight"]

@@ -1,5 +1,6 @@
 """Rows and their owners: which example each slice of a tensor belongs to."""
 
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,7 +14,7 @@ _CHUNK_VALUES = 1 << 19  # the values handled at once, so that a chunk's tempora
 class Owners:
     """The owner of each of `size` rows, where every example has equally many: side by side, or interleaved."""
 
-    complete = True
+    complete = is_even = True
 
     def __init__(self, count: int, size: int, *, interleaved: bool = False) -> None:
         self.count, self.size, self._interleaved = count, size, interleaved
@@ -45,7 +46,8 @@ class ListedOwners(Owners):
     def __init__(self, count: int, index: Tensor) -> None:
         super().__init__(count, len(index))
         self.index = index.cpu()
-        self.complete = bool((index >= 0).all())
+        self.complete, self.is_even = bool((index >= 0).all()), False
+        self._pairs: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._slots = self.index.remainder(count + 1)
         self._tables: dict[int, tuple[Chunk, Tensor, Tensor]] = {}
 
@@ -80,6 +82,30 @@ class ListedOwners(Owners):
         _, table, padding = self._tables[id(chunk)]
         taken = rows.index_select(0, table.flatten().to(rows.device)).index_fill_(0, padding.to(rows.device), 0)
         return taken.view(*table.shape, *rows.shape[1:])
+
+    @cached_property
+    def pair_count(self) -> int:
+        return int((self._sizes * (self._sizes + 1)).sum()) // 2
+
+    def pairs(self, copies: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        """The pairs of rows r ≥ s that share an owner, among `copies` of all the rows, one after another.
+
+        Returns them as a sparse matrix of zeros; each pair's owner; and its weight, which is 2 unless r = s.
+        """
+        if copies not in self._pairs:
+            self._pairs[copies] = (self if copies == 1 else ListedOwners(self.count, self.index.repeat(copies)))._pair()
+        return self._pairs[copies]
+
+    def _pair(self) -> tuple[Tensor, Tensor, Tensor]:
+        first = torch.cat([self._sizes.new_zeros(1), self._sizes.cumsum(0)])[self._slots]
+        place = torch.empty_like(self._order).index_copy_(0, self._order, torch.arange(self.size))
+        lengths = (place - first + 1) * (self.index >= 0)
+        starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        row = torch.repeat_interleave(lengths)
+        column = self._order.index_select(0, torch.arange(len(row)) + (first - starts[:-1]).index_select(0, row))
+        with warnings.catch_warnings(action="ignore"):  # torch calls this layout beta
+            pattern = torch.sparse_csr_tensor(starts, column, torch.zeros(len(row)), (self.size, self.size))
+        return pattern, self.index.index_select(0, row), (row != column).double() + 1
 
     def total(self, rows: Tensor) -> Tensor:
         sums = rows.new_zeros(self.count + 1, *rows.shape[1:])

@@ -33,9 +33,9 @@ class DiSK:
 
 
 class Filter:
-    """DiSK's state: g and d for each parameter. Both are functions of released updates, so neither is secret.
+    """DiSK's state: g and x_{t−1} for each parameter. Both are functions of released updates, so neither is secret.
 
-    One buffer serves in turn as d, as the look-ahead point, and as the step's noisy sum.
+    One buffer serves in turn as x_{t−1}, as the look-ahead point, and as the step's noisy sum.
     """
 
     def __init__(self, settings: DiSK) -> None:
@@ -43,19 +43,19 @@ class Filter:
         self._gamma = (1 - self._kappa) / self._kappa if settings.gamma is None else float(settings.gamma)
         self.mix = 1.0 if settings.gamma is None else (1 - self._kappa) / (self._kappa * self._gamma)  # c
         self._estimates: dict[Tensor, Tensor] = {}
-        self._moves: dict[Tensor, Tensor] = {}
+        self._previous: dict[Tensor, Tensor] = {}
         self._points: dict[Tensor, tuple[Tensor, int]] = {}  # with the parameter's version when it was computed
 
     @property
     def has_moved(self) -> bool:
-        return bool(self._moves or self._points)
+        return bool(self._previous or self._points)
 
     @torch.no_grad()
     def look_ahead(self, parameter: Tensor) -> Tensor:
         """x + γd. The parameter itself is left alone."""
-        if (move := self._moves.pop(parameter, None)) is not None:
-            move = move.to(parameter.device)
-            self._points[parameter] = (torch.add(parameter, move, alpha=self._gamma, out=move), parameter._version)
+        if (old := self._previous.pop(parameter, None)) is not None:
+            old = old.to(parameter.device)
+            self._points[parameter] = (old.lerp_(parameter.to(old.dtype), 1 + self._gamma), parameter._version)
         return parameter if (point := self._point(parameter)) is None else point.to(parameter.dtype)
 
     def _point(self, parameter: Tensor) -> Tensor | None:
@@ -65,34 +65,33 @@ class Filter:
 
     def lend(self, parameter: Tensor) -> Tensor | None:
         """Give up the buffer that the finished forward passes no longer need."""
-        return self._points.pop(parameter)[0] if parameter in self._points else self._moves.pop(parameter, None)
+        return self._points.pop(parameter)[0] if parameter in self._points else self._previous.pop(parameter, None)
 
     def update(self, parameter: Tensor, noisy: Tensor) -> Tensor:
         """Fold in ĝ and return g, which the caller must not change. Takes over `noisy`'s memory."""
         estimate = self._estimates.get(parameter)
         estimate = noisy.clone() if estimate is None else estimate.to(noisy).lerp_(noisy, self._kappa)
-        self._estimates[parameter] = estimate
-        self._points[parameter] = (noisy.copy_(parameter), -1)  # x_t, until `moved`
+        self._estimates[parameter], self._previous[parameter] = estimate, noisy.copy_(parameter)
         return estimate
 
     def moved(self, parameters: list[Tensor]) -> None:
         """The base optimizer has stepped on `parameters`. The others stood still."""
-        before = {parameter: self._points[parameter][0] for parameter in parameters}
-        self._moves = {parameter: torch.sub(parameter, old, out=old) for parameter, old in before.items()}
-        self._points = {}
+        self._previous, self._points = {parameter: self._previous[parameter] for parameter in parameters}, {}
 
     @torch.no_grad()
     def state(self, parameter: Tensor) -> dict[str, Tensor]:
         if parameter not in self._estimates:
             return {}
         state = {"estimate": self._estimates[parameter].clone()}
-        if parameter in self._moves:
-            state["move"] = self._moves[parameter].clone()
+        if parameter in self._previous:
+            state["previous"] = self._previous[parameter].clone()
         elif (point := self._point(parameter)) is not None:
-            state["move"] = (point - parameter) / self._gamma
+            state["previous"] = parameter - (point - parameter) / self._gamma
         return state
 
     def load(self, states: dict[Tensor, dict[str, Tensor]]) -> None:
         self._points = {}
-        self._estimates = {key: state["estimate"].to(key.device, copy=True) for key, state in states.items() if state}
-        self._moves = {key: state["move"].to(key.device, copy=True) for key, state in states.items() if "move" in state}
+        self._estimates, self._previous = (
+            {key: state[part].to(key.device, copy=True) for key, state in states.items() if part in state}
+            for part in ("estimate", "previous")
+        )

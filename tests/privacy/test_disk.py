@@ -69,7 +69,7 @@ def test_the_default_needs_no_change_to_the_loop(optimizer):
 
 @pytest.mark.parametrize("disk", [DiSK(0.6), DiSK(0.7, 0.5), DiSK(0.5, 0.1)], ids=str)
 @pytest.mark.parametrize(
-    "name", ["mlp", "conv2d", "conv2d, wide", "tied weights", "class token", "bert", "gat", "lstm"]
+    "name", ["mlp", "conv2d", "conv2d, wide", "tied weights", "class token", "bert", "gcn", "gat", "lstm"]
 )
 def test_both_forms_mix_before_the_one_clip(name, disk):
     case = (FAST | SLOW)[name]()

@@ -107,6 +107,19 @@ def test_rows_that_cancel_in_float32_cannot_pass_the_bound(size):
     assert 0 < Loop.of(case).step().norm() <= 1.001
 
 
+@pytest.mark.parametrize("size", [1e3, 1e5, 1e7])
+def test_nodes_that_cancel_in_float32_cannot_pass_the_bound(size):
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import global_add_pool
+
+    model = Net(lambda m, x, batch: global_add_pool(m.a(x) * x[:, :1].sign(), batch), a=nn.Linear(64, 64, bias=False))
+    large = torch.randn(2, 64) + torch.randn(64) * size
+    large[:, 0] = torch.tensor([1, -1])
+    records = [Data(x=torch.zeros(3, 64)), Data(x=large)]
+    case = Case(model, records, lambda model, batch: model(batch.x, batch.batch).sum(1).mean(), Batch.from_data_list)
+    assert 0 < Loop.of(case).step().norm() <= 1.001
+
+
 @pytest.mark.parametrize("name", ["mlp", "conv2d", "class token"])
 def test_bfloat16_autocast_is_close_and_within_the_bound(name):
     case = ALL[name]()

@@ -118,13 +118,13 @@ def padded_text():
     return records
 
 
-def gpt2(head="GPT2LMHeadModel"):
+def gpt2(head="GPT2LMHeadModel", vocabulary=40):
     import transformers
 
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     config = transformers.GPT2Config(
-        vocab_size=40, n_positions=12, n_embd=32, n_layer=2, n_head=2, pad_token_id=0, bos_token_id=1, eos_token_id=1,
-        **dropouts,
+        vocab_size=vocabulary, n_positions=12, n_embd=32, n_layer=2, n_head=2, pad_token_id=0, bos_token_id=1,
+        eos_token_id=1, **dropouts,
     )  # fmt: skip
     return text_case(getattr(transformers, head)(config), head)
 
@@ -251,6 +251,8 @@ FAST = {
     "mask as large as the batch": square_mask,
     "adapter that starts at zero": zero_start,
     "gpt2": gpt2,
+    "gpt2, wide vocabulary": lambda: gpt2(vocabulary=1200),
+    "wide classifier": lambda: case(nn.Linear(4, 1000), 4),
     "gpt2, own loss": own_token_loss,
     "gpt2 classifier": lambda: gpt2("GPT2ForSequenceClassification"),
     "bert": bert,

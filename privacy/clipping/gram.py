@@ -1,0 +1,82 @@
+"""Norms from factors: ‖Σ_r l_r ⊗ r_r‖² = Σ_rs (l_r · l_s)(r_r · r_s), over the rows r and s of one example."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from privacy.clipping.factors import Lookup, Outer, Product, precise
+from privacy.clipping.rows import Chunk, ListedOwners
+
+# Where the terms of a squared norm cancel to less than this share of their size, float32 has lost too many digits.
+_CANCELLED = 1e-2
+_FEW_PAIRS = 48  # for each row, up to which a sparse product beats padding examples to one size
+
+_Blocks = list[tuple[Tensor, Tensor]]
+
+
+def squared_norms(products: list[Product], lookup: Lookup | None) -> Tensor:
+    """Of the sum of `products` and of the embedding rows that are tied to the same weight. [examples], in float64."""
+    first = products[0]
+    guide = next((product for product in products if isinstance(product.owners, ListedOwners)), first)
+    if lookup is None and len(products) == 1 and first.terms == first.owners.count and first.owners.is_even:
+        left, right = (torch.linalg.vector_norm(block, dim=(1, 2)).double() for block in first.blocks(slice(None)))
+        return (left * right).square()
+    if lookup is None and (found := _from_pairs(products)) is not None:
+        return found
+    parts = [(chunk, _from_blocks(products, lookup, chunk)) for chunk in guide.chunks()]
+    norms = parts[0][1].new_empty(first.owners.count)
+    for chunk, part in parts:
+        norms[chunk] = part
+    return norms
+
+
+def _from_pairs(products: list[Product]) -> Tensor | None:
+    """For many small examples of unequal size, such as molecules. None where it doesn't apply."""
+    outers = [one for one in products if isinstance(one, Outer) and one.left.ndim == 2 and one.rows.dim == 0]
+    owners = products[0].owners
+    if len(outers) < len(products) or not isinstance(owners, ListedOwners) or outers[0].left.device.type != "cpu":
+        return None
+    if any(one.owners is not owners for one in outers) or owners.pair_count > _FEW_PAIRS * owners.size:
+        return None
+    pattern, owner, weights = owners.pairs(len(outers))
+    sides = [[precise(one.left) for one in outers], [precise(one.right) for one in outers]]
+    terms = weights
+    for parts in sides:
+        rows = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+        terms = terms * torch.sparse.sampled_addmm(pattern.to(rows.dtype), rows, rows.T, beta=0).values()
+    total, size = (torch.bincount(owner, part, owners.count) for part in (terms, terms.abs()))
+    if (cancelled := (total < _CANCELLED * size).nonzero()[:, 0]).numel():
+        total[cancelled] = _from_blocks(products, None, cancelled)
+    return total.double()
+
+
+def _from_blocks(products: list[Product], lookup: Lookup | None, chunk: Chunk) -> Tensor:
+    blocks = [product.blocks(chunk) for product in products]
+    tied = [] if lookup is None else [(lookup.owners.take(lookup.ids, chunk), lookup.owners.take(lookup.values, chunk))]
+    if len(blocks) > 3:  # a recurrent cell, say: one product of all its rows beats one for each pair of uses
+        blocks = [(torch.cat([left for left, _ in blocks], 1), torch.cat([right for _, right in blocks], 1))]
+    total, size = _sums(blocks, tied)
+    if not (cancelled := total < _CANCELLED * size).any():
+        return total
+    exact, _ = _sums(
+        [(left[cancelled].double(), right[cancelled].double()) for left, right in blocks],
+        [(ids[cancelled], values[cancelled].double()) for ids, values in tied],
+    )
+    # The clipped sum will round these large terms too, so the norm must cover that error.
+    rows = sum(left.shape[1] for left, _ in blocks)
+    rounding = 2 * torch.finfo(blocks[0][0].dtype).eps * (rows * size[cancelled]).sqrt()
+    total[cancelled] = (exact.clamp(min=0).sqrt() + rounding).square()
+    return total
+
+
+def _sums(blocks: _Blocks, tied: _Blocks) -> tuple[Tensor, Tensor]:
+    """Each example's squared norm, and the sum of the absolute values of its terms."""
+    parts = [(left @ left.mT).mul_(right @ right.mT) for left, right in blocks]
+    parts += [(one[0] @ two[0].mT).mul_(one[1] @ two[1].mT).mul_(2) for one, two in itertools.combinations(blocks, 2)]
+    for ids, values in tied:
+        parts.append(values.square())
+        for left, right in blocks:
+            parts.append(2 * left.gather(2, ids[:, None, :].expand(-1, left.shape[1], -1)) * (right @ values.mT))
+    totals = torch.stack([part.sum((1, 2)) for part in parts]).double().sum(0)
+    return totals, torch.stack([part.abs_().sum((1, 2)) for part in parts]).double().sum(0)

@@ -1,0 +1,132 @@
+"""Time and peak memory of one training step: plain PyTorch, Opacus's two modes and Privarena, interleaved.
+
+    python scripts/step_benchmark.py [WORKLOAD ...] [--batch 10] [--length 4] [--device cuda]
+
+A time is the median, over rounds, of the ratio to the plain step of the same round. It runs from a batch in hand to
+updated weights, under SGD in float32. Memory is the peak of torch's allocator over the first three steps, so it holds
+the weights, DiSK's state and the first step's probes.
+"""
+
+import argparse
+import gc
+import itertools
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import opacus
+import torch
+from torch import nn
+from workloads import ALL, Workload
+
+from privacy import DiSK, PrivacyEngine
+
+METHODS = ["plain", "Opacus hooks", "Opacus ghost", "DP-SGD", "DiSK", "two-point DiSK"]
+_DENOISERS = {"DP-SGD": None, "DiSK": DiSK(), "two-point DiSK": DiSK(0.7, 0.5)}
+_MOST_BYTES = 6e9  # of per-example gradients, past which Opacus's hooks aren't tried
+
+
+def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]:
+    """A function that takes one step and returns its seconds."""
+    torch.manual_seed(0)
+    model, criterion = workload.new_model().to(device).train(), nn.CrossEntropyLoss()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    loader = source = workload.records.loader(len(workload.records))
+    given = {"module": model, "optimizer": optimizer, "data_loader": loader, "noise_multiplier": 1.0, "max_grad_norm": 1.0}
+    if method == "Opacus hooks":
+        if 4 * len(workload.records) * sum(one.numel() for one in model.parameters()) > _MOST_BYTES:
+            raise MemoryError(f"its per-example gradients pass {_MOST_BYTES / 1e9:g} GB")
+        model, optimizer, _ = opacus.PrivacyEngine().make_private(**given)
+    elif method == "Opacus ghost":
+        model, optimizer, criterion, _ = opacus.PrivacyEngine().make_private(
+            **given, criterion=criterion, grad_sample_mode="ghost"
+        )
+    elif method != "plain":
+        model, optimizer, source = PrivacyEngine().make_private(**given, denoiser=_DENOISERS[method])
+
+    def backward(inputs: Any, labels: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        criterion(workload.logits(model, inputs), labels.flatten()).backward()
+
+    def step() -> float:
+        batch = [part.to(device) for part in next(iter(source))]
+        started = _clock(device)
+        if method == "two-point DiSK":
+            optimizer.step(lambda: backward(*batch))
+        else:
+            backward(*batch)
+            optimizer.step()
+        return _clock(device) - started
+
+    return step
+
+
+def _clock(device: str) -> float:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def peak_bytes(workload: Workload, method: str, device: str) -> int:
+    gc.collect()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step = stepper(workload, method, device)
+        for _ in range(3):
+            step()
+        del step
+        gc.collect()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    own = (event for event in events if event.name() == "[memory]" and event.device_type().name.lower() in device)
+    return max(itertools.accumulate(event.nbytes() for event in own))
+
+
+def compare(name: str, workload: Workload, methods: list[str], device: str, seconds: float) -> None:
+    peaks, failures = {}, {}
+    for method in methods:
+        try:
+            peaks[method] = peak_bytes(workload, method, device)
+        except Exception as error:
+            if not method.startswith("Opacus"):
+                raise
+            failures[method] = str(error).strip().splitlines()[0][:70]
+    steps = {method: stepper(workload, method, device) for method in peaks}
+    for step in [*steps.values()] * 2:
+        step()
+    rounds: list[dict[str, float]] = []
+    while len(rounds) < 3 or sum(sum(times.values()) for times in rounds) < seconds:
+        order = [list(steps)[index] for index in torch.randperm(len(steps))]
+        rounds.append({method: steps[method]() for method in order})
+    plain = median(times["plain"] for times in rounds)
+    print(f"\n{name}: plain step {1000 * plain:.0f} ms, {peaks['plain'] / 2**20:.0f} MiB; {len(rounds)} rounds")
+    for method in methods[1:]:
+        if method in failures:
+            print(f"  {method:<16}can't run: {failures[method]}")
+        else:
+            ratio = median(times[method] / times["plain"] for times in rounds)
+            print(f"  {method:<16}{ratio:6.2f}× time {peaks[method] / peaks['plain']:7.2f}× memory", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(ALL)}; all by default")
+    parser.add_argument("--batch", type=int, default=1, help="multiply the batch size")
+    parser.add_argument("--length", type=int, default=1, help="multiply the sequence length")
+    parser.add_argument("--skip", nargs="+", default=[], choices=METHODS[1:], metavar="METHOD")
+    parser.add_argument("--seconds", type=float, default=30, help="time to spend on each workload's rounds")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(ALL):
+        parser.error(f"unknown workload {', '.join(unknown)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    print(f"torch {torch.__version__}, Opacus {opacus.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
+    methods = [method for method in METHODS if method not in arguments.skip]
+    for name in arguments.workloads or ALL:
+        compare(name, ALL[name](arguments.batch, arguments.length), methods, arguments.device, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
