@@ -61,6 +61,12 @@ class Assembly:
             return factory(**{key: value for key, value in offered.items() if key in wanted}).to(self._config["device"])
 
 
+def forget() -> None:
+    """Read the data afresh from here on: its files may have changed since this process's last command."""
+    _source.cache_clear()
+    _check_defense.cache_clear()
+
+
 @lru_cache(maxsize=4)
 def _source(config: str) -> Source:
     return _build("data", json.loads(config))

@@ -29,6 +29,9 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: str
 
     out = Path(str(plan.configs[0]["out"])).expanduser().absolute()  # read once: the default holds the time
     jobs = [Job(config | {"out": str(out)}, plan.is_sweep) for config in plan.configs]
+    from privarena import assembly, reports  # these load torch, so plain mistakes are reported first
+
+    assembly.forget()
     for job in jobs:
         job.check()
     results.require_room(out, plan.is_sweep)
@@ -39,8 +42,6 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: str
         words += [f"hydra.{kind}.dir={overrides.quote(scratch)}" for kind in ("run", "sweep")]
         with mock.patch.object(sys, "argv", ["privarena", *["--multirun"] * plan.is_sweep, *words]):
             _job()
-
-    from privarena import reports
 
     found = [results.read(job.folder / results.FILE) for job in jobs]
     if plan.is_sweep:

@@ -35,7 +35,13 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
     model, criterion = workload.new_model().to(device).train(), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     loader = source = workload.records.loader(len(workload.records))
-    given = {"module": model, "optimizer": optimizer, "data_loader": loader, "noise_multiplier": 1.0, "max_grad_norm": 1.0}
+    given = {
+        "module": model,
+        "optimizer": optimizer,
+        "data_loader": loader,
+        "noise_multiplier": 1.0,
+        "max_grad_norm": 1.0,
+    }
     if method == "Opacus hooks":
         if 4 * len(workload.records) * sum(one.numel() for one in model.parameters()) > _MOST_BYTES:
             raise MemoryError(f"its per-example gradients pass {_MOST_BYTES / 1e9:g} GB")
@@ -122,7 +128,9 @@ def main() -> None:
         parser.error(f"unknown workload {', '.join(unknown)}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print(f"torch {torch.__version__}, Opacus {opacus.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
+    print(
+        f"torch {torch.__version__}, Opacus {opacus.__version__}, {arguments.device}, {torch.get_num_threads()} threads"
+    )
     methods = [method for method in METHODS if method not in arguments.skip]
     for name in arguments.workloads or ALL:
         compare(name, ALL[name](arguments.batch, arguments.length), methods, arguments.device, arguments.seconds)

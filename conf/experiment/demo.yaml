@@ -12,4 +12,4 @@ hydra:
   sweeper:
     params:
       defense: none,dp_sgd,disk
-      epsilon: 1,3,8
+      epsilon: 2,4,8

@@ -40,7 +40,9 @@ class Gradients:
         if isinstance(last, Patches) and last.window.groups > 1:
             return True
         terms = sum(product.terms for product in self._products)
-        return terms * (last.p + last.q) > last.owners.count * last.p * last.q
+        # Patches kept as factors are gone through twice, for the norms and for the sum.
+        cost = terms * (last.p + last.q) * (1.25 if isinstance(last, Patches) else 1)
+        return cost > last.owners.count * last.p * last.q
 
     def squared_norms(self) -> Tensor:
         """[examples], in float64. Up to rounding, never less than the norm of what `add_to` adds."""

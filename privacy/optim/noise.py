@@ -9,12 +9,36 @@ from torch import Tensor
 from privacy.randomness import Source, SystemSource
 
 _CHUNK = 1 << 19
+_SMALL = 1 << 15
+
+
+class Noise:
+    """One step's N(0, std²) values. Those of the small tensors are drawn together, as each draw has a fixed cost."""
+
+    def __init__(self, std: float, source: Source, sizes: list[int]) -> None:
+        self._std, self._source = std, source
+        self._wanted = sum(size for size in sizes if size <= _SMALL)
+        self._pool = torch.empty(0)
+
+    def fill(self, out: Tensor) -> None:
+        size = out.numel()
+        if size > _SMALL:
+            fill(out, self._std, self._source)
+            return
+        if len(self._pool) < size or (self._pool.dtype, self._pool.device) != (out.dtype, out.device):
+            self._pool = out.new_empty(max(size, min(self._wanted, _CHUNK)))
+            fill(self._pool, self._std, self._source)
+        out.view(-1).copy_(self._pool[:size])
+        self._pool, self._wanted = self._pool[size:], self._wanted - size
 
 
 def fill(out: Tensor, std: float, source: Source) -> None:
     """Overwrite the contiguous float32 or float64 tensor `out` with independent N(0, std²) values."""
     if std == 0:
         out.zero_()
+        return
+    if out.is_cuda and not isinstance(source, SystemSource):
+        on_device(out, std, source)
         return
     for piece in out.view(-1).split(_CHUNK):
         if not isinstance(source, SystemSource):
@@ -25,6 +49,13 @@ def fill(out: Tensor, std: float, source: Source) -> None:
         draws = torch.empty(4 * len(piece), dtype=torch.float64)
         _box_muller(draws, std / 2, source)
         piece.copy_(draws.view(4, -1).sum(0))
+
+
+def on_device(out: Tensor, std: float, source: Source) -> None:
+    """A CUDA generator's seed has 64 bits, so this adds the draws of two, each freshly seeded from `source`."""
+    first, second = (torch.Generator(out.device).manual_seed(int(word)) for word in source.words(2))
+    out.normal_(0, std / math.sqrt(2), generator=first)
+    out.add_(torch.empty_like(out).normal_(0, std / math.sqrt(2), generator=second))
 
 
 def _box_muller(out: Tensor, std: float, source: Source) -> None:

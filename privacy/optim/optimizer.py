@@ -14,8 +14,9 @@ from privacy.clipping.clip import ClippedSum, Clipping
 from privacy.clipping.recorder import Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError, require_positive
-from privacy.optim import noise, state
+from privacy.optim import state
 from privacy.optim.disk import Filter
+from privacy.optim.noise import Noise
 from privacy.randomness import Randomness
 from privacy.sampling.draws import NO_FRESH_BATCH, Place
 from privacy.sampling.loader import PrivateLoader
@@ -167,13 +168,13 @@ class PrivateOptimizer(Optimizer):
                     clipped.add_to(parameter, parts.sums[parameter], 1.0)
                 self._parts = parts
                 return
-            source = mechanism.randomness.noise()
+            share, sizes = 1 / self.expected_batch_size, [parameter.numel() for parameter in trainable]
+            noise = Noise(sigma * parts.bound * share, mechanism.randomness.noise(), sizes)
             self._charge(sigma, parts, place)
             recording.draw.spent = True
-            share = 1 / self.expected_batch_size
             for parameter in trainable:
                 noisy = _buffer(parameter, self._filter.lend(parameter) if self._filter else None)
-                noise.fill(noisy, sigma * parts.bound * share, source)
+                noise.fill(noisy)
                 clipped.add_to(parameter, noisy, share)
                 if parameter in parts.sums:
                     noisy.add_(parts.sums.pop(parameter), alpha=share)

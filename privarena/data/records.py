@@ -85,5 +85,5 @@ class Source:
             parts = [features] if isinstance(features, Tensor) else [t for g in features for t in (g.x, g.edge_index)]
             for tensor in (*parts, records.labels):
                 digest.update(repr(tensor.shape).encode())
-                digest.update(tensor.contiguous().numpy())
+                digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()

@@ -12,7 +12,7 @@ from privarena.errors import UsageError
 
 @dataclass(frozen=True)
 class Data:
-    """`train` is `ordinary` and `planted`. The rest is never trained on; `planted_out` is mislabelled in the same way."""
+    """`train` is `ordinary` and `planted`. The rest is never trained on; `planted_out` is mislabelled alike."""
 
     train: Records
     planted: Records

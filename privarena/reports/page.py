@@ -13,7 +13,7 @@ from privarena.reports.tables import notes
 from privarena.results import Result
 
 _CAPTIONS = {
-    "planted": "Planted records have a wrong label, so a model can fit one only by memorising it. Bars are 95% intervals.",
+    "planted": "Planted records have a wrong label, so fitting one takes memorising it. Bars are 95% intervals.",
     "ordinary": "Ordinary records are harder to tell apart, since a good model also fits those it never saw.",
 }
 
@@ -60,13 +60,15 @@ def _findings(rows: list[Row]) -> list[str]:
             )
         )
     if trained := [row for row in rows if "accuracy" in row.result.utility]:
-        spans = []
+        spans: list[str] = []
         for words, is_private in (("without a guarantee", False), ("with one", True)):
             own = [row.result.utility["accuracy"] for row in trained if (row.epsilon is not None) == is_private]
             if own:
                 span = " to ".join(dict.fromkeys(f"{value:.1%}" for value in (min(own), max(own))))
                 spans.append(f"{span} {words if spans or not is_private else 'with a guarantee'}")
         found.append(f"Test accuracy is {', and '.join(spans)}.")
+        if any(row.score("planted") for row in trained):
+            found[-1] += " The planted labels lower it, most of all where they are memorised."
     return found
 
 
@@ -79,5 +81,6 @@ def _figures(rows: list[Row]) -> list[tuple[str, str]]:
             figures.append((plots.attack(scored, records), caption))
     if scored := [row for row in rows if row.score()]:
         records = " or ".join(dict.fromkeys(row.result.attack["records"] for row in scored))
-        figures.append((plots.roc(scored), f"The attack at every threshold, on {records} records, at the smallest ε."))
+        caption = f"Every threshold, on {records} records. The bound holds on average, so a sample can stray above it."
+        figures.append((plots.roc(scored), caption))
     return figures

@@ -58,6 +58,7 @@ class Row:
             "attack": result.name("attack"),
             "seed": str(result.config.get("seed", "")),
             "ε": number(self.epsilon, "g"),
+            "δ": number((result.privacy or {}).get("delta"), "g"),
             "accuracy": number(result.utility.get("accuracy"), ".1%"),
             "AUC ordinary": number(self.score("ordinary").get("auc")),
             "AUC planted": number(self.score("planted").get("auc")),

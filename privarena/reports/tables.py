@@ -20,8 +20,12 @@ def print_table(results: list[Result]) -> None:
     rows = distinct(rows_of(results))
     cells = [row.cells() for row in rows]
     same = [key for key in _SHARED if len({one[key] for one in cells}) == 1]
-    columns = [key for key in cells[0] if key not in same and any(one[key] not in ("", "–") for one in cells)]
-    table = Table(box=box.SIMPLE_HEAD, title=Text(" ".join(f"{key}={cells[0][key]}" for key in same)), pad_edge=False)
+    shared = {key: cells[0][key] for key in same}
+    if len(deltas := {one["δ"] for one in cells} - {"–"}) == 1:
+        shared["δ"] = deltas.pop()
+    columns = [key for key in cells[0] if key not in shared and any(one[key] not in ("", "–") for one in cells)]
+    title = Text(" ".join(f"{key}={value}" for key, value in shared.items()))
+    table = Table(box=box.SIMPLE_HEAD, title=title, pad_edge=False)
     for column in columns:
         words = column in (*_SHARED, "defense", "verdict")
         table.add_column(column.replace(" ", "\n"), justify="left" if words else "right", overflow="fold")

@@ -46,6 +46,25 @@ def test_a_step_adds_sigma_times_the_bound(options):
     assert_normal(Loop.of(silent(), batch_size=4, noise_multiplier=1.5, max_grad_norm=2, **options).step(), 3)
 
 
+def test_no_two_parameters_share_noise():
+    case = silent()
+    case.model = nn.Sequential(*(nn.Linear(*pair) for pair in [(200, 200), *[(200, 150), (150, 200)] * 10]))
+    values = Loop.of(case, noise_multiplier=1.0).step()
+    assert_normal(values, 1)
+    assert len(values.unique()) > 0.98 * len(values)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_noise_drawn_on_the_device(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    source, values = Randomness(lambda: 0).noise(), torch.empty(2, 100_000, device=device)
+    for row in values:
+        noise.on_device(row, 0.3, source)
+    assert_normal(values.cpu(), 0.3)
+    assert abs(np.corrcoef(values.cpu())[0, 1]) < 0.02
+
+
 def test_per_layer_bounds_share_one_noise_level():
     loop = Loop.of(silent(), noise_multiplier=1.0, clipping="per_layer", max_grad_norm=[3.0, 4.0])
     assert_normal(loop.step(), 5)
