@@ -13,6 +13,9 @@ delta: 1.0e-5
 seed: 0 # published: it sets the split and the initial weights, never the noise
 epochs: 30
 batch_size: 256
+lr: 0.01
+max_grad_norm: 1.0
+kappa: 0.7
 device: cpu
 offline: false # true forbids downloads
 out: outputs/${now:%Y-%m-%d_%H-%M-%S}

@@ -17,6 +17,7 @@ from privacy import checkpoint, validation
 from privacy.accounting import accountant
 from privacy.accounting.budget import Budget
 from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.accounting.observations import Observations, Observed
 from privacy.accounting.report import Report
 from privacy.clipping import nested
 from privacy.clipping.checks import layer_problems
@@ -98,10 +99,12 @@ class PrivacyEngine:
         if accountant == "gdp":
             raise PrivacyError("The 'gdp' accountant is an approximation that can understate ε. Use 'pld' or 'rdp'.")
         require_choice("accountant", accountant, ["pld", "prv", "rdp"])
+        if not isinstance(secure_mode, bool):
+            raise PrivacyError(f"secure_mode must be True or False; got {secure_mode!r}.")
         self._method, self._secure = accountant, secure_mode
         self._ledger = Ledger()
-        self._entries: WeakKeyDictionary[nn.Module, list[Entry]] = WeakKeyDictionary()
-        self._verdicts: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
+        self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
+        self._own: set[str] = set()  # the entries that weren't loaded
 
     def make_private(
         self,
@@ -159,7 +162,7 @@ class PrivacyEngine:
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on ε for every step so far. It is infinite if an assumption is known to be broken."""
         bound = accountant.epsilon(self._ledger.events(), delta, self._method)
-        return math.inf if any("broken" in entry.losses.values() for entry in self._ledger.used) else bound.epsilon
+        return math.inf if any("broken" in entry.checks.values() for entry in self._ledger.used) else bound.epsilon
 
     def report(self, delta: float) -> Report:
         """The privacy statement for every step so far. Print it, or `save` it as .html, .md or .json."""
@@ -185,11 +188,11 @@ class PrivacyEngine:
         require_choice("loss_reduction", reduction, ["mean", "sum"])
         batch_dim = (owner.batch_dim if owner else 0) if batch_first is None else int(not batch_first)
         result = validation.validate(model, loader, loss, batch_dim, reduction)
-        self._verdicts.setdefault(model, {}).update(result.losses)
-        for entry in self._entries.get(model, []):
-            for form, sound in result.losses.items():
-                if entry.losses.get(form, "broken") != "broken":
-                    entry.losses[form] = "checked" if sound else "broken"
+        self._observations.setdefault(model, Observations()).judge(result.losses, result.padding_checked)
+        if "broken" in result.losses.values():  # a loaded run's loss isn't known, and may be this one
+            for entry in self._ledger.used:
+                if entry.id not in self._own and entry.checks.get("loss") != "checked":
+                    entry.checks["loss"] = "broken"
         return result.findings
 
     def save_checkpoint(
@@ -259,26 +262,41 @@ class PrivacyEngine:
         state.adopt(original, self._ledger, denoiser)
         self._ledger.add(entry)
 
-        self._entries.setdefault(module, []).append(entry)
+        _warn_of_surprises(module, trainable, is_ours=module in self._observations)
+        self._own.add(entry.id)
+        observations = self._observations.setdefault(module, Observations())
+        observations.entries.append((entry, Observed()))
         parameters = partial(state.parameters_of, original)
         recorder = Recorder(module, parameters, loader.draws, int(not options.batch_first), options.loss_reduction)
         recorder.attach()
         original.zero_grad(set_to_none=True)
-        approve = partial(_approve, entry, budget, self._verdicts.setdefault(module, {}))
-        mechanism = Mechanism(loader, recorder, clipping, randomness, self._ledger, entry, approve)
+        recorder.planner.on_late_mixing = lambda: entry.checks.update(model="broken") if entry.segments else None
+        charge = partial(_charge, self._ledger, entry, budget, observations)
+        mechanism = Mechanism(loader, recorder, clipping, randomness, self._ledger, charge)
         private = PrivateOptimizer(original, mechanism, sigma, bound, denoiser)
         if options.grad_sample_mode == "ghost" and options.criterion is not None:
             return module, private, options.criterion, loader
         return module, private, loader
 
 
-def _approve(entry: Entry, budget: Budget | None, verdicts: dict[str, bool], step: Segment, forms: set[str]) -> None:
-    if not all(verdicts.get(form, True) for form in forms):
-        raise PrivacyError("engine.validate found that this loss couples examples. Mend it, and validate it again.")
+def _charge(
+    ledger: Ledger, entry: Entry, budget: Budget | None, observations: Observations, step: Segment, seen: Observed
+) -> None:
+    ledger.require_compatible(entry.sampling)
+    observations.admit(seen)
     if budget:
         budget.check(step)
-    for form in forms:
-        entry.losses.setdefault(form, "checked" if form in verdicts else "unchecked")
+    observations.note(entry, seen)
+    entry.charge(step)
+
+
+def _warn_of_surprises(module: nn.Module, trainable: list[Tensor], *, is_ours: bool) -> None:
+    if (previous := recorder_of(module)) and previous.calls[True] and not is_ours:
+        warnings.warn(
+            "Another PrivacyEngine has trained this model, and this one's ε doesn't count that.", stacklevel=4
+        )
+    if any(parameter._backward_hooks for parameter in trainable):
+        warnings.warn("Hooks from Parameter.register_hook aren't called: there is no un-noised gradient.", stacklevel=4)
 
 
 def _require_supported(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:

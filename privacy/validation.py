@@ -1,7 +1,8 @@
 """`engine.validate`: each example's unclipped gradient, alone and beside different neighbours."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,33 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.data import DataLoader
 
 from privacy.clipping import nested
 from privacy.clipping.checks import layer_problems
+from privacy.clipping.clip import BatchGradients
 from privacy.clipping.factors import precise
 from privacy.clipping.recorder import Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError
-from privacy.sampling.draws import Draws, Place
+from privacy.sampling.draws import Draws, Place, example_shapes
 from privacy.sampling.loader import PrivateLoader
 from privacy.sampling.records import read_loader
 
-_EXAMPLES = 12
+_EXAMPLES, _SCANNED = 12, 1000
 _COUPLED = (
     "The loss couples examples: an example's gradient beside others differs from its gradient alone. Look for a mean "
-    "over the batch's tokens, nodes or weights, padding that counts, a sum declared as a mean (or the reverse), "
-    "mixup, or terms that compare examples. The loss must be the {} of one term for each example."
+    "over the batch's tokens, nodes or weights, a sum declared as a mean (or the reverse), mixup, terms that compare "
+    "examples, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one term for each example."
 )
 _RANDOM = (
-    "The loss is random even in eval mode, so examples can't be compared alone and together. If it is mixup or "
-    "in-batch sampling, it couples examples; otherwise validate it with the randomness turned off."
+    "The loss is random even with dropout off, so it is checked only in part. To check it whole, validate it with "
+    "the randomness turned off, and leave in whatever involves several examples."
 )
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is "problem" for what voids the guarantee, and "slow" for what is exact but off the fast path."""
+    """`kind` is "problem" for what voids the guarantee, "unchecked" for what might, and "slow" for what is exact."""
 
     kind: str
     message: str
@@ -48,7 +51,8 @@ class Finding:
 @dataclass
 class Validation:
     findings: list[Finding] = field(default_factory=list)
-    losses: dict[str, bool] = field(default_factory=dict)  # form of a loss -> whether it keeps examples apart
+    losses: dict[str, str] = field(default_factory=dict)  # form of a loss -> "checked", "unchecked" or "broken"
+    padding_checked: bool = False
 
     def note(self, kind: str, message: object) -> None:
         if (finding := Finding(kind, str(message))) not in self.findings:
@@ -70,13 +74,37 @@ def validate(
             return result
         indices = np.arange(len(loader.dataset))  # type: ignore[arg-type]
     with _borrowed(module, batch_dim, reduction) as recorder:
-        chosen = np.random.default_rng(0).permutation(indices)[:_EXAMPLES]
-        trial = _Trial(recorder, [loader.dataset[int(index)] for index in chosen], loader.collate_fn, loss)
+        trial = _Trial(recorder, _varied(loader.dataset, indices), loader.collate_fn, loss)
         for layer in module.modules():  # already reported; set aside, so that the rest can be checked
             layer.training = layer.training and not isinstance(layer, _BatchNorm)
         if trial.records and not any(layer_problems(module)):
             _try(trial, result)
     return result
+
+
+def _varied(dataset: Any, indices: Any) -> list[Any]:
+    """Records that differ as much as may be: the smallest and the largest, then the rarest labels, then any."""
+    scanned = np.random.default_rng(0).permutation(indices)[:_SCANNED].tolist()
+    traits = {index: _traits(dataset[index]) for index in scanned}
+    counts = Counter(labels for _, labels in traits.values())
+    by_size = sorted(scanned, key=lambda index: traits[index][0])
+    by_label = {traits[index][1]: index for index in sorted(scanned, key=lambda index: counts[traits[index][1]])}
+    chosen = [*by_size[:1], *list(by_label.values())[: _EXAMPLES // 2], *scanned[:_EXAMPLES]]
+    return [dataset[index] for index in dict.fromkeys([*chosen[: _EXAMPLES - 1], *by_size[-1:], *chosen])][:_EXAMPLES]
+
+
+def _traits(record: Any) -> tuple[int, tuple[int, ...]]:
+    """A record's size, and its single whole numbers."""
+    if isinstance(record, Mapping) or nested.is_graph(record):
+        record = tuple((record if isinstance(record, Mapping) else record.to_dict()).values())
+    parts = record if isinstance(record, tuple | list) else [record]
+    arrays = [part for part in parts if isinstance(part, Tensor | np.ndarray | np.integer | int)]
+    sizes = [int(np.prod(np.shape(part))) for part in arrays]
+    single = [
+        part.item() if hasattr(part, "item") else part for part, size in zip(arrays, sizes, strict=True) if size == 1
+    ]
+    lengths = sum(len(part) for part in parts if isinstance(part, str | list | tuple))
+    return sum(sizes) + lengths, tuple(int(value) for value in single[:8] if float(value).is_integer())
 
 
 def _try(trial: "_Trial", result: Validation) -> None:
@@ -90,19 +118,38 @@ def _try(trial: "_Trial", result: Validation) -> None:
                 )
         for name in recorder.planner.irregular:
             result.note("slow", f"The rows at {name} follow no fixed pattern, so every step probes for their owners.")
-        if trial.is_random(everyone):
-            recorder.module.eval()
-        if trial.is_random(everyone):
-            result.note("problem", _RANDOM)
-            return
-        groups = [group for group in (everyone, everyone[::3], everyone[1::2], everyone[-2:]) if len(group) > 1]
-        sound = all(trial.agrees(group) for group in groups)
+        status = _status(trial, everyone)
     except PrivacyError as error:
         result.note("problem", error)
         return
-    result.losses = dict.fromkeys(recording.loss_forms, sound)
-    if not sound:
+    result.losses = dict.fromkeys(trial.forms if status == "broken" else recording.loss_forms, status)
+    shapes = {tuple(example_shapes(trial.collate([record]))) for record in trial.records}
+    result.padding_checked = status == "checked" and len(shapes) > 1
+    if status == "broken":
         result.note("problem", _COUPLED.format(recorder.reduction))
+    elif status == "unchecked":
+        result.note("unchecked", _RANDOM)
+
+
+def _status(trial: "_Trial", everyone: list[int]) -> str:
+    """Randomness is first held fixed while neighbours change, and then turned off so that examples can go alone."""
+    module, apart = trial.recorder.module, None
+    if trial.is_random(everyone):
+        if (apart := trial.ignores_neighbours()) is False:
+            return "broken"
+        for layer in module.modules():  # attention and recurrent layers apply their own dropout
+            owns_dropout = any("dropout" in name for name in vars(layer)) or hasattr(layer, "attn_dropout")
+            layer.training = layer.training and not (isinstance(layer, _DropoutNd) or owns_dropout)
+        if trial.is_random(everyone):
+            module.eval()  # which may turn off mixup too, so it counts only beside the test above
+            if trial.is_random(everyone):
+                return "unchecked"
+        else:
+            apart = True
+    else:
+        apart = True
+    groups = [group for group in (everyone, everyone[::3], everyone[1::2], everyone[-2:]) if len(group) > 1]
+    return "broken" if not all(map(trial.agrees, groups)) else "checked" if apart else "unchecked"
 
 
 @dataclass
@@ -111,6 +158,7 @@ class _Trial:
     records: list[Any]
     collate: Callable[[list[Any]], Any]
     loss: Callable[..., Tensor]
+    forms: set[str] = field(default_factory=set)
 
     def record(self, members: list[int]) -> Recording:
         """The engine's per-example gradients for a batch of these records."""
@@ -120,22 +168,48 @@ class _Trial:
         try:
             self._loss(batch).backward()
         finally:
-            draw.spent = True
+            draw.spend()
         if self.recorder.refusal or self.recorder.recording is None:
             raise PrivacyError(self.recorder.refusal or "The loss doesn't come from the model's forward pass.")
+        self.forms |= self.recorder.recording.loss_forms
         return self.recorder.recording
+
+    def ignores_neighbours(self) -> bool | None:
+        """With the global generators put back, do the first examples keep their norms when the rest are replaced?
+
+        None where the random draws can't be made to repeat, as when the batch's shape changes.
+        """
+        third = len(self.records) // 3
+        first, second = ([*range(third), *range(start, start + third)] for start in (third, 2 * third))
+        batches = (self.collate([self.records[member] for member in members]) for members in (first, second))
+        if not third or len({tuple(tensor.shape for tensor in nested.tensors(batch)) for batch in batches}) > 1:
+            return None
+        for _ in range(8):  # mixup is often applied to some batches only
+            state, norms = RandomState(), []
+            for members in (first, first, second):
+                state.restore()
+                norms.append(self._norms(self.record(members).gradients, len(members))[:third])
+            same = [norms[0].allclose(other, rtol=1e-3, atol=1e-12, equal_nan=True) for other in norms[1:]]
+            if not all(same):
+                return False if same[0] else None
+        return True
+
+    @staticmethod
+    def _norms(batch: BatchGradients, count: int) -> Tensor:
+        squares = (held.squared_norms().cpu() for held in batch.parameters.values())
+        return batch.gain * sum(squares, torch.zeros(count, dtype=torch.float64)).sqrt()
 
     def is_random(self, members: list[int]) -> bool:
         with torch.no_grad():
-            values = torch.stack([self._loss(self.collate([self.records[i] for i in members])) for _ in range(3)])
+            values = torch.stack([self._loss(self.collate([self.records[i] for i in members])) for _ in range(6)])
         return not values.allclose(values[:1], rtol=1e-6, atol=0, equal_nan=True)
 
     def agrees(self, members: list[int]) -> bool:
         """Compare with ordinary autograd on each example alone: every norm, and a random sum of the gradients."""
         batch = self.record(members).gradients
-        parameters = list(batch.parameters)
-        squares = sum(held.squared_norms().cpu() for held in batch.parameters.values())
-        found = batch.gain * torch.as_tensor(squares).sqrt()
+        if not (parameters := list(batch.parameters)):
+            return True
+        found = self._norms(batch, len(members))
         usable = found.isfinite()
         weights = (0.5 + torch.rand(len(members), dtype=torch.float64)).where(usable, 0)
         gaps = [precise(torch.zeros(one.shape, dtype=one.dtype, device=one.device)) for one in parameters]
@@ -182,6 +256,10 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
     ready = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     gradients = {parameter: parameter.grad for parameter in ready}
     buffers = {buffer: buffer.clone() for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)}
+    # Noise will move every trainable zero, so none may hide a coupling now: an embedding's padding row, or a new head.
+    zeros = {parameter: parameter.data for parameter in ready if parameter.requires_grad and (parameter == 0).any()}
+    for parameter, values in zeros.items():
+        parameter.data = values.where(values != 0, 0.05 * torch.randn_like(values))
     recorder = Recorder(module, lambda: list(ready), Draws(), batch_dim, reduction)
     recorder.attach()
     try:
@@ -196,5 +274,5 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
             layer.training = training
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-        for buffer, values in buffers.items():
+        for buffer, values in (buffers | zeros).items():
             buffer.data = values

@@ -1,16 +1,18 @@
 """Building a job's data, model, defense and attack from its config."""
 
+import hashlib
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
 from privacy.errors import PrivacyError
 from privarena.data.records import Source
@@ -79,6 +81,17 @@ def _check_defense(config: str) -> None:
         assembly.defense.check(assembly.task)
 
 
+def own_code(config: Any) -> list[str]:
+    """A digest of each source file of the user's that a `_target_` names, so that an edit makes a new result."""
+    if not isinstance(config, dict):
+        return [digest for part in config for digest in own_code(part)] if isinstance(config, list) else []
+    found = own_code(list(config.values()))
+    if (target := str(config.get("_target_", "torch"))).partition(".")[0] not in ("torch", "privarena"):
+        with suppress(ImportError, OSError, TypeError, ValueError):  # building it says what is wrong
+            found.append(hashlib.sha256(Path(inspect.getfile(get_object(target))).read_bytes()).hexdigest())
+    return found
+
+
 def _build(group: str, config: dict[str, Any]) -> Any:
     if "_target_" not in config:
         raise UsageError(f"{group}={name_of(config)} has no _target_ to say what builds it.")
@@ -101,4 +114,6 @@ def _blaming(what: str) -> Iterator[None]:
         cause = error.__cause__ or error if isinstance(error, InstantiationException) else error
         if isinstance(cause, UsageError | PrivacyError):
             raise UsageError(str(cause)) from error
+        while isinstance(cause, ImportError) and cause.__cause__:  # Hydra wraps the reason in advice
+            cause = cause.__cause__
         raise UsageError(f"{what}: {str(cause).splitlines()[0] if str(cause) else repr(cause)}") from error

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="a Hydra override")
     run.add_argument("-m", "--multirun", action="store_true", help="sweep, as in epsilon=1,3,8")
     run.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
-    run.add_argument("-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the settings, and run nothing")
+    run.add_argument("-c", "--cfg", action="store_true", help="print the settings, and run nothing")
 
     report = commands.add_parser("report", help="rebuild results.csv and report.html from stored results")
     report.add_argument("folder", type=Path, metavar="DIR")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+import shutil
 import sys
 import time
 import traceback
@@ -24,18 +25,8 @@ if TYPE_CHECKING:
     from privarena.assembly import Assembly
 
 _GROUPS = ("data", "model", "defense", "attack")
-_KEYS = (
-    *_GROUPS,
-    "epsilon",
-    "delta",
-    "seed",
-    "epochs",
-    "batch_size",
-    "device",
-    "offline",
-    "out",
-    "insecure_noise_seed",
-)
+_SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
+_KEYS = (*_GROUPS, *_SHARED, "seed", "device", "offline", "out")
 _LOCATIONS = ("out", "root", "url", "offline")  # where things are kept, which changes no result
 
 
@@ -75,14 +66,16 @@ class Job:
 
     def check(self) -> None:
         """Raise what would make this job fail, or lose an earlier result."""
-        self._earlier()
         self._assembly.check()
+        self._earlier()
 
     def run(self) -> None:
         """Write result.json, whether the job works or not. A finished job is left as it is."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             if (earlier := self._earlier()) and earlier.status != "failed":
+                if earlier.privacy and not (kept := self.folder / "release").exists():
+                    shutil.copytree(Path(self.config["out"]) / "store" / str(earlier.release) / "files", kept)
                 print(f"Already done, and kept: {self.folder}", file=sys.stderr)
                 return
             versions = {"python": platform.python_version()}
@@ -119,10 +112,14 @@ class Job:
             return None
         earlier = results.read(path)
         if earlier.id != self.id and (earlier.status == "ok" or earlier.release):
-            raise UsageError(f"{path} holds a result for other settings or data. Choose another folder with out=DIR.")
+            raise UsageError(
+                f"{path} holds a result for other settings, data or code. Choose another folder with out=DIR."
+            )
         return earlier if earlier.id == self.id else None
 
     def _hash(self, *keys: str) -> str:
+        from privarena.assembly import own_code
+
         def essence(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: essence(one) for key, one in value.items()}
@@ -130,7 +127,7 @@ class Job:
 
         chosen = {key: self.config[key] for key in keys if key not in _LOCATIONS}
         chosen["data"] = {key: value for key, value in chosen["data"].items() if key not in _LOCATIONS}
-        text = json.dumps([essence(chosen), self._assembly.source.fingerprint], sort_keys=True)
+        text = json.dumps([essence(chosen), self._assembly.source.fingerprint, own_code(chosen)], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 from unittest import mock
 
@@ -16,11 +17,14 @@ from privarena.errors import UsageError
 from privarena.job import Job, redacted
 
 
-def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: str | None) -> int:
-    words = overrides.quote_paths(words)
+def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: bool) -> int:
+    words = overrides.quote_paths([word for word in words if not (show and word == "job")])  # Hydra writes --cfg job
     if config_dir is not None:
         if not config_dir.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder.")
+        for own in config_dir.glob("*/*.yaml"):
+            if files("privarena.conf").joinpath(own.parent.name, own.name).is_file():
+                raise UsageError(f"{own} has the name of a shipped config, which Hydra would use instead. Rename it.")
         words.append(f"hydra.searchpath=[{overrides.quote(f'file://{config_dir.resolve()}')}]")
     plan = overrides.plan(words, multirun)
     if show:

@@ -96,8 +96,15 @@ def _compose(words: Sequence[str]) -> DictConfig:
         known = resolve(_compose(others))
         group = known.get(unknown[1].partition(".")[0])
         where = f" for {unknown[1].partition('.')[0]}={group.get('name')}" if isinstance(group, dict) else ""
-        hint = suggestion(unknown[1], flatten(known))
-        raise UsageError(f"Unknown key {unknown[1]}{where}.{hint} `privarena run --cfg` lists the keys.") from error
+        parent, _, leaf = unknown[1].rpartition(".")
+        siblings = {
+            key.rpartition(".")[2]: key for key in [*known, *flatten(known)] if key.rpartition(".")[0] == parent
+        }
+        hint = suggestion(leaf, siblings).replace("mean ", f"mean {parent}." if parent else "mean ")
+        if parent and leaf in known:
+            hint = f" Set {leaf} itself, which reaches each {parent} that has it."
+        hint = hint or f" `privarena run --cfg` lists the keys{f'; +{unknown[1]}=... adds one' if parent else ''}."
+        raise UsageError(f"Unknown key {unknown[1]}{where}.{hint}") from error
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -114,7 +121,8 @@ def _plain_errors() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         raise UsageError(
-            f"Unknown {group or 'config'} {name!r}. Choose from: {', '.join(error.options or [])}."
+            f"Unknown {group or 'config'} {name!r}. Choose from: {', '.join(error.options or [])}. "
+            f"One of your own goes in DIR/{group}/{name}.yaml, with --config-dir DIR."
         ) from error
     except OverrideParseException as error:
         raise UsageError(f"Can't read {error.override!r}. Write KEY=VALUE, with odd characters in 'quotes'.") from error

@@ -70,6 +70,10 @@ def read_all(out: Path) -> list[Result]:
 
 def require_room(out: Path, for_sweep: bool) -> None:
     """Refuse a folder in which this command would replace files that it didn't write."""
+    if out.is_file():
+        raise UsageError(f"out must be a folder, and {out} is a file.")
+    if (out / (FILE if for_sweep else "runs")).exists() and (out / "store").is_dir():
+        raise UsageError(f"{out} holds a {'single run' if for_sweep else 'sweep'}. Choose another folder with out=DIR.")
     ours = (out / "runs").is_dir() if for_sweep else (out / "store").is_dir()
     for name in ("results.csv", "report.html") if for_sweep else ("release",):
         if not ours and (out / name).exists():

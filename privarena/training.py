@@ -37,6 +37,8 @@ class Training:
         require_count("epochs", self.epochs)
         Sampling("shuffle", len(task.data.train), self.batch_size)
         model = task.new_model()
+        if not callable(self.optimizer):
+            raise UsageError("Choose an optimizer by its class, as in defense.optimizer._target_=torch.optim.SGD.")
         self.optimizer(model.parameters())
         sample = task.data.test.take(range(2))
         if (shape := list(sample.logits(model, task.device).shape)) != [2, task.data.classes]:
@@ -119,7 +121,7 @@ class PrivateTraining(Training):
             denoiser=denoiser if denoiser.kappa < 1 else None,
             insecure_noise_seed=self.insecure_noise_seed,
         )
-        return engine, model, optimizer, loader, [finding.message for finding in findings]
+        return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
 
 
 def _loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
@@ -128,8 +130,8 @@ def _loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
 
 def _finish(model: nn.Module, task: Task, folder: Path) -> dict[str, float]:
     """Save the weights, and return their utility."""
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise UsageError("Training diverged: the weights aren't finite. Lower defense.optimizer.lr.")
+    if not task.data.test.logits(model, task.device).isfinite().all():
+        raise UsageError("Training diverged: the model's outputs aren't finite. Lower lr.")
     save_model(model, str(folder / _WEIGHTS))
     parts = {"accuracy": task.data.test, "validation_accuracy": task.data.held_out}
     return {

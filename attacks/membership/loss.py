@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def loss_attack(logits: Tensor, labels: Tensor) -> NDArray[np.float64]:
+def loss_attack(logits: Tensor | NDArray[np.floating], labels: Tensor | NDArray[np.integer]) -> NDArray[np.float64]:
     """Score each candidate from the model's `logits` [n, classes] and its `labels` [n]. Higher means member.
 
     The score is log(p / (1 − p)) for the label's probability p. It ranks candidates as the cross-entropy does, but
     doesn't round to a tie where the model is very sure, which is where the members are.
     """
+    logits, labels = torch.as_tensor(logits), torch.as_tensor(labels)
     if logits.ndim != 2 or logits.shape[1] < 2 or labels.shape != logits.shape[:1]:
         raise ValueError(
             f"Expected logits [n, classes] and labels [n]; got {list(logits.shape)}, {list(labels.shape)}."

@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: disk
-kappa: 0.7
+kappa: ${kappa}
 gamma: null # a number selects the two-point form

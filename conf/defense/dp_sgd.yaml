@@ -6,7 +6,7 @@ name: dp_sgd
 _target_: privarena.training.PrivateTraining
 epsilon: ${epsilon}
 delta: ${delta}
-max_grad_norm: 1.0
+max_grad_norm: ${max_grad_norm}
 clipping: flat # or per_layer, automatic
 secure_mode: false
 insecure_noise_seed: ${insecure_noise_seed}

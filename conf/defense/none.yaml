@@ -5,4 +5,4 @@ batch_size: ${batch_size}
 optimizer:
   _target_: torch.optim.Adam
   _partial_: true
-  lr: 0.01
+  lr: ${lr}

@@ -7,12 +7,12 @@ defaults:
 
 epochs: 40
 batch_size: 2048
+lr: 4.0
+max_grad_norm: 0.1
 data:
   held_out: 0
   planted: 0
 defense:
-  max_grad_norm: 0.1
   optimizer:
     _target_: torch.optim.SGD
-    lr: 4.0
     momentum: 0.9

@@ -4,6 +4,32 @@ from dataclasses import dataclass
 
 from privacy.accounting.ledger import Entry
 
+_CLAIMS = {
+    "sampling": "Sampling matches the analysis",
+    "model": "The model keeps examples apart",
+    "loss": "The loss keeps examples apart",
+}
+# The worst comes first. Whatever is neither broken nor checked counts as unchecked.
+_DETAILS = {
+    "sampling": {
+        "skipped": "The loop skipped or reordered batches. That must not depend on their size, contents or loss.",
+        "transformed": "The loop transformed its batches, so the engine knew them only by their size and turn.",
+        "unchecked": "It wasn't observed.",
+        "checked": "Each step used up one fresh batch from the engine's loader, in the order drawn.",
+    },
+    "model": {
+        "broken": "A later probe found that steps like those already taken mix examples.",
+        "padded": "The batches' shapes varied. Run engine.validate to see that padding changes no gradient.",
+        "unchecked": "No batch held two examples to compare.",
+        "checked": "Forward and backward probes, on a sample of the batches, found no example reaching another.",
+    },
+    "loss": {
+        "broken": "engine.validate found that a loss of the form used in training couples examples.",
+        "unchecked": "Run engine.validate with a function that holds all that the loop does from batch to loss.",
+        "checked": "On a dozen varied records, engine.validate got the same gradients alone and beside others.",
+    },
+}
+
 
 @dataclass(frozen=True)
 class Assumption:
@@ -16,36 +42,17 @@ def assumptions(entries: list[Entry]) -> list[Assumption]:
     if not entries:
         return []
     return [
-        Assumption("Sampling matches the analysis", *_sampling(entries)),
-        Assumption("The model keeps examples apart", *_model(entries)),
-        Assumption("The loss keeps examples apart", *_loss(entries)),
+        *(Assumption(claim, *_observed(entries, name)) for name, claim in _CLAIMS.items()),
         Assumption("Noise is secret and never replayed", *_noise(entries)),
         Assumption("Each record stands for one person", "unchecked", "Someone with several records is protected less."),
     ]
 
 
-def _sampling(entries: list[Entry]) -> tuple[str, str]:
-    if skipped := sum(entry.skipped_batches for entry in entries):
-        return "unchecked", (
-            f"The loop skipped or reordered {skipped} batches. The guarantee holds only if that didn't depend on "
-            "their size, contents or loss."
-        )
-    return "checked", "Each step used up one fresh batch from the engine's loader, in the order drawn."
-
-
-def _model(entries: list[Entry]) -> tuple[str, str]:
-    if all(entry.probed for entry in entries):
-        return "checked", "Forward and backward probes, on a sample of the batches, found no example reaching another."
-    return "unchecked", "No batch held two examples to compare."
-
-
-def _loss(entries: list[Entry]) -> tuple[str, str]:
-    statuses = {status for entry in entries for status in entry.losses.values()}
-    if "broken" in statuses:
-        return "broken", "engine.validate found that a loss of the form used in training couples examples."
-    if statuses == {"checked"}:
-        return "checked", "engine.validate got the same gradient for each example alone and beside others."
-    return "unchecked", "Run engine.validate with the loss that the training loop uses."
+def _observed(entries: list[Entry], name: str) -> tuple[str, str]:
+    details = _DETAILS[name]
+    found = {mark if (mark := entry.checks.get(name)) in details else "unchecked" for entry in entries}
+    worst = next(mark for mark in details if mark in found)
+    return worst if worst in ("broken", "checked") else "unchecked", details[worst]
 
 
 def _noise(entries: list[Entry]) -> tuple[str, str]:

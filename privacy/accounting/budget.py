@@ -1,6 +1,6 @@
 """Refusing the step that would pass a target ε."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from privacy.accounting import accountant
 from privacy.accounting.ledger import Entry, Ledger, Segment
@@ -32,18 +32,26 @@ class Budget:
         noise = step.noise_multiplier
         if uses <= self._until and noise >= self._floor and others == self._others:
             return
-        spent = [*self.ledger.events(without=self.entry), *own]
-        ahead = max(0, self.planned_uses - sum(event.times for event in spent))
+        earlier = self.ledger.events(without=self.entry)
+        ahead = max(0, self.planned_uses - sum(event.times for event in earlier) - uses)
         # Under a falling schedule, approve somewhat less noise than this step's, so that the next steps are covered.
-        floor = 0.9 * noise if noise < self._floor else noise
-        while self._cost([*spent, self.entry.sampling.event(floor, ahead)]) > self.epsilon:
+        # This step is costed at that floor too: under shuffling, later steps of its epoch fall in the same use.
+        floor = 0.9 * noise if noise < self._floor and ahead else noise
+        while True:
+            stretch = [
+                *self.entry.events(replace(step, noise_multiplier=floor)),
+                self.entry.sampling.event(floor, ahead),
+            ]
+            if (cost := self._cost([*earlier, *stretch])) <= self.epsilon:
+                break
             if ahead == 0:
                 raise BudgetExceededError(
-                    f"This step would bring ε to {self._cost(spent):.5g}, past the privacy budget of target_epsilon="
+                    f"This step would bring ε to {cost:.5g}, past the privacy budget of target_epsilon="
                     f"{self.epsilon:g} (δ = {self.delta:g}), so it was not taken. Stop here, plan for more epochs, "
                     "or pass enforce_budget=False to train on at a larger ε."
                 )
             ahead //= 4
+            floor = floor if ahead else noise
         self._until, self._floor, self._others = uses + ahead, floor, others
 
     def _cost(self, events: list[accountant.Gaussian]) -> float:

@@ -74,9 +74,7 @@ class Entry:
     noise: str = "entropy"  # or "cryptographic", or "seeded"
     unit: str = "example"
     segments: list[Segment] = field(default_factory=list)
-    skipped_batches: int = 0
-    probed: bool = False
-    losses: dict[str, str] = field(default_factory=dict)  # form of a loss -> "unchecked", "checked" or "broken"
+    checks: dict[str, str] = field(default_factory=dict)  # of "sampling", "model" and "loss"; see observations.py
     id: str = field(default_factory=lambda: secrets.token_hex(16))
 
     @property
@@ -153,7 +151,7 @@ class Ledger:
                 sampling = Sampling(**fields.pop("sampling"))
                 require_choice("Its neighbours", fields.pop("neighbours"), [sampling.neighbours])
                 segments = [Segment(**segment) for segment in fields.pop("segments")]
-                ledger.add(Entry(sampling, segments=segments, losses=dict(fields.pop("losses")), **fields))
+                ledger.add(Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields))
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise PrivacyError(f"The stored privacy ledger can't be read: {cause}.") from error

@@ -78,10 +78,10 @@ class StateWatch:
 
     def _state(self) -> dict[str, tuple[Any, ...]]:
         if not self._thorough:
-            return {name: (id(buffer), buffer._version) for name, buffer in self._module.named_buffers()}
+            return {name: (id(buffer), _version(buffer)) for name, buffer in self._module.named_buffers()}
         # A write through `.data` shows only in the values.
         held = [*self._module.named_buffers(), *self._module.named_parameters()]
-        return {name: (id(tensor), tensor._version, _digest(tensor.detach())) for name, tensor in held}
+        return {name: (id(tensor), _version(tensor), _digest(tensor.detach())) for name, tensor in held}
 
     def require_unchanged(self) -> None:
         if changed := [name for name, state in self._state().items() if state != self._before.get(name)]:
@@ -90,6 +90,10 @@ class StateWatch:
                 "Freeze it, or update it outside the forward pass from public values only. It may now hold private "
                 "information: build the model afresh."
             )
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _digest(tensor: Tensor) -> int:

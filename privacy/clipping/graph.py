@@ -1,6 +1,5 @@
 """What the autograd graph of a loss shows: its marked sites, and every gradient that would go around them."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -33,13 +32,19 @@ class Graph:
     def signature(self) -> int:
         """Equal for two steps that ran the same operations on the same parameters."""
         sites = tuple((site.name, len(site.shape)) for site in self.sites)
-        return hash((tuple(type(node) for node in self.nodes), sites))
+        return hash((tuple(type(node) for node in self.nodes), sites, tuple(call.operations for call in self.calls)))
 
     def loss_form(self, declared: str) -> str:
-        """A name for the operations between the model's outputs and the loss."""
+        """A name for the operations between the model's outputs and the loss, and for whether the loop made inputs."""
         region = _walk(self.loss.grad_fn, lambda node: bool((site := _site(node)) and site.call))
         names = sorted({type(node).__name__ for node in region} - _NEUTRAL)
-        return hashlib.sha256(" ".join([declared, *names]).encode()).hexdigest()[:12]
+        return " ".join([declared, *names, str(all(all(call.given) for call in self.calls))])
+
+    def has_class_weighted_mean(self) -> bool:
+        unmarked = (node for node in self.nodes if type(node).__name__.startswith("NllLoss"))
+        return any(node.class_weighted for node in self.means) or any(
+            node._saved_reduction == 1 and node._saved_weight is not None for node in unmarked
+        )
 
     def reduction(self) -> str | None:
         """ "mean" or "sum" where the very last operation is plainly one of them."""
@@ -50,13 +55,18 @@ class Graph:
             return "mean"
         return {1: "mean", 2: "sum"}.get(getattr(node, "_saved_reduction", 0))
 
-    def pooled_means(self, count: int) -> list[Any]:
+    def pooled_means(self, examples: Examples) -> list[Any]:
         """The means over rows that need their rows' owners: all but those of a loop that takes one for each example."""
-        return [node for node in self.means if len(self.means) < count or not node.counted.all()]
+        nodes, few = examples.nodes, len(self.means) < examples.count
+        return [
+            mean
+            for mean in self.means
+            if few or not mean.counted.all() or (nodes is not None and mean.counted.shape == nodes.shape)
+        ]
 
     def frontier(self, examples: Examples) -> tuple[list[GradientEdge], set[Any]]:
         """The last tensors on the way to the loss that have rows for each example, and the nodes after them."""
-        means = self.pooled_means(examples.count)
+        means = self.pooled_means(examples)
         edges: list[GradientEdge] = []
         after: set[Any] = set()
         stack: list[tuple[Any, int, bool]] = [(self.loss.grad_fn, 0, False)]

@@ -19,8 +19,12 @@ if TYPE_CHECKING:
     from privacy.clipping.recorder import Call
 
 
+class MixingError(PrivacyError):
+    """A probe saw one example reach another."""
+
+
 def mixing(where: str) -> PrivacyError:
-    return PrivacyError(
+    return MixingError(
         f"Examples are mixed at or next to {where}: one example's gradient depends on the others in its batch, so "
         "clipping would not bound its influence. Look for batch statistics, attention or a reshape across the batch, "
         "a loss that compares examples, or one big graph whose nodes are the examples (the unit must be a whole graph)."
@@ -43,9 +47,9 @@ def require_independent(call: "Call", rows: dict[Site, Rows]) -> None:
             before, after = (
                 sums[site][0].cpu()[(owner >= kept.start) & (owner < kept.stop)] for sums in (original, altered)
             )
-            finite = before.isfinite().all(1)
-            tolerance = original[site][1] * before[:, :1] + 1e-30
-            if (finite != after.isfinite().all(1)).any() or ((before - after).abs() > tolerance)[finite].any():
+            finite = before.isfinite().all(-1)
+            tolerance = original[site][1] * before[..., :1] + 1e-30
+            if (finite != after.isfinite().all(-1)).any() or ((before - after).abs() > tolerance)[finite].any():
                 raise mixing(site.name)
 
 
@@ -53,13 +57,12 @@ def _observe(call: "Call", arguments: object, rows: dict[Site, Rows]) -> dict[Si
     """Run the forward pass again. For each site, each row's norm and a projection of it, and their precision."""
     by_number, seen = {site.number: site for site in rows}, {}
 
-    def record(number: int, name: str, tensor: Tensor) -> None:
+    def record(number: int, name: str, tensor: Tensor, inputs: tuple[Tensor, ...]) -> None:
         site = by_number.get(number)
         if site is not None and (site.name, site.shape) == (name, tensor.shape):
-            flat = precise(rows[site].lead(tensor.detach())).reshape(rows[site].owners.size, -1)
-            flat = flat.nan_to_num(torch.nan, torch.inf, 0)  # −∞ is a mask
-            direction = torch.arange(flat.shape[1], dtype=flat.dtype, device=flat.device).mul(2.4).cos()
-            sums = torch.stack([torch.linalg.vector_norm(flat, dim=1), flat @ direction], dim=1)
+            dim = rows[site].dim or 0  # inputs count too, since a weight of zero hides them from the output
+            alike = [one for one in inputs if one.ndim == tensor.ndim and one.shape[dim] == tensor.shape[dim]]
+            sums = torch.stack([_summary(one, rows[site]) for one in (tensor, *alike)], dim=1)
             seen[site] = (sums, 2e-4 if tensor.element_size() >= 4 and not call.low_precision else 0.1)
 
     try:
@@ -72,6 +75,14 @@ def _observe(call: "Call", arguments: object, rows: dict[Site, Rows]) -> dict[Si
             f"copies of another. That raised {type(error).__name__}. It must be repeatable, and accept any examples."
         ) from error
     return seen
+
+
+def _summary(tensor: Tensor, rows: Rows) -> Tensor:
+    flat = precise(rows.lead(tensor.detach())).reshape(rows.owners.size, -1)
+    if not flat.sum().isfinite():
+        flat = flat.nan_to_num(torch.nan, torch.inf, 0)  # −∞ is a mask
+    direction = torch.arange(flat.shape[1], dtype=flat.dtype, device=flat.device).mul(2.4).cos()
+    return torch.stack([torch.linalg.vector_norm(flat, dim=1), flat @ direction], dim=1)
 
 
 def _per_example_inputs(call: "Call") -> dict[int, Rows]:

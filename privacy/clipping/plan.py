@@ -1,5 +1,6 @@
 """Remembering what the probes found, so that most steps need none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -7,13 +8,13 @@ from torch.autograd.graph import GradientEdge
 
 from privacy.clipping import probe
 from privacy.clipping.graph import Graph
-from privacy.clipping.independence import require_independent
+from privacy.clipping.independence import MixingError, require_independent
 from privacy.clipping.rows import Examples, Layout, Owners, Rows
 from privacy.clipping.tape import OUTPUT, Site
 from privacy.errors import PrivacyError
 
 _EVIDENCE = 6  # examples that must have been seen at a site before its layout is trusted
-_FIRST_RECHECK = 64  # trusted layouts are probed again at this step, and at each fourfold of it
+_FIRST_RECHECK = 16  # trusted layouts are probed again at this step, and at each fourfold of it
 _MOST_PLANS = 256
 
 
@@ -51,6 +52,7 @@ class Planner:
         self._anchor, self._batch_dim = anchor, batch_dim
         self._plans: dict[int, _Plan] = {}
         self.probed = False
+        self.on_late_mixing: Callable[[], None] = lambda: None  # a kind of step that had passed turned out to mix
         self.irregular: list[str] = []  # what makes the latest kind of step need a probe each time
 
     def owners(self, graph: Graph, gradient: Tensor | None, examples: Examples) -> dict[Site, Rows]:
@@ -69,7 +71,15 @@ class Planner:
         known = plan.recall(sites, examples) if plan.steps < plan.recheck else None
         if known is not None and not _routed(moves, known):
             return known
-        findings = self._probe(graph, gradient, examples, edges, list(sites.values()), moves)
+        try:
+            if not plan.layouts:
+                probe.require_no_pairs(edges, after, examples.count)
+            findings = self._probe(graph, gradient, examples, edges, list(sites.values()), moves)
+        except MixingError:
+            if plan.layouts:
+                plan.recheck = 0
+                self.on_late_mixing()
+            raise
         plan.learn(sites, findings)
         plan.recheck *= 4 if plan.steps >= plan.recheck else 1
         rows = {site: found.rows for site, found in findings.items()}

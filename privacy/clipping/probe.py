@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from privacy.clipping.graph import Graph, edge_shape
-from privacy.clipping.independence import mixing
+from privacy.clipping.independence import MixingError, mixing
 from privacy.clipping.rows import Examples, Layout, ListedOwners, Rows
 from privacy.clipping.tape import LOSS_ROWS, Site
 from privacy.errors import PrivacyError
@@ -137,11 +138,22 @@ def require_separable(graph: Graph, gradient: Tensor | None, seeds: Seeds, count
         return
     for change, rows in zip(changes, seeds.values(), strict=True):
         if change is not None and _mask(change, rows, 1 - chosen).nan_to_num(0, 0, 0).any():
-            raise PrivacyError(
+            raise MixingError(
                 "The loss couples examples: its gradient for one depends on the outputs of others, as with a "
                 "contrastive loss, or a root or logarithm taken after the batch's mean. Use a mean or a sum of "
                 "terms that each depend on one example."
             )
+
+
+def require_no_pairs(edges: list[GradientEdge], after: set[Any], count: int) -> None:
+    """Refuse a loss that spreads the outputs over all pairs of examples. A hinge on those has no Hessian to show it."""
+    if count < 4 or any(edge_shape(edge).count(count) > 1 for edge in edges):
+        return
+    if any(tuple(like.shape[:2]) == (count, count) for node in after for like in node._input_metadata):
+        raise MixingError(
+            f"The loss couples examples: it has a term for each pair of them, in a tensor of shape [{count}, {count}]. "
+            "If it isn't meant to compare them, look for outputs of shape [n, 1] broadcast against targets of [n]."
+        )
 
 
 def _random(edge: GradientEdge) -> Tensor:

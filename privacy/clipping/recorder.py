@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,8 @@ class Call:
     values: dict[Tensor, Tensor]  # parameter -> the point at which its gradient is taken
     conditions: Conditions
     low_precision: bool
+    given: list[bool]  # for each input, whether it is as the loader gave it
+    operations: frozenset[str] = frozenset()
     slow: set[Tensor] = field(default_factory=set)
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -57,6 +60,7 @@ class Recording:
     draw: Draw
     gradients: BatchGradients
     loss_forms: set[str] = field(default_factory=set)
+    recognised: bool = True  # each forward pass got something that the loader gave
     slow: set[Tensor] = field(default_factory=set)
 
 
@@ -79,7 +83,7 @@ class Recorder:
         self._guards: dict[Tensor, RemovableHandle] = {}
         self._unmatched: str | None = None
         self._inside = self._trains_in_eval_mode = False
-        self._calls = 0
+        self.calls: Counter[bool] = Counter()  # forward passes, by whether they were recorded
 
     def attach(self) -> None:
         if previous := recorder_of(self.module):
@@ -114,10 +118,15 @@ class Recorder:
             return self._plain(*args, **kwargs)
         if problems := list(layer_problems(self.module)):
             raise PrivacyError("\n".join(problems))
-        if not torch.is_grad_enabled():
-            return self._plain(*args, **kwargs)
-        trainable = self.trainable()
-        draw = self.draws.match(nested.tensors((args, kwargs)), self.batch_dim)
+        self.calls[recorded := torch.is_grad_enabled()] += 1
+        watch = StateWatch(self.module, thorough=self.calls[recorded] <= 2 or self.calls[recorded] % 256 == 0)
+        output = self._record(args, kwargs) if recorded else self._plain(*args, **kwargs)
+        watch.require_unchanged()
+        return output
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trainable, inputs = self.trainable(), nested.tensors((args, kwargs))
+        draw = self.draws.match(inputs, self.batch_dim)
         self._unmatched = draw if isinstance(draw, str) else None
         if isinstance(draw, str) or not trainable:
             return self._plain(*args, **kwargs)
@@ -129,20 +138,18 @@ class Recorder:
         values = {parameter: self.point(parameter) if looks_ahead else parameter for parameter in trainable}
         device = next(iter(trainable)).device.type
         arguments = nested.replace((args, kwargs), untrack)
-        call = Call(self, draw, arguments, values, Conditions(device), torch.is_autocast_enabled(device))
-        self._calls += 1
-        watch = StateWatch(self.module, thorough=self._calls in (1, 2) or self._calls % 256 == 0)
+        given = [draw.gave(tensor) for tensor in nested.tensors(arguments)]
+        call = Call(self, draw, arguments, values, Conditions(device), torch.is_autocast_enabled(device), given)
         with without_checkpointing():
             output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
-        watch.require_unchanged()
         return nested.replace(output, track)
 
-    def replay(self, call: Call, arguments: Any, observe: Callable[[int, str, Tensor], None]) -> None:
-        """Repeat `call` on other arguments, showing each site's number, name and value to `observe`."""
+    def replay(self, call: Call, arguments: Any, observe: Callable[..., None]) -> None:
+        """Repeat `call` on other arguments, showing each site's number, name, value and inputs to `observe`."""
         numbers = itertools.count()
 
         def mark(tensor: Tensor, name: str, use: Use | None = None) -> Tensor:
-            observe(next(numbers), name, tensor)
+            observe(next(numbers), name, tensor, use.saved if use else ())
             return tensor.detach().requires_grad_().clone()
 
         with call.conditions.again():
@@ -159,8 +166,9 @@ class Recorder:
         data = [one for one in nested.tensors(arguments) if examples.nodes is not None or examples.count in one.shape]
         self._inside = True
         try:
-            with Trace(shared, frozen, data, mark):
+            with Trace(shared, frozen, data, mark) as trace:
                 output = self._plain(*arguments[0], **arguments[1])
+            call.operations = call.operations or frozenset(trace.operations)
         finally:
             self._inside = False
         return nested.replace(output, lambda tensor: mark(tensor, OUTPUT) if tensor.requires_grad else tensor)
@@ -181,7 +189,7 @@ class Recorder:
     def _backward(self, graph: Graph, draw: Draw, gradient: Tensor | None, retain: bool, inputs: list[Tensor]) -> None:
         count = draw.examples.count
         rows = self.planner.owners(graph, gradient, draw.examples)
-        for node in graph.pooled_means(count):
+        for node in graph.pooled_means(draw.examples):
             if (site := node.next_functions[0][0].site) in rows:
                 share_out(node, rows[site])
         recording = self.recording or Recording(draw, BatchGradients(count if self.reduction == "mean" else 1))
@@ -195,6 +203,7 @@ class Recorder:
         torch.autograd.backward(graph.loss, gradient, retain_graph=retain, inputs=[self.anchor, *inputs])
         if count > 1:
             recording.loss_forms.add(graph.loss_form(self.reduction))
+        recording.recognised &= all(any(call.given) for call in graph.calls)
         recording.slow.update(*(call.slow for call in graph.calls))
         self.recording, self._trains_in_eval_mode = recording, not self.module.training
 
@@ -212,7 +221,7 @@ class Recorder:
                 "size and split batches with BatchMemoryManager."
             )
         graph.require_no_checkpoints()
-        if any(node.class_weighted for node in graph.means):
+        if graph.has_class_weighted_mean():
             raise PrivacyError(
                 "With class weights, a mean cross-entropy divides by the weights in the batch, which couples "
                 "examples. Use cross_entropy(..., weight=w, reduction='none').mean()."
@@ -228,9 +237,16 @@ class Recorder:
                 raise PrivacyError(_OUTSIDE.format(leaf.label if isinstance(leaf, StandIn) else names[leaf]))
             if isinstance(leaf, nn.Parameter) and not isinstance(leaf, fallback.Private):
                 require_inside(leaf, names)
-        return draws.pop(), [
-            leaf for leaf in graph.leaves if not isinstance(leaf, nn.Parameter) and leaf is not self.anchor
-        ]
+        draw = draws.pop()
+        plain = [leaf for leaf in graph.leaves if not isinstance(leaf, nn.Parameter) and leaf is not self.anchor]
+        inputs = [leaf for leaf in plain if draw.fits([leaf], self.batch_dim)]
+        if len(inputs) < len(plain):
+            warnings.warn(
+                "A tensor outside the model requires a gradient and is shared by the examples. It gets none, as that "
+                "would carry no noise. To train it, make it an nn.Parameter of the module.",
+                stacklevel=2,
+            )
+        return draw, inputs
 
     def _stray_gradient(self, parameter: Tensor) -> None:
         parameter.grad = None

@@ -39,6 +39,7 @@ class Trace(TorchFunctionMode):
         self._shared, self._frozen, self._mark = shared, frozen, mark
         self._shared.update({id(known.tensor): known for known in shared.values()})
         self._data = {id(tensor): weakref.ref(tensor) for tensor in data}
+        self.operations: set[str] = set()  # that were applied to data, with a gradient or without
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -65,6 +66,7 @@ class Trace(TorchFunctionMode):
         else:
             result = self._derive(func, args, kwargs, shared)
         if has_data:
+            self.operations.add(getattr(func, "__name__", ""))
             for tensor in _operands([args[0] if result is None else result]):
                 self._taint(tensor)
         return result

@@ -1,6 +1,5 @@
 """The optimizer that clips, adds noise, charges the ledger and then lets the user's optimizer step."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.accounting.ledger import Ledger, Segment
+from privacy.accounting.observations import Observed
 from privacy.clipping.clip import ClippedSum, Clipping
 from privacy.clipping.recorder import Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
@@ -31,8 +31,7 @@ class Mechanism:
     clipping: Clipping
     randomness: Randomness
     ledger: Ledger
-    entry: Entry
-    approve: Callable[[Segment, set[str]], None]  # raises if this step, with these forms of loss, may not be taken
+    charge: Callable[[Segment, Observed], None]  # raises if the step may not be taken
 
 
 @dataclass
@@ -42,7 +41,7 @@ class _Parts:
     place: Place
     bound: float = 0.0
     sums: dict[Tensor, Tensor] = field(default_factory=dict)
-    loss_forms: set[str] = field(default_factory=set)
+    observed: Observed = field(default_factory=Observed)
 
 
 class PrivateOptimizer(Optimizer):
@@ -82,6 +81,9 @@ class PrivateOptimizer(Optimizer):
     @property
     def expected_batch_size(self) -> int:
         return self._loader.sampling.batch_size
+
+    def signal_skip_step(self, *_: Any, **__: Any) -> None:
+        raise PrivacyError("Opacus's BatchMemoryManager doesn't work here. Use: from privacy import BatchMemoryManager")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)
@@ -159,9 +161,11 @@ class PrivateOptimizer(Optimizer):
             recording.gradients.parameters.clear()
             parts = self._continue(place)
             parts.bound = max(parts.bound, bound)
-            parts.loss_forms |= recording.loss_forms
+            parts.observed.loss_forms |= recording.loss_forms
+            parts.observed.padded |= recording.draw.padded
+            parts.observed.transformed |= not recording.recognised
             if place.part + 1 < place.parts:
-                recording.draw.spent = True
+                recording.draw.spend()
                 for parameter in trainable:
                     if parameter not in parts.sums:
                         parts.sums[parameter] = _buffer(parameter).zero_()
@@ -171,7 +175,7 @@ class PrivateOptimizer(Optimizer):
             share, sizes = 1 / self.expected_batch_size, [parameter.numel() for parameter in trainable]
             noise = Noise(sigma * parts.bound * share, mechanism.randomness.noise(), sizes)
             self._charge(sigma, parts, place)
-            recording.draw.spent = True
+            recording.draw.spend()
             for parameter in trainable:
                 noisy = _buffer(parameter, self._filter.lend(parameter) if self._filter else None)
                 noise.fill(noisy)
@@ -194,20 +198,10 @@ class PrivateOptimizer(Optimizer):
 
     def _charge(self, sigma: float, parts: _Parts, place: Place) -> None:
         """Runs before anything is released."""
-        mechanism, entry = self._mechanism, self._mechanism.entry
-        step = Segment(sigma, parts.bound, place.epoch if entry.sampling.scheme == "shuffle" else None)
-        mechanism.ledger.require_compatible(entry.sampling)
-        mechanism.approve(step, parts.loss_forms)
-        entry.charge(step)
-        entry.probed = self._recorder.planner.probed
-        if place.batch != (expected := self._last.batch + 1 if place.epoch == self._last.epoch else 0):
-            if not entry.skipped_batches:
-                warnings.warn(
-                    "The loop skipped or reordered batches. If that depends on their size, contents or loss, the "
-                    "privacy guarantee doesn't hold. Empty batches and NaNs need no skipping.",
-                    stacklevel=5,
-                )
-            entry.skipped_batches += abs(place.batch - expected)
+        expected = self._last.batch + 1 if place.epoch == self._last.epoch else 0
+        parts.observed.skipped, parts.observed.probed = abs(place.batch - expected), self._recorder.planner.probed
+        epoch = place.epoch if self._loader.sampling.scheme == "shuffle" else None
+        self._mechanism.charge(Segment(sigma, parts.bound, epoch), parts.observed)
         self._last = place
 
     def _step_original(self, trainable: list[Tensor]) -> None:

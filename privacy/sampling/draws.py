@@ -1,7 +1,7 @@
 """The batches that a private loader has handed out. Each pays for one step, once."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, strided
@@ -32,7 +32,22 @@ class Draw:
     examples: Examples
     place: Place
     placeholder: bool  # the sample was empty, and the loop was given a record that must contribute nothing
+    padded: bool = False  # the shape of an example depends on the others in its batch
     spent: bool = False
+    held: list[tuple[Tensor, int]] = field(default_factory=list)  # its tensors and their versions, until it is spent
+
+    def spend(self) -> None:
+        self.spent, self.held = True, []
+
+    def gave(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of the batch's, a view of one, or a copy on any device and of any type."""
+        if tensor.layout != strided:
+            return False
+        intact = [own for own, version in self.held if own._version == version]
+        return any(own.untyped_storage() is tensor.untyped_storage() for own in intact) or any(
+            own.numel() == tensor.numel() and own.to(tensor).flatten().equal(tensor.detach().flatten())
+            for own in intact
+        )
 
     def fits(self, inputs: list[Tensor], batch_dim: int) -> bool:
         nodes = self.examples.nodes
@@ -48,11 +63,14 @@ class Draws:
         self._by_storage = WeakIdKeyDictionary()
         self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead
 
-    def issue(self, batch: Any, count: int, place: Place, *, placeholder: bool = False) -> Draw:
-        draw = Draw(_examples(batch, count), place, placeholder)
+    def issue(self, batch: Any, count: int, place: Place, *, placeholder: bool = False, padded: bool = False) -> Draw:
+        draw = Draw(_examples(batch, count), place, placeholder, padded)
         for tensor in nested.tensors(batch):
-            if tensor.layout == strided:
+            if tensor.layout == strided and not tensor.is_inference():
                 self._by_storage[tensor.untyped_storage()] = draw
+                draw.held.append((tensor, tensor._version))
+        if len(self._latest) == self._latest.maxlen:
+            self._latest[0].held = []  # or a batch that is never stepped on would keep itself alive
         self._latest.append(draw)
         return draw
 
@@ -62,8 +80,8 @@ class Draws:
     def match(self, inputs: list[Tensor], batch_dim: int) -> Draw | str:
         """The draw that a forward pass on `inputs` belongs to, or why there is none.
 
-        The loader's own tensors are known by their memory. Once the loop has moved or transformed them, the inputs
-        are taken for the latest unspent batch of their size.
+        The loader's own tensors are known by their memory. Copies are known by their values. Once the loop has
+        transformed them, the inputs are taken for the latest unspent batch of their size.
         """
         exact = list(dict.fromkeys(filter(None, map(self.source, inputs))))[:1]
         recent = [draw for draw in reversed(self._latest) if draw.place.epoch == self._latest[-1].place.epoch]
@@ -77,9 +95,19 @@ class Draws:
                 "from the loader that make_private returned: split batches with BatchMemoryManager, and set "
                 "batch_first=False if examples lie along dimension 1."
             )
+        if len(fitting) > 1:
+            given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}
+            fitting = [draw for draw in fitting if given[draw] == max(given.values())]
         if len({draw.placeholder for draw in fitting}) > 1:
             return "Two batches are waiting, and there is no telling which one the model got. Step on each in turn."
         return fitting[0]
+
+
+def example_shapes(batch: Any) -> list[tuple[int, ...]]:
+    """What is left of each tensor's shape without the batch's size. Graphs are joined, and never padded."""
+    if any(map(nested.is_graph, batch if isinstance(batch, list | tuple) else [batch])):
+        return []
+    return [tuple(tensor.shape[1:]) for tensor in nested.tensors(batch) if not tensor.is_nested]
 
 
 def _examples(batch: Any, count: int) -> Examples:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from privacy.accounting.ledger import Sampling
 from privacy.errors import PrivacyError, require_count
 from privacy.randomness import Randomness
-from privacy.sampling.draws import Draws, Place
+from privacy.sampling.draws import Draws, Place, example_shapes
 from privacy.sampling.records import read_loader
 
 _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
@@ -40,6 +40,8 @@ class PrivateLoader(DataLoader[Any]):
         self._batches = (math.floor if drop_last else math.ceil)(len(self.records) / batch_size)
         self._epochs = itertools.count()
         self._parts = 1
+        alone = (self.collate_fn([self.dataset[int(index)]]) for index in self.records[:: len(self.records) // 4 + 1])
+        self._shapes = {tuple(example_shapes(batch)) for batch in alone}
 
     @property
     def sample_rate(self) -> float:
@@ -53,7 +55,9 @@ class PrivateLoader(DataLoader[Any]):
         indices = (self.records[sample].tolist() or [int(self.records[0])] for _, sample in fetched)
         batches = DataLoader(self.dataset, batch_sampler=indices, **self._options)
         for batch, (place, sample) in zip(batches, planned, strict=True):
-            self.draws.issue(batch, max(1, len(sample)), place, placeholder=len(sample) == 0)
+            self._shapes.add(tuple(example_shapes(batch)))
+            padded = len(self._shapes) > 1
+            self.draws.issue(batch, max(1, len(sample)), place, placeholder=len(sample) == 0, padded=padded)
             yield batch
 
     def _plan(self, epoch: int) -> Iterator[tuple[Place, NDArray[np.int64]]]:

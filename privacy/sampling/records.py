@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     IterableDataset,
     RandomSampler,
@@ -42,12 +43,9 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
     indices = _indices(batches.sampler)
     if len(indices) == 0:
         raise PrivacyError("The data set is empty.")
-    records, dataset = indices, loader.dataset
-    while isinstance(dataset, Subset):
-        records, dataset = np.asarray(dataset.indices)[records], dataset.dataset
-    if len(np.unique(records % len(dataset))) < len(records):  # type: ignore[arg-type]
+    if any(len(np.unique(rows)) < len(rows) for rows in _origins(loader.dataset, indices).values()):
         raise PrivacyError(
-            "The sampler or Subset lists a record more than once, which would multiply its privacy loss."
+            "The sampler or data set lists a record more than once, which would multiply its privacy loss."
         )
     if len(indices) == 1 and nested.is_graph(loader.dataset[int(indices[0])]):
         raise PrivacyError(
@@ -55,6 +53,22 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
             "gradients, so node-level privacy isn't supported."
         )
     return indices, batches.batch_size, batches.drop_last
+
+
+def _origins(dataset: Any, indices: NDArray[np.int64]) -> dict[int, NDArray[np.int64]]:
+    """The rows that `indices` come to in each underlying data set, through any Subset and ConcatDataset."""
+    indices = indices % len(dataset)
+    if isinstance(dataset, Subset):
+        return _origins(dataset.dataset, np.asarray(dataset.indices)[indices])
+    if not isinstance(dataset, ConcatDataset):
+        return {id(dataset): indices}
+    found: dict[int, list[NDArray[np.int64]]] = {}
+    ordered, starts = np.sort(indices), [0, *dataset.cumulative_sizes]
+    pieces = np.split(ordered, np.searchsorted(ordered, starts[1:-1]))
+    for part, start, own in zip(dataset.datasets, starts, pieces, strict=False):
+        for key, rows in _origins(part, own - start).items() if len(own) else ():
+            found.setdefault(key, []).append(rows)
+    return {key: np.concatenate(parts) for key, parts in found.items()}
 
 
 def _indices(sampler: Any) -> NDArray[np.int64]:

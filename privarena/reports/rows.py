@@ -10,7 +10,8 @@ from privarena.overrides import flatten
 from privarena.results import Result
 
 GROUPS = ("data", "model", "defense", "attack")
-_NOT_SETTINGS = ("seed", "epsilon", "out", "offline", "data.offline", "data.root", "data.url")
+_CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
+_NOT_SETTINGS = ("defense.epsilon", "data.offline", "data.root", "data.url")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Row:
 
     @property
     def epsilon(self) -> float | None:
-        return round_up(self.result.privacy["epsilon"]) if self.result.privacy else None
+        if not self.result.privacy:
+            return None
+        return round_up(exact := self.result.privacy["epsilon"], 3 if exact >= 0.1 else 6)
 
     @property
     def bound(self) -> float | None:
@@ -44,7 +47,7 @@ class Row:
         lows = [score["auc_interval"][0] for records in ("ordinary", "planted") if (score := self.score(records))]
         if self.bound is not None:
             return "ABOVE BOUND" if max(lows) > self.bound else "within bound"
-        return "attack wins" if max(lows) > 0.5 else "near chance"
+        return "attack wins" if max(lows) > _CLEAR_WIN else "near chance"
 
     def cells(self) -> dict[str, str]:
         def number(value: float | None, form: str = ".3f") -> str:
@@ -79,7 +82,14 @@ def rows_of(results: list[Result]) -> list[Row]:
         keys = dict.fromkeys(key for one in settings for key in one)
         varying = [key for key in keys if len({json.dumps(one.get(key)) for one in settings}) > 1]
         for result, own in zip(family, settings, strict=True):
-            rows.append(Row(result, " ".join(f"{key.removeprefix('defense.')}={own.get(key)}" for key in varying)))
+            rows.append(
+                Row(
+                    result,
+                    " ".join(
+                        f"{key.removeprefix('defense.').removeprefix('optimizer.')}={own.get(key)}" for key in varying
+                    ),
+                )
+            )
     return sorted(rows, key=_order)
 
 
@@ -94,8 +104,8 @@ def distinct(rows: list[Row]) -> list[Row]:
 
 def _settings(result: Result) -> dict[str, Any]:
     flat = flatten(result.config)
-    copies = {f"defense.{key}" for key, value in flat.items() if flat.get(f"defense.{key}") == value}
-    return {key: value for key, value in flat.items() if key not in copies and key not in _NOT_SETTINGS}
+    own = {key: value for key, value in flat.items() if "." in key or key == "device"}  # the rest act through these
+    return {key: value for key, value in own.items() if key not in _NOT_SETTINGS}
 
 
 def _order(row: Row) -> tuple[Any, ...]:

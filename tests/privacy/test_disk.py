@@ -107,8 +107,9 @@ def test_evaluation_and_saved_weights_see_the_current_point():
 def test_both_points_see_the_same_dropout_masks():
     case, masks = stack(nn.Linear(4, 50), nn.Dropout(0.5), shape=(4,)), []
     loop = Loop.of(case, denoiser=DiSK(0.7, 0.5))
-    closure_steps(loop, 3)
     case.model[0][1].register_forward_hook(lambda _, __, output: masks.append(output == 0))
+    closure_steps(loop, 3)
+    masks.clear()
     closure_steps(loop, 2)
     assert [masks[0].equal(mask) for mask in masks] == [True, True, False, False]
 

@@ -194,8 +194,9 @@ def test_a_penalty_on_the_weights_points_to_weight_decay():
 
 def test_a_skipped_layer_gets_noise_alone():
     case = linear_net(lambda m, x: m.head(x))
-    assert_exact(case)
-    Loop.of(case, noise_multiplier=1.0).step()
+    loop = assert_exact(case)
+    loop.optimizer.noise_multiplier = 1.0
+    loop.step()
     assert case.model.a.weight.grad.count_nonzero() == 36
 
 

@@ -105,7 +105,7 @@ def test_a_changed_file_is_not_served_an_old_result(cli):
     write(Path())
     assert cli(*words, "offline=true", "out=out").status == 0
     write(Path(), labels=LABELS[::-1])
-    assert "other settings or data" in cli(*words, "offline=true", "out=out").err
+    assert "other settings, data" in cli(*words, "offline=true", "out=out").err
 
 
 @pytest.mark.parametrize("name", REAL)

@@ -107,8 +107,13 @@ def test_an_earlier_result_is_never_replaced(cli):
         ("epsilom=3", "Unknown key epsilom. Did you mean epsilon?"),
         ("+epsilom=3", "Unknown key epsilom"),
         ("defense.kapa=0.5", "Did you mean defense.kappa?"),
+        ("defence=disk", "Did you mean defense?"),
+        ("defense.optimizer.weight_decay=1", "+defense.optimizer.weight_decay=... adds one"),
+        ("defense.optimizer=sgd", "by its class"),
+        ("defense.secure_mode=no", "True or False"),
+        ("model._target_=nowhere.Net", "No module named 'nowhere'"),
         ("+defense.kapa=0.5", "kapa"),
-        ("-m defense=disk,none defense.kappa=0.5", "defense.kappa for defense=none"),
+        ("-m defense=disk,none defense.kappa=0.5", "for defense=none. Set kappa itself"),
         ("-m defense=none,dpsgd", "Unknown defense 'dpsgd'. Choose from: disk, dp_sgd, none."),
         ("-m epsilon=1,0", "epsilon must be"),
         ("defense=none epsilon=-1", "epsilon must be"),
@@ -170,6 +175,16 @@ def test_a_model_of_ones_own_comes_through_a_config_folder(cli):
     assert "BatchNorm1d" in cli("run", *QUICK, "--config-dir", "mine", "model=normed").err
     assert cli("run", "-m", *QUICK, "--config-dir", "mine", "model=linear", "seed=0,1").status == 0
     assert [row["status"] for row in table()] == ["ok", "ok"]
+
+
+def test_an_edited_model_is_trained_again(cli, trainings, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    for edit in ("", "", "# edited"):
+        Path("own_model.py").write_text(
+            f"import privarena.models as m\ndef net(hidden): return m.mlp([64], 10, []){edit}"
+        )
+        assert cli("run", "-m", *QUICK, "defense=none", "model._target_=own_model.net").status == 0
+    assert len(trainings) == 2
 
 
 @pytest.mark.parametrize("group", ["data", "model", "defense", "attack", "experiment"])
