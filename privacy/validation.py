@@ -29,7 +29,8 @@ _EXAMPLES, _SCANNED = 12, 1000
 _COUPLED = (
     "The loss couples examples: an example's gradient beside others differs from its gradient alone. Look for a mean "
     "over the batch's tokens, nodes or weights, a sum declared as a mean (or the reverse), mixup, terms that compare "
-    "examples, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one term for each example."
+    "examples, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one "
+    "term for each example."
 )
 _RANDOM = (
     "The loss is random even with dropout off, so it is checked only in part. To check it whole, validate it with "
