@@ -16,6 +16,11 @@ batch_size: 256
 lr: 0.01
 max_grad_norm: 1.0
 kappa: 0.7
+trial: 0 # another number trains again with the same settings
+ledger: null # a file that every private run on this data set is charged to
+budget: null # that ledger's total ε, at delta
+tuning_runs: null # in a sweep: run a random number of its jobs, this many on average, and release the best
+tuning_distribution: logarithmic
 device: cpu
 offline: false # true forbids downloads
 out: outputs/${now:%Y-%m-%d_%H-%M-%S}

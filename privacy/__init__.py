@@ -6,14 +6,22 @@ from typing import TYPE_CHECKING, Any
 from privacy.errors import BudgetExceededError, PrivacyError
 
 if TYPE_CHECKING:
+    from privacy.accounting.ledger_file import LedgerFile
+    from privacy.accounting.report import Report
     from privacy.engine import PrivacyEngine
     from privacy.optim.disk import DiSK
     from privacy.sampling.loader import BatchMemoryManager
 
-__all__ = ["BatchMemoryManager", "BudgetExceededError", "DiSK", "PrivacyEngine", "PrivacyError"]
+__all__ = ["BatchMemoryManager", "BudgetExceededError", "DiSK", "LedgerFile", "PrivacyEngine", "PrivacyError", "Report"]
 
-# Loaded on first use, so that `privacy.accounting` can be imported without torch.
-_HOMES = {"BatchMemoryManager": "sampling.loader", "DiSK": "optim.disk", "PrivacyEngine": "engine"}
+# Loaded on first use, so that accounting needs no torch.
+_HOMES = {
+    "BatchMemoryManager": "sampling.loader",
+    "DiSK": "optim.disk",
+    "LedgerFile": "accounting.ledger_file",
+    "PrivacyEngine": "engine",
+    "Report": "accounting.report",
+}
 
 
 def __getattr__(name: str) -> Any:

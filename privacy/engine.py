@@ -1,8 +1,9 @@
 """Wiring one sampler, clipper, noise source and ledger into a user's training loop."""
 
 import math
+import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict, Unpack
@@ -14,9 +15,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from privacy import checkpoint, validation
-from privacy.accounting import accountant
-from privacy.accounting.budget import Budget
-from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.accounting import accountant, planning
+from privacy.accounting.audits import Audit
+from privacy.accounting.bookkeeper import Bookkeeper, Plan
+from privacy.accounting.events import Analysis
+from privacy.accounting.ledger import Entry, Ledger
+from privacy.accounting.ledger_file import LedgerFile
 from privacy.accounting.observations import Observations, Observed
 from privacy.accounting.report import Report
 from privacy.clipping import nested
@@ -93,15 +97,24 @@ class PrivacyEngine:
         accountant: "pld" reports the smaller of the PLD and RDP bounds; "prv", Opacus's name for the same method,
             does too. "rdp" reports the RDP bound alone.
         secure_mode: draw noise and samples from the operating system's cryptographic generator. It is slower.
+        ledger: a `LedgerFile` or its path. Each step is written there before it is released, and `get_epsilon` and
+            `report` then cover all that the file holds.
     """
 
-    def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        accountant: str = "pld",
+        secure_mode: bool = False,
+        ledger: LedgerFile | str | os.PathLike[str] | None = None,
+    ) -> None:
         if accountant == "gdp":
             raise PrivacyError("The 'gdp' accountant is an approximation that can understate ε. Use 'pld' or 'rdp'.")
         require_choice("accountant", accountant, ["pld", "prv", "rdp"])
         if not isinstance(secure_mode, bool):
             raise PrivacyError(f"secure_mode must be True or False; got {secure_mode!r}.")
-        self._method, self._secure = accountant, secure_mode
+        self._analysis, self._secure = Analysis("rdp" if accountant == "rdp" else "pld"), secure_mode
+        self._file = ledger if isinstance(ledger, LedgerFile | None) else LedgerFile(ledger)
         self._ledger = Ledger()
         self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
         self._own: set[str] = set()  # the entries that weren't loaded
@@ -124,7 +137,7 @@ class PrivacyEngine:
         """
         sigma = require_positive("noise_multiplier", noise_multiplier, or_zero=True)
         return self._wire(
-            module, optimizer, data_loader, max_grad_norm, _Options.parse(options), lambda *_: (sigma, None)
+            module, optimizer, data_loader, max_grad_norm, _Options.parse(options), lambda *_: Plan(sigma)
         )
 
     def make_private_with_epsilon(
@@ -151,22 +164,48 @@ class PrivacyEngine:
         require_count("epochs", epochs)
         chosen = _Options.parse(options)
 
-        def plan(entry: Entry, batches: int) -> tuple[float, Budget | None]:
+        def plan(entry: Entry, batches: int) -> Plan:
             uses, spent = epochs * (batches if chosen.poisson_sampling else 1), self._ledger.events()
-            sigma = accountant.calibrate(entry.sampling.event(1.0, uses), target, delta, spent, self._method)
-            budget = Budget(self._ledger, entry, target, delta, self._method, uses + sum(one.times for one in spent))
-            return sigma, budget if enforce_budget else None
+            limit = planning.Target("epsilon", target, delta, self._analysis)
+            sigma = planning.least_noise([entry.sampling.event(1.0, uses)], limit, spent)
+            return Plan(sigma, uses + sum(one.times for one in spent), limit if enforce_budget else None)
 
         return self._wire(module, optimizer, data_loader, max_grad_norm, chosen, plan)
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on ε for every step so far. It is infinite if an assumption is known to be broken."""
-        bound = accountant.epsilon(self._ledger.events(), delta, self._method)
-        return math.inf if any("broken" in entry.checks.values() for entry in self._ledger.used) else bound.epsilon
+        ledger = self._whole()
+        bound = accountant.epsilon(ledger.events(), delta, self._analysis)
+        return math.inf if ledger.is_broken else bound.epsilon
 
-    def report(self, delta: float) -> Report:
-        """The privacy statement for every step so far. Print it, or `save` it as .html, .md or .json."""
-        return Report.of(self._ledger, delta, self._method)
+    def report(
+        self,
+        delta: float,
+        *,
+        neighbours: str | None = None,
+        group_size: int = 1,
+        audits: Sequence[Audit] = (),
+        utility: Mapping[str, float] | None = None,
+        alone: bool = False,
+    ) -> Report:
+        """The privacy statement for every step so far. Print it, or `save` it as .html, .md or .json.
+
+        Args:
+            neighbours: "replace_one" states the guarantee for replacing a record.
+            group_size: states it for that many records at once.
+            audits: results from `attacks.audit`, to stand beside the claim. One that refutes it leaves no ε.
+            utility: figures to list, such as the accuracy in each subgroup.
+            alone: leave out what else the ledger file holds.
+        """
+        whole = self._whole()
+        analysis = Analysis.of(self._analysis.method, neighbours, group_size)
+        return Report(self._ledger if alone else whole, delta, analysis, audits, utility)
+
+    def _whole(self) -> Ledger:
+        if self._file is None:
+            return self._ledger
+        self._file._store.exchange(self._ledger)
+        return self._file._store.read().ledger
 
     def validate(
         self,
@@ -191,8 +230,9 @@ class PrivacyEngine:
         self._observations.setdefault(model, Observations()).judge(result.losses, result.padding_checked)
         if "broken" in result.losses.values():  # a loaded run's loss isn't known, and may be this one
             for entry in self._ledger.used:
-                if entry.id not in self._own and entry.checks.get("loss") != "checked":
+                if isinstance(entry, Entry) and entry.id not in self._own and entry.checks.get("loss") != "checked":
                     entry.checks["loss"] = "broken"
+        self._whole()  # writes the marks to the ledger file
         return result.findings
 
     def save_checkpoint(
@@ -243,7 +283,7 @@ class PrivacyEngine:
         data_loader: DataLoader[Any],
         max_grad_norm: float | Sequence[float],
         options: _Options,
-        plan: Callable[[Entry, int], tuple[float, Budget | None]],
+        make_plan: Callable[[Entry, int], Plan],
     ) -> tuple[Any, ...]:
         """Every refusal comes before the first change to the user's objects."""
         original = optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer
@@ -256,38 +296,28 @@ class PrivacyEngine:
         disk = options.denoiser
         unit = "graph" if nested.is_graph(loader.dataset[int(loader.records[0])]) else "example"
         entry = Entry(loader.sampling, clipping.mode, repr(disk) if disk else None, randomness.kind, unit)
-        self._ledger.require_compatible(entry.sampling)
-        sigma, budget = plan(entry, len(loader))
+        self._ledger.require_compatible(entry.neighbours)
+        plan, observations = make_plan(entry, len(loader)), self._observations.get(module, Observations())
+        bookkeeper = Bookkeeper(self._ledger, entry, plan, observations, self._file)
+        bookkeeper.require_room()
         denoiser = Filter(disk) if disk and disk.kappa < 1 else None
         state.adopt(original, self._ledger, denoiser)
         self._ledger.add(entry)
 
         _warn_of_surprises(module, trainable, is_ours=module in self._observations)
         self._own.add(entry.id)
-        observations = self._observations.setdefault(module, Observations())
+        self._observations[module] = observations
         observations.entries.append((entry, Observed()))
         parameters = partial(state.parameters_of, original)
         recorder = Recorder(module, parameters, loader.draws, int(not options.batch_first), options.loss_reduction)
         recorder.attach()
         original.zero_grad(set_to_none=True)
-        recorder.planner.on_late_mixing = lambda: entry.checks.update(model="broken") if entry.segments else None
-        charge = partial(_charge, self._ledger, entry, budget, observations)
-        mechanism = Mechanism(loader, recorder, clipping, randomness, self._ledger, charge)
-        private = PrivateOptimizer(original, mechanism, sigma, bound, denoiser)
+        recorder.planner.on_late_mixing = bookkeeper.void_model
+        mechanism = Mechanism(loader, recorder, clipping, randomness, self._ledger, bookkeeper.charge)
+        private = PrivateOptimizer(original, mechanism, plan.noise_multiplier, bound, denoiser)
         if options.grad_sample_mode == "ghost" and options.criterion is not None:
             return module, private, options.criterion, loader
         return module, private, loader
-
-
-def _charge(
-    ledger: Ledger, entry: Entry, budget: Budget | None, observations: Observations, step: Segment, seen: Observed
-) -> None:
-    ledger.require_compatible(entry.sampling)
-    observations.admit(seen)
-    if budget:
-        budget.check(step)
-    observations.note(entry, seen)
-    entry.charge(step)
 
 
 def _warn_of_surprises(module: nn.Module, trainable: list[Tensor], *, is_ours: bool) -> None:

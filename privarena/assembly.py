@@ -51,8 +51,9 @@ class Assembly:
 
     def check(self) -> None:
         """A sweep's seeds and attacks change nothing that a defense checks, so each defense is checked once."""
-        self.attack  # noqa: B018 (building it is the check)
-        _check_defense(json.dumps(self._config | {"seed": 0, "attack": {}}))
+        _check("defense", json.dumps(self._config | {"seed": 0, "trial": 0, "attack": {}}))
+        if self.attack is not None:
+            _check("attack", json.dumps(self._config | {"seed": 0, "trial": 0}))
 
     def _new_model(self) -> torch.nn.Module:
         factory = _build("model", self._config["model"] | {"_partial_": True})
@@ -66,7 +67,7 @@ class Assembly:
 def forget() -> None:
     """Read the data afresh from here on: its files may have changed since this process's last command."""
     _source.cache_clear()
-    _check_defense.cache_clear()
+    _check.cache_clear()
 
 
 @lru_cache(maxsize=4)
@@ -75,10 +76,10 @@ def _source(config: str) -> Source:
 
 
 @lru_cache(maxsize=1024)
-def _check_defense(config: str) -> None:
+def _check(part: str, config: str) -> None:
     assembly = Assembly(json.loads(config))
     with _blaming(f"{assembly.task.title} can't run"):
-        assembly.defense.check(assembly.task)
+        getattr(assembly, part).check(assembly.task)
 
 
 def own_code(config: Any) -> list[str]:

@@ -10,9 +10,25 @@ from pathlib import Path
 from privacy.errors import PrivacyError
 from privarena.errors import UsageError
 
+_ACCOUNT = """\
+keys:
+  batches   sample_rate=Q, or dataset_size=N batch_size=B;  sampling=poisson | shuffle | full
+  length    steps=T or epochs=E
+  noise     noise_multiplier=S, or schedule=S1:T1,S2:T2 (each σ with its steps)
+  target    target_epsilon=E, target_advantage=A, or target_tpr=T fpr=F
+  question  delta=1e-5  neighbours=add_remove | replace_one  group_size=K  accountant=pld | rdp
+  tuning    tuning_runs=MEAN  tuning_distribution=logarithmic | geometric | poisson
+  files     report=FILE.json checks a report; ledger=FILE and opacus=FILE report on what ran
+  output    out=DIR saves privacy.html, privacy.md and privacy.json
+
+examples:
+  privarena account sample_rate=0.01 noise_multiplier=1 steps=1000 delta=1e-5
+  privarena account dataset_size=60000 batch_size=256 epochs=20 target_epsilon=3 out=outputs/plan
+  privarena account report=outputs/plan/privacy.json"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 if a run failed, or 2 for a mistake in the input."""
+    """Returns the exit status: 0, 1 if a run failed or a figure differs, or 2 for a mistake in the input."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
@@ -22,6 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from privarena import launch
 
             return launch.run(arguments.settings + rest, arguments.multirun, arguments.config_dir, arguments.cfg)
+        if arguments.command == "account":
+            from privarena import account
+
+            return account.run(arguments.settings + rest)
         from privarena.reports import publish
 
         publish(arguments.folder)
@@ -52,6 +72,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", "--multirun", action="store_true", help="sweep, as in epsilon=1,3,8")
     run.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
     run.add_argument("-c", "--cfg", action="store_true", help="print the settings, and run nothing")
+
+    account = commands.add_parser(
+        "account",
+        help="plan a guarantee, or report on and check one, without training",
+        description="Give two of the noise, the length and a target, and get the third, with a full privacy report.",
+        epilog=_ACCOUNT,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    account.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 
     report = commands.add_parser("report", help="rebuild results.csv and report.html from stored results")
     report.add_argument("folder", type=Path, metavar="DIR")

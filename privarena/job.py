@@ -19,6 +19,7 @@ from privacy.errors import require_count, require_positive, require_probability
 from privacy.files import write_text
 from privarena import results, store
 from privarena.errors import UsageError, suggestion
+from privarena.overrides import flatten
 from privarena.results import Result
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 
 _GROUPS = ("data", "model", "defense", "attack")
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
-_KEYS = (*_GROUPS, *_SHARED, "seed", "device", "offline", "out")
+_ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
+_KEYS = (*_GROUPS, *_SHARED, *_ACCOUNTING, "seed", "trial", "device", "offline", "out")
 _LOCATIONS = ("out", "root", "url", "offline")  # where things are kept, which changes no result
 
 
@@ -47,6 +49,7 @@ class Job:
         require_probability("delta", self.config["delta"])
         if require_count("seed", self.config["seed"], least=0) >= 2**32:
             raise UsageError("seed must be below 2^32.")
+        require_count("trial", self.config["trial"], least=0)
         if not isinstance(self.config["offline"], bool):
             raise UsageError(f"offline must be true or false; got {self.config['offline']!r}.")
 
@@ -74,7 +77,7 @@ class Job:
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             if (earlier := self._earlier()) and earlier.status != "failed":
-                if earlier.privacy and not (kept := self.folder / "release").exists():
+                if earlier.privacy and not earlier.refuted and not (kept := self.folder / "release").exists():
                     shutil.copytree(Path(self.config["out"]) / "store" / str(earlier.release) / "files", kept)
                 print(f"Already done, and kept: {self.folder}", file=sys.stderr)
                 return
@@ -93,19 +96,29 @@ class Job:
     def _fill(self, result: Result) -> None:
         assembly = self._assembly
         defense, attack, task = assembly.defense, assembly.attack, assembly.task
-        if attack is not None and attack.reads != defense.makes:
+        if attack is not None and attack.reads not in defense.makes:
             result.status = "not_applicable"
-            result.reason = f"The attack reads a {attack.reads}, and the defense releases a {defense.makes}."
+            result.reason = (
+                f"The attack reads a {attack.reads}, and the defense releases a {' or a '.join(defense.makes)}."
+            )
             return
-        key = self._hash("data", "model", "defense", "seed", "device")
+        key = self._hash("data", "model", "defense", "seed", "trial", "device")
         stored = store.fetch(Path(self.config["out"]) / "store" / key, lambda folder: defense.release(task, folder))
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
-        if stored.privacy is not None:
-            stored.copy_to(self.folder / "release")
         started = time.perf_counter()
-        if attack is not None:
-            result.attack = attack.run(defense.load(task, stored.folder), task)
+        measured = attack.run(defense.load(task, stored.folder, attack.reads), task) if attack else {}
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)
+        result.attack, audits = (measured, []) if isinstance(measured, dict) else ({}, [measured])
+        if stored.privacy is None:
+            findings = [audit.findings(self.config["delta"]) for audit in audits]
+        else:
+            statement = stored.claim().extended(audits, flatten(stored.utility))
+            for name in ("statement.html", "statement.json"):
+                statement.save(self.folder / name)
+            findings = statement.to_dict()["audits"]
+        result.attack |= {"audit": findings[0]} if findings else {}
+        if stored.privacy is not None and not result.refuted:
+            stored.copy_to(self.folder / "release")
 
     def _earlier(self) -> Result | None:
         if not (path := self.folder / results.FILE).exists():

@@ -33,19 +33,18 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
 
     out = Path(str(plan.configs[0]["out"])).expanduser().absolute()  # read once: the default holds the time
     jobs = [Job(config | {"out": str(out)}, plan.is_sweep) for config in plan.configs]
-    from privarena import assembly, reports  # these load torch, so plain mistakes are reported first
+    from privarena import assembly, reports, tuning  # slow to load, so plain mistakes come first
 
     assembly.forget()
     for job in jobs:
         job.check()
+    tuned = tuning.settings(jobs) if any(job.config["tuning_runs"] is not None for job in jobs) else None
     results.require_room(out, plan.is_sweep)
-
-    # Hydra's own folders would record every override, a noise seed too, so they are thrown away.
-    with tempfile.TemporaryDirectory() as scratch:
-        words = [word for word in words if not word.startswith("out=")] + [f"out={overrides.quote(str(out))}"]
-        words += [f"hydra.{kind}.dir={overrides.quote(scratch)}" for kind in ("run", "sweep")]
-        with mock.patch.object(sys, "argv", ["privarena", *["--multirun"] * plan.is_sweep, *words]):
-            _job()
+    if tuned is None:
+        _launch(words, out, plan.is_sweep)
+    elif not (jobs := tuning.run(jobs, tuned, out)):
+        print("The number of runs came out as 0, so there is nothing to release. Trying again would add to the cost.")
+        return 0
 
     found = [results.read(job.folder / results.FILE) for job in jobs]
     if plan.is_sweep:
@@ -53,7 +52,16 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
     else:
         reports.print_table(found)
         print(f"Result: {out / results.FILE}")
-    return int(any(result.status == "failed" for result in found))
+    return int(any(result.status == "failed" or result.refuted for result in found))
+
+
+def _launch(words: Sequence[str], out: Path, is_sweep: bool) -> None:
+    # Hydra's own folders would record every override, a noise seed too, so they are thrown away.
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [word for word in words if not word.startswith("out=")] + [f"out={overrides.quote(str(out))}"]
+        words += [f"hydra.{kind}.dir={overrides.quote(scratch)}" for kind in ("run", "sweep")]
+        with mock.patch.object(sys, "argv", ["privarena", *["--multirun"] * is_sweep, *words]):
+            _job()
 
 
 @hydra.main(version_base="1.3", config_path="pkg://privarena.conf", config_name="config")

@@ -17,6 +17,9 @@ class LossAttack:
 
     reads = "model"
 
+    def check(self, task: Task) -> None:
+        """Every split has members and non-members."""
+
     def run(self, release: nn.Module, task: Task) -> dict[str, Any]:
         data, found = task.data, {}
         groups = {

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from privacy.accounting.audits import Audit
 from privarena.data.split import Data
 
 
@@ -26,24 +27,36 @@ class Outcome:
     """What a release proves (None where nothing), and what it is good for."""
 
     privacy: dict[str, Any] | None
-    utility: dict[str, float] = field(default_factory=dict)
+    utility: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a model's gradients leave their owner: through the optimizer that `make_private` returns, or bare."""
+
+    model: torch.nn.Module
+    make_private: Callable[..., tuple[Any, ...]] | None
 
 
 class Defense(Protocol):
-    makes: str  # the kind of release
+    makes: tuple[str, ...]  # the kinds of release: "model", or "gradient" for a `Sharing`
 
     def check(self, task: Task) -> None:
         """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training."""
 
     def release(self, task: Task, folder: Path) -> Outcome:
-        """Write the release into the empty `folder`. With a guarantee, write nothing there that it doesn't cover."""
+        """Write the release into the empty `folder`. With a guarantee, write nothing there that it doesn't cover,
+        and save its report there as privacy.json."""
 
-    def load(self, task: Task, folder: Path) -> Any:
+    def load(self, task: Task, folder: Path, kind: str) -> Any:
         """The release, as attacks get it."""
 
 
 class Attack(Protocol):
     reads: str  # the kind of release
 
-    def run(self, release: Any, task: Task) -> dict[str, Any]:
-        """Attack, then score against the truth. Returns the `attack` part of result.json."""
+    def check(self, task: Task) -> None:
+        """As a defense's."""
+
+    def run(self, release: Any, task: Task) -> dict[str, Any] | Audit:
+        """Attack, then score against the truth. Returns the `attack` part of result.json, or an audit's counts."""

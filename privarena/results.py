@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from privacy.files import write_text
+from privacy.files import read_json, write_text
 from privarena.errors import UsageError
 
 FORMAT = 1
 FILE = "result.json"
-_MOST_BYTES = 50_000_000
 
 
 @dataclass
@@ -23,10 +22,14 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
     privacy: dict[str, Any] | None = None
-    utility: dict[str, float] = field(default_factory=dict)
+    utility: dict[str, Any] = field(default_factory=dict)
     attack: dict[str, Any] = field(default_factory=dict)
     release: str | None = None
     reason: str | None = None
+
+    @property
+    def refuted(self) -> bool:
+        return bool(self.attack.get("audit", {}).get("refuted"))
 
     def name(self, group: str) -> str:
         return name_of(self.config.get(group) or {})
@@ -49,12 +52,7 @@ def read(path: Path) -> Result:
 
 
 def read_versioned(path: Path, expected: int) -> dict[str, Any]:
-    if path.stat().st_size > _MOST_BYTES:
-        raise UsageError(f"{path} is larger than {_MOST_BYTES // 10**6} MB, so Privarena didn't write it.")
-    try:
-        stored = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged ({error}). Move it away to make it again.") from error
+    stored = read_json(path)
     found = stored.pop("format", None) if isinstance(stored, dict) else None
     if found != expected:
         raise UsageError(f"{path} has format {found!r}; this version of Privarena reads format {expected}.")
@@ -80,6 +78,8 @@ def require_room(out: Path, for_sweep: bool) -> None:
             raise UsageError(
                 f"{out / name} is there already, and would be replaced. Choose another folder with out=DIR."
             )
+    if (out / "release").exists() and for_sweep and not (out / "tuning.json").exists():
+        raise UsageError(f"{out / 'release'} is there already. Choose another folder with out=DIR.")
     if for_sweep and any(out.rglob(FILE)):
         read_all(out)  # a damaged one would stop the report only after all the training
     out.mkdir(parents=True, exist_ok=True)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from privacy.files import write_text
+from privacy.files import read_json, write_text
 from privarena.results import read_versioned
 
 if TYPE_CHECKING:
+    from privacy import Report
     from privarena.parts import Outcome
 
 FORMAT = 1
@@ -23,8 +24,13 @@ FORMAT = 1
 class Stored:
     folder: Path
     privacy: dict[str, Any] | None
-    utility: dict[str, float]
+    utility: dict[str, Any]
     seconds: float
+
+    def claim(self) -> "Report":
+        from privacy import Report
+
+        return Report.recomputed(read_json(self.folder / "privacy.json"))
 
     def copy_to(self, folder: Path) -> None:
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)

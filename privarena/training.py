@@ -14,12 +14,14 @@ from rich.progress import track
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
-from privacy import DiSK, PrivacyEngine, PrivacyError
-from privacy.accounting.ledger import Sampling
+from privacy import DiSK, LedgerFile, PrivacyEngine, PrivacyError
+from privacy.accounting import accountant
+from privacy.accounting.ledger import Ledger, Sampling
 from privacy.errors import require_count
+from privacy.files import read_json
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
-from privarena.parts import Outcome, Task
+from privarena.parts import Outcome, Sharing, Task
 
 _WEIGHTS = "model.safetensors"
 
@@ -28,7 +30,7 @@ _WEIGHTS = "model.safetensors"
 class Training:
     """Ordinary training, with no defense. `optimizer` is called with the model's parameters."""
 
-    makes: ClassVar[str] = "model"
+    makes: ClassVar[tuple[str, ...]] = ("model", "gradient")
     epochs: int
     batch_size: int
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
@@ -50,9 +52,12 @@ class Training:
         self._fit(model, self.optimizer(model.parameters()), loader, task, task.title)
         return Outcome(None, _finish(model, task, folder))
 
-    def load(self, task: Task, folder: Path) -> nn.Module:
+    def load(self, task: Task, folder: Path, kind: str) -> nn.Module | Sharing:
         load_model(model := task.new_model(), folder / _WEIGHTS)
-        return model.eval()
+        return model.eval() if kind == "model" else Sharing(model, self._sharing(folder))
+
+    def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]] | None:
+        return None
 
     def _fit(self, model: nn.Module, optimizer: torch.optim.Optimizer, loader: Any, task: Task, title: str) -> None:
         def backward(batch: Any) -> None:
@@ -77,15 +82,20 @@ class PrivateTraining(Training):
     gamma: float | None = None
     secure_mode: bool = False
     insecure_noise_seed: int | None = None
+    ledger: str | None = None
+    budget: float | None = None
 
     def check(self, task: Task) -> None:
         super().check(task)
-        self._prepare(task)
+        self._prepare(task, None)
+        if self.ledger is None and self.budget is not None:
+            raise UsageError("A budget is kept in a ledger. Name its file with ledger=FILE.")
+        self._file()
 
     def release(self, task: Task, folder: Path) -> Outcome:
-        engine, model, optimizer, loader, slow = self._prepare(task)
+        engine, model, optimizer, loader, slow = self._prepare(task, self._file())
         self._fit(model, optimizer, loader, task, f"{task.title} ε={self.epsilon:g}")
-        report = engine.report(self.delta)
+        report = engine.report(self.delta, alone=True)
         if report.epsilon is None:
             raise PrivacyError(str(report).splitlines()[0])
         utility = _finish(model, task, folder)
@@ -93,22 +103,39 @@ class PrivateTraining(Training):
             report.save(folder / name)
         statement = report.to_dict()
         privacy = {
-            "epsilon": engine.get_epsilon(self.delta),
+            "epsilon": accountant.epsilon(Ledger.from_dict(statement["ledger"]).events(), self.delta).epsilon,
             "delta": self.delta,
             "noise_multiplier": optimizer.noise_multiplier,
             "sample_rate": loader.sample_rate,
             "steps": self.epochs * len(loader),
             "slow_layers": slow,
         }
-        return Outcome(privacy | {key: statement[key] for key in ("accountant", "risk", "warnings")}, utility)
+        return Outcome(privacy | {key: statement[key] for key in ("accountant", "risk", "warnings", "ledger")}, utility)
 
-    def _prepare(self, task: Task) -> tuple[PrivacyEngine, nn.Module, Any, Any, list[str]]:
-        engine, model = PrivacyEngine(secure_mode=self.secure_mode), task.new_model()
+    def _file(self) -> LedgerFile | None:
+        return None if self.ledger is None else LedgerFile(self.ledger, budget=self.budget, delta=self.delta)
+
+    def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]]:
+        """The optimizer that trained the release, on an engine of its own: an audit's steps see no private data."""
+        noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
+        return partial(
+            PrivacyEngine(secure_mode=self.secure_mode).make_private, noise_multiplier=noise, **self._options()
+        )
+
+    def _options(self) -> dict[str, Any]:
+        denoiser = DiSK(self.kappa, self.gamma)
+        shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping}
+        return shared | {
+            "denoiser": denoiser if denoiser.kappa < 1 else None,
+            "insecure_noise_seed": self.insecure_noise_seed,
+        }
+
+    def _prepare(self, task: Task, file: LedgerFile | None) -> tuple[PrivacyEngine, nn.Module, Any, Any, list[str]]:
+        engine, model = PrivacyEngine(secure_mode=self.secure_mode, ledger=file), task.new_model()
         loader = task.data.train.loader(self.batch_size)
         findings = engine.validate(model, loader, partial(_loss, device=task.device))
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise UsageError("\n".join(problems))
-        denoiser = DiSK(self.kappa, self.gamma)
         model, optimizer, loader = engine.make_private_with_epsilon(
             module=model,
             optimizer=self.optimizer(model.parameters()),
@@ -116,10 +143,7 @@ class PrivateTraining(Training):
             target_epsilon=self.epsilon,
             target_delta=self.delta,
             epochs=self.epochs,
-            max_grad_norm=self.max_grad_norm,
-            clipping=self.clipping,
-            denoiser=denoiser if denoiser.kappa < 1 else None,
-            insecure_noise_seed=self.insecure_noise_seed,
+            **self._options(),
         )
         return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
 
@@ -128,14 +152,16 @@ def _loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
     return F.cross_entropy(*apply_model(model, batch, device))
 
 
-def _finish(model: nn.Module, task: Task, folder: Path) -> dict[str, float]:
+def _finish(model: nn.Module, task: Task, folder: Path) -> dict[str, Any]:
     """Save the weights, and return their utility."""
-    if not task.data.test.logits(model, task.device).isfinite().all():
+    test, held_out = task.data.test, task.data.held_out
+    if not (logits := test.logits(model, task.device)).isfinite().all():
         raise UsageError("Training diverged: the model's outputs aren't finite. Lower lr.")
     save_model(model, str(folder / _WEIGHTS))
-    parts = {"accuracy": task.data.test, "validation_accuracy": task.data.held_out}
-    return {
-        name: float((records.logits(model, task.device).argmax(1) == records.labels).double().mean())
-        for name, records in parts.items()
-        if len(records)
-    }
+    right = (logits.argmax(1) == test.labels).double()
+    utility: dict[str, Any] = {"accuracy": float(right.mean())}
+    if len(held_out):
+        guesses = held_out.logits(model, task.device).argmax(1)
+        utility["validation_accuracy"] = float((guesses == held_out.labels).double().mean())
+    by_class = {str(label): float(right[test.labels == label].mean()) for label in test.labels.unique().tolist()}
+    return utility | {"accuracy_by_class": by_class}

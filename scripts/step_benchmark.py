@@ -102,7 +102,9 @@ def compare(name: str, workload: Workload, methods: list[str], device: str, seco
     for step in [*steps.values()] * 2:
         step()
     rounds: list[dict[str, float]] = []
-    while len(rounds) < 3 or sum(sum(times.values()) for times in rounds) < seconds:
+    while len(rounds) < 4 or sum(times[method] for times in rounds for method in steps) < seconds:
+        if len(rounds) == 3:  # a method that is ten times slower needs no more rounds
+            steps = {method: step for method, step in steps.items() if rounds[2][method] < 10 * rounds[2]["plain"]}
         order = [list(steps)[index] for index in torch.randperm(len(steps))]
         rounds.append({method: steps[method]() for method in order})
     plain = median(times["plain"] for times in rounds)
@@ -111,7 +113,7 @@ def compare(name: str, workload: Workload, methods: list[str], device: str, seco
         if method in failures:
             print(f"  {method:<16}can't run: {failures[method]}")
         else:
-            ratio = median(times[method] / times["plain"] for times in rounds)
+            ratio = median(times[method] / times["plain"] for times in rounds if method in times)
             print(f"  {method:<16}{ratio:6.2f}× time {peaks[method] / peaks['plain']:7.2f}× memory", flush=True)
 
 

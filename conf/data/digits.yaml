@@ -4,4 +4,4 @@ root: null
 train_size: null # all that are left
 test_size: 300
 held_out: 200 # for validation, and as the attack's non-members
-planted: 100 # this many mislabelled records are trained on, and as many are kept out
+planted: 100 # twice this many records are mislabelled, and a fair coin puts each in or out of training

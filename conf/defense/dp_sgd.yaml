@@ -9,4 +9,6 @@ delta: ${delta}
 max_grad_norm: ${max_grad_norm}
 clipping: flat # or per_layer, automatic
 secure_mode: false
+ledger: ${ledger}
+budget: ${budget}
 insecure_noise_seed: ${insecure_noise_seed}

@@ -1,8 +1,9 @@
-"""What the guarantee rests on, each marked from what the ledger observed."""
+"""What the guarantee rests on, each marked from what the ledger and the audits observed."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from privacy.accounting.ledger import Entry
+from privacy.accounting.ledger import Entry, Stated
 
 _CLAIMS = {
     "sampling": "Sampling matches the analysis",
@@ -29,6 +30,12 @@ _DETAILS = {
         "checked": "On a dozen varied records, engine.validate got the same gradients alone and beside others.",
     },
 }
+_UNSEEN = {
+    "plan": "This is a plan: nothing ran.",
+    "opacus": "Opacus's history doesn't record it.",
+    "release": "A release in the ledger is taken as its maker described it.",
+}
+_OPACUS_SAMPLING = "Opacus records a Poisson rate even for shuffled batches, for which this ε doesn't hold."
 
 
 @dataclass(frozen=True)
@@ -38,26 +45,53 @@ class Assumption:
     detail: str
 
 
-def assumptions(entries: list[Entry]) -> list[Assumption]:
+def assumptions(entries: list[Entry | Stated], audits: list[dict[str, Any]], *, tuned: bool) -> list[Assumption]:
     if not entries:
         return []
-    return [
-        *(Assumption(claim, *_observed(entries, name)) for name, claim in _CLAIMS.items()),
-        Assumption("Noise is secret and never replayed", *_noise(entries)),
-        Assumption("Each record stands for one person", "unchecked", "Someone with several records is protected less."),
-    ]
+    watched = [entry for entry in entries if isinstance(entry, Entry)]
+    origins = [entry.origin for entry in entries if isinstance(entry, Stated)]
+    checks = {
+        **{claim: _observed(watched, name) for name, claim in _CLAIMS.items()},
+        "Noise is fresh and its seed secret": _noise(watched),
+        "The generator is cryptographic": _generator(watched),
+        "Clipping and noise are as stated": _audited(watched, audits),
+    }
+    found = []
+    for claim, (status, detail) in checks.items():
+        if origins and status != "broken" and (status == "checked" or not watched):
+            is_rate = "opacus" in origins and claim.startswith("Sampling")
+            status, detail = "unchecked", _OPACUS_SAMPLING if is_rate else _UNSEEN[origins[0]]
+        found.append(Assumption(claim, status, detail))
+    if tuned:
+        detail = "The other runs and their number must stay secret, and the score that picks the best must be public."
+        found.append(Assumption("Only the best run is released", "unchecked", detail))
+    return [*found, Assumption("Each record is one person", "unchecked", "Someone with several is protected less.")]
 
 
 def _observed(entries: list[Entry], name: str) -> tuple[str, str]:
     details = _DETAILS[name]
     found = {mark if (mark := entry.checks.get(name)) in details else "unchecked" for entry in entries}
-    worst = next(mark for mark in details if mark in found)
+    worst = next((mark for mark in details if mark in found), "unchecked")
     return worst if worst in ("broken", "checked") else "unchecked", details[worst]
 
 
 def _noise(entries: list[Entry]) -> tuple[str, str]:
-    sources = {entry.noise for entry in entries}
-    if "seeded" in sources:
+    if any(entry.noise == "seeded" for entry in entries):
         return "unchecked", "It came from a seed or generator that the caller supplied."
-    kind = "cryptographic" if sources == {"cryptographic"} else "not cryptographic"
-    return "checked", f"Every step drew on fresh system entropy, which is never stored. The generator is {kind}."
+    return "checked", "Every step drew on fresh system entropy, which is never stored."
+
+
+def _generator(entries: list[Entry]) -> tuple[str, str]:
+    if all(entry.noise == "cryptographic" for entry in entries):
+        return "checked", "Every bit came from the operating system's generator (secure_mode)."
+    return "unchecked", "It is not: the guarantee assumes that nobody reconstructs its state. secure_mode uses one."
+
+
+def _audited(entries: list[Entry], audits: list[dict[str, Any]]) -> tuple[str, str]:
+    if refuting := next((audit["kind"] for audit in audits if audit["refuted"]), None):
+        return "broken", f"The {refuting} audit measured more leakage than the claim allows."
+    used = [segment.noise_multiplier for entry in entries for segment in entry.segments]
+    audited = [audit["counts"]["noise_multiplier"] for audit in audits if audit["kind"] == "canary"]
+    if used and any(0.99 * min(used) <= noise <= 1.01 * max(used) for noise in audited):
+        return "checked", "Canary gradients at this noise multiplier leaked no more than it allows."
+    return "unchecked", "No canary audit was run at this noise multiplier."

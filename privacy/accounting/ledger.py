@@ -1,22 +1,15 @@
-"""The record of every noisy step that was released."""
+"""The record of everything noisy that was released."""
 
 import secrets
-from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from copy import copy
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+from privacy.accounting.events import Event, combine
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 
 FORMAT = 1
 NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out"}
-
-
-class Gaussian(NamedTuple):
-    """`times` uses of the Gaussian mechanism, each on a Poisson sample drawn at `sample_rate`."""
-
-    sample_rate: float
-    noise_multiplier: float
-    times: int
 
 
 @dataclass(frozen=True)
@@ -44,9 +37,9 @@ class Sampling:
     def neighbours(self) -> str:
         return NEIGHBOURS[self.scheme]
 
-    def event(self, noise_multiplier: float, times: int) -> Gaussian:
+    def event(self, noise_multiplier: float, times: int) -> Event:
         """The cost of `times` Poisson steps, or of `times` shuffled epochs, which get no amplification."""
-        return Gaussian(self.rate if self.scheme == "poisson" else 1.0, noise_multiplier, times)
+        return Event(self.rate if self.scheme == "poisson" else 1.0, noise_multiplier, times)
 
 
 @dataclass
@@ -59,9 +52,9 @@ class Segment:
     steps: int = 1
 
     def __post_init__(self) -> None:
-        require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
+        _require_noise(self.noise_multiplier)
         require_positive("max_grad_norm", self.max_grad_norm)
-        require_count("steps", self.steps)
+        _require_steps(self.steps)
 
 
 @dataclass
@@ -81,6 +74,23 @@ class Entry:
     def steps(self) -> int:
         return sum(segment.steps for segment in self.segments)
 
+    @property
+    def neighbours(self) -> str:
+        return self.sampling.neighbours
+
+    @property
+    def dataset_size(self) -> int:
+        return self.sampling.dataset_size
+
+    def copy(self) -> "Entry":
+        return replace(self, segments=[copy(segment) for segment in self.segments], checks=dict(self.checks))
+
+    def uses(self, *pending: Segment) -> int:
+        """Of the mechanism: Poisson steps, or shuffled epochs."""
+        if self.sampling.scheme == "poisson":
+            return self.steps + len(pending)
+        return len({segment.epoch for segment in (*self.segments, *pending)})
+
     def charge(self, step: Segment) -> None:
         last = self.segments[-1] if self.segments else None
         if last is not None and vars(last) | {"steps": step.steps} == vars(step):
@@ -88,7 +98,7 @@ class Entry:
         else:
             self.segments.append(step)
 
-    def events(self, *pending: Segment) -> list[Gaussian]:
+    def events(self, *pending: Segment) -> list[Event]:
         segments = [*self.segments, *pending]
         if self.sampling.scheme == "poisson":
             return [self.sampling.event(segment.noise_multiplier, segment.steps) for segment in segments]
@@ -99,31 +109,81 @@ class Entry:
         return [self.sampling.event(noise, 1) for noise in least.values()]
 
 
+@dataclass(frozen=True)
+class Stated:
+    """Mechanisms that no engine watched: a plan, an Opacus history, or a release that its maker described.
+
+    `schedule` holds [noise multiplier, uses] pairs. A use is one Poisson step, one release, or one epoch of
+    `steps_per_use` shuffled batches.
+    """
+
+    name: str
+    origin: str  # "plan", "opacus" or "release"
+    schedule: list[list[Any]]
+    sample_rate: float = 1.0
+    mechanism: str = "gaussian"
+    neighbours: str = "add_remove"
+    steps_per_use: int = 1
+    dataset_size: int | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    def __post_init__(self) -> None:
+        require_choice("origin", self.origin, ["plan", "opacus", "release"])
+        require_choice("mechanism", self.mechanism, ["gaussian", "laplace"] if self.sample_rate == 1 else ["gaussian"])
+        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one"])
+        require_count("steps_per_use", self.steps_per_use)
+        if self.dataset_size is not None:
+            require_count("dataset_size", self.dataset_size)
+        if not 1e-12 <= require_positive("sample_rate", self.sample_rate) <= 1:
+            raise PrivacyError(f"sample_rate must lie between 1e-12 and 1; got {self.sample_rate!r}.")
+        if self.sample_rate < 1 and self.neighbours == "replace_one":
+            raise PrivacyError("A sampled release must be stated for add_remove neighbours.")
+        for noise, uses in self.schedule:
+            _require_noise(noise)
+            _require_steps(uses)
+
+    @property
+    def steps(self) -> int:
+        return self.steps_per_use * sum(uses for _, uses in self.schedule)
+
+    def events(self) -> list[Event]:
+        return [Event(self.sample_rate, noise, uses, self.mechanism) for noise, uses in self.schedule]
+
+
 class Ledger:
     """Entries that compose under one neighbour relation. Nothing ever takes a step out of it."""
 
-    def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
+    def __init__(self, *entries: Entry | Stated) -> None:
+        self.entries: dict[str, Entry | Stated] = {}
+        for entry in entries:
+            self.add(entry)
 
     @property
     def steps(self) -> int:
         return sum(entry.steps for entry in self.entries.values())
 
     @property
-    def used(self) -> list[Entry]:
-        return [entry for entry in self.entries.values() if entry.segments]
+    def used(self) -> list[Entry | Stated]:
+        return [entry for entry in self.entries.values() if entry.steps]
 
-    def require_compatible(self, sampling: Sampling) -> None:
-        for entry in self.used:
-            if entry.sampling.neighbours != sampling.neighbours:
-                raise PrivacyError(
-                    f"The ledger holds steps with {entry.sampling.neighbours} neighbours ({entry.sampling.scheme} "
-                    f"sampling), which don't compose with {sampling.neighbours} ({sampling.scheme}). "
-                    "Keep poisson_sampling the same for all training on one data set."
-                )
+    @property
+    def neighbours(self) -> str | None:
+        return next((entry.neighbours for entry in self.entries.values() if entry.steps), None)
 
-    def add(self, entry: Entry) -> None:
-        self.require_compatible(entry.sampling)
+    @property
+    def is_broken(self) -> bool:
+        """Whether an assumption is known not to hold, so that there is no guarantee."""
+        return any(isinstance(entry, Entry) and "broken" in entry.checks.values() for entry in self.used)
+
+    def require_compatible(self, neighbours: str) -> None:
+        if self.neighbours not in (None, neighbours):
+            raise PrivacyError(
+                f"The ledger holds steps with {self.neighbours} neighbours, which don't compose with {neighbours}. "
+                "Keep poisson_sampling, and the neighbours of releases, the same for one data set."
+            )
+
+    def add(self, entry: Entry | Stated) -> None:
+        self.require_compatible(entry.neighbours)
         self.entries[entry.id] = entry
 
     def merge(self, other: "Ledger") -> None:
@@ -131,36 +191,65 @@ class Ledger:
         for entry in other.used:
             known = self.entries.get(entry.id)
             if known is None or known.steps < entry.steps:
-                self.add(entry)
+                self.add(entry.copy() if isinstance(entry, Entry) else entry)
+            for one in (known, entry):  # what either copy found broken stays so
+                if isinstance(one, Entry) and isinstance(kept := self.entries[entry.id], Entry):
+                    kept.checks |= {name: mark for name, mark in one.checks.items() if mark == "broken"}
 
-    def events(self, *, without: Entry | None = None) -> list[Gaussian]:
-        return combine([event for entry in self.used if entry is not without for event in entry.events()])
+    def events(self, *, without: Entry | None = None) -> list[Event]:
+        return combine(event for entry in self.used if entry is not without for event in entry.events())
 
     def to_dict(self) -> dict[str, Any]:
-        entries = [{"kind": "training", "neighbours": e.sampling.neighbours, **asdict(e)} for e in self.used]
-        return {"format": FORMAT, "entries": entries}
+        return {"format": FORMAT, "entries": [stored_form(entry) for entry in self.used]}
 
     @classmethod
-    def from_dict(cls, stored: Any) -> "Ledger":
+    def from_dict(cls, stored: Any, name: str = "The stored privacy ledger") -> "Ledger":
         ledger = cls()
         try:
             if stored["format"] != FORMAT:
                 raise PrivacyError(f"it has format {stored['format']!r}, and this version reads format {FORMAT}")
-            for fields in map(dict, stored["entries"]):
-                require_choice("An entry's kind", fields.pop("kind"), ["training"])
-                sampling = Sampling(**fields.pop("sampling"))
-                require_choice("Its neighbours", fields.pop("neighbours"), [sampling.neighbours])
-                segments = [Segment(**segment) for segment in fields.pop("segments")]
-                ledger.add(Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields))
-        except (KeyError, TypeError, ValueError) as error:
+            if not isinstance(stored["entries"], list):
+                raise PrivacyError("its entries aren't a list")
+            for entry in map(_entry, map(dict, stored["entries"])):
+                if entry.id in ledger.entries:
+                    raise PrivacyError("two entries have the same id")
+                ledger.add(entry)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise PrivacyError(f"The stored privacy ledger can't be read: {cause}.") from error
+            raise PrivacyError(f"{name} can't be read: {cause}.") from error
         return ledger
 
 
-def combine(events: list[Gaussian]) -> list[Gaussian]:
-    """The same composition, with equal mechanisms counted together."""
-    counts: Counter[tuple[float, float]] = Counter()
-    for rate, noise, times in events:
-        counts[rate, noise] += times
-    return [Gaussian(rate, noise, times) for (rate, noise), times in sorted(counts.items()) if times]
+def stored_form(entry: Entry | Stated) -> dict[str, Any]:
+    if isinstance(entry, Stated):
+        return {"kind": "stated", **asdict(entry)}
+    segments = [dict(vars(segment)) for segment in entry.segments]  # asdict is slow on a long schedule
+    return {
+        "kind": "training",
+        "neighbours": entry.neighbours,
+        **asdict(replace(entry, segments=[])),
+        "segments": segments,
+    }
+
+
+def _entry(fields: dict[str, Any]) -> Entry | Stated:
+    require_choice("An entry's kind", kind := fields.pop("kind"), ["training", "stated"])
+    # No default may stand in for a lost field: it could be the costly one.
+    if missing := (Entry if kind == "training" else Stated).__dataclass_fields__.keys() - fields.keys():
+        raise KeyError(min(missing))
+    if kind == "stated":
+        return Stated(**fields)
+    sampling = Sampling(**fields.pop("sampling"))
+    require_choice("Its neighbours", fields.pop("neighbours"), [sampling.neighbours])
+    segments = [Segment(**{key: one[key] for key in Segment.__dataclass_fields__}) for one in fields.pop("segments")]
+    return Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields)
+
+
+def _require_noise(noise: object) -> None:
+    if require_positive("noise_multiplier", noise, or_zero=True) > 1e12:
+        raise PrivacyError(f"noise_multiplier can be 1e12 at most; got {noise!r}.")
+
+
+def _require_steps(steps: object) -> None:
+    if require_count("steps", steps) > 10**12:
+        raise PrivacyError(f"steps can be 1e12 at most; got {steps!r}.")

@@ -1,145 +1,167 @@
-"""The privacy statement of a ledger: the guarantee, the mechanism, and what is assumed."""
+"""The privacy report: every figure that follows from a ledger, and the file from which they can be recomputed."""
 
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
-from decimal import ROUND_CEILING, Decimal
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from privacy.accounting import accountant, render
-from privacy.accounting.assumptions import Assumption, assumptions
+from privacy.accounting import accountant, audits, opacus_history, render, statement
+from privacy.accounting.assumptions import assumptions
+from privacy.accounting.events import PLAIN, Analysis, Event, Tuning
 from privacy.accounting.ledger import Entry, Ledger
-from privacy.accounting.risk import Risk
-from privacy.errors import PrivacyError
+from privacy.accounting.risk import LEAST_FPR, Risk
+from privacy.accounting.rounding import round_up
+from privacy.errors import PrivacyError, require_probability
 from privacy.files import write_text
 
 FORMAT = 1
 _FPRS = (0.001, 0.01, 0.1)
 _CURVE = [round(10 ** (step / 10), 6) for step in range(-40, -10)] + [step / 40 for step in range(4, 41)]
-_NEIGHBOURS = {"add_remove": "adding or removing one {}", "zero_out": "replacing one {}'s gradient by zero"}
+_DELTAS = (1e-9, 1e-7, 1e-5, 1e-3, 1e-2)
+_STAGES = 8
 
 
-def round_up(value: float, places: int = 3) -> float:
-    if not math.isfinite(value):
-        return value
-    return float(Decimal(repr(value)).scaleb(places).to_integral_value(ROUND_CEILING).scaleb(-places))
-
-
-@dataclass(frozen=True)
 class Report:
-    """A privacy statement. `epsilon` is rounded up, and is None where there is no guarantee."""
+    """A privacy statement. `epsilon` is rounded up, and is None where there is no guarantee.
 
-    epsilon: float | None
-    delta: float
-    accountant: str
-    assumptions: list[Assumption]
-    _risk: Risk | None
-    _ledger: Ledger
+    Print it, or `save` it. Reports come from `PrivacyEngine.report`, `LedgerFile.report` and `Report.from_opacus`.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        delta: float,
+        analysis: Analysis = PLAIN,
+        evidence: Sequence[audits.Audit] = (),
+        utility: Mapping[str, float] | None = None,
+    ) -> None:
+        self.delta = require_probability("delta", delta)
+        self._ledger = Ledger.from_dict(ledger.to_dict())  # a copy, which later steps leave alone
+        self._analysis = replace(analysis, replace=analysis.replace and ledger.neighbours != "replace_one")
+        self._utility = {str(name): float(value) for name, value in (utility or {}).items()}
+        if not all(map(math.isfinite, self._utility.values())):
+            raise PrivacyError("Each utility must be a finite number.")
+        self._events = self._ledger.events()
+        bound = accountant.epsilon(self._events, delta, self._analysis)
+        self.accountant, claimed = bound.accountant, round_up(bound.epsilon) if bound.epsilon < math.inf else None
+        self._risk = None if claimed is None else Risk.of(self._events, self._analysis)
+        self._audits = [audit.findings(delta, claimed, self._risk) for audit in evidence]
+        self.assumptions = assumptions(self._ledger.used, self._audits, tuned=analysis.tuning is not None)
+        self.epsilon = None if any(one.status == "broken" for one in self.assumptions) else claimed
 
     @classmethod
-    def of(cls, ledger: Ledger, delta: float, method: str = "pld") -> "Report":
-        ledger = Ledger.from_dict(ledger.to_dict())  # a copy, which later steps leave alone
-        bound = accountant.epsilon(ledger.events(), delta, method)
-        found = assumptions(ledger.used)
-        if math.isinf(bound.epsilon) or any(assumption.status == "broken" for assumption in found):
-            return cls(None, delta, bound.accountant, found, None, ledger)
-        return cls(round_up(bound.epsilon), delta, bound.accountant, found, Risk.of(ledger.events()), ledger)
+    def from_opacus(cls, history: Any, delta: float, *, neighbours: str | None = None, group_size: int = 1) -> "Report":
+        """For a run made with Opacus: give its engine, its accountant, or the accountant's state_dict or history."""
+        return cls(opacus_history.read(history), delta, Analysis.of("pld", neighbours, group_size))
+
+    @classmethod
+    def recomputed(cls, stored: Any, name: str = "The report") -> "Report":
+        """From the inputs in `to_dict()`'s result: the ledger, δ, the analysis, the audits' counts and the utility."""
+        try:
+            if stored["format"] != FORMAT:
+                raise PrivacyError(f"it has format {stored['format']!r}, and this version reads format {FORMAT}")
+            ledger, given = Ledger.from_dict(stored["ledger"], "its ledger"), stored["analysis"]
+            analysis = Analysis(**given | {"tuning": given["tuning"] and Tuning(**given["tuning"])})
+            return cls(
+                ledger, stored["delta"], analysis, [*map(audits.from_findings, stored["audits"])], stored["utility"]
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise PrivacyError(f"{name} can't be read as a privacy report: {cause}.") from error
+
+    def extended(
+        self,
+        evidence: Sequence[audits.Audit] = (),
+        utility: Mapping[str, float] | None = None,
+        tuning: Tuning | None = None,
+    ) -> "Report":
+        """The report of the same ledger, with these audits, this utility and this tuning."""
+        return Report(self._ledger, self.delta, replace(self._analysis, tuning=tuning), evidence, utility)
 
     def to_dict(self) -> dict[str, Any]:
-        risk = self._risk and {
-            "advantage": round_up(self._risk.advantage, 4),
-            "auc": round_up(self._risk.auc, 4),
-            "tpr_at_fpr": {str(fpr): round_up(float(self._risk.tpr(fpr)), 5) for fpr in _FPRS},
-            "roc": [[fpr, round_up(float(self._risk.tpr(fpr)), 6)] for fpr in _CURVE],
-        }
-        return {
-            "format": FORMAT,
-            "epsilon": self.epsilon,
-            "delta": self.delta,
-            "accountant": self.accountant,
-            "versions": {"dp-accounting": version("dp-accounting")},
-            "risk": risk,
-            "assumptions": [asdict(assumption) for assumption in self.assumptions],
-            "warnings": self._warnings(),
-            "ledger": self._ledger.to_dict(),
-        }
+        return json.loads(self._json)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as .html, .md, .json or .txt, according to the file's suffix."""
         suffix = Path(path).suffix.lower()
         if suffix == ".json":
-            write_text(path, json.dumps(self.to_dict(), indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+            write_text(path, self._json)
         elif suffix in render.BY_SUFFIX:
-            write_text(path, render.BY_SUFFIX[suffix](self._document()))
+            write_text(path, render.BY_SUFFIX[suffix](statement.document(self.to_dict())))
         else:
             raise PrivacyError(f"A report is saved as .html, .md, .json or .txt, not as {Path(path).name!r}.")
 
     def __str__(self) -> str:
-        return render.text(self._document())
+        return render.text(statement.document(self.to_dict()))
+
+    @cached_property
+    def _json(self) -> str:
+        proved = self.epsilon is not None
+        figures: dict[str, Any] = {
+            "epsilon": self.epsilon,
+            "delta": self.delta,
+            "accountant": self.accountant,
+            "neighbours": "replace_one" if self._analysis.replace else self._ledger.neighbours or "add_remove",
+            "tier": None if self.epsilon is None else statement.tier(self.epsilon),
+            "risk": self._attack(self._risk) if proved and self._risk else None,
+            "epsilon_by_delta": self._by_delta() if proved else [],
+            "epsilon_by_steps": self._by_steps() if proved else [],
+            "assumptions": [asdict(assumption) for assumption in self.assumptions],
+            "warnings": self._warnings(),
+            "audits": self._audits,
+            "utility": self._utility,
+            "analysis": asdict(self._analysis),
+            "versions": {name: version(name) for name in ("privarena", "dp-accounting")},
+            "ledger": self._ledger.to_dict(),
+        }
+        whole = {"format": FORMAT, "summary": statement.summary(figures), **figures}
+        return json.dumps(whole, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+    @staticmethod
+    def _attack(risk: Risk) -> dict[str, Any]:
+        fit = risk.gaussian()
+        return {
+            "advantage": round_up(risk.advantage, 4),
+            "auc": round_up(risk.auc, 4),
+            "tpr_at_fpr": {str(fpr): round_up(float(risk.tpr(fpr)), 5) for fpr in _FPRS},
+            "gdp": fit and {"mu": round_up(fit[0]), "regret": round_up(fit[1], 4), "least_fpr": LEAST_FPR},
+            "roc": [[fpr, round_up(float(risk.tpr(fpr)), 6)] for fpr in _CURVE],
+        }
+
+    def _by_delta(self) -> list[list[float]]:
+        points = sorted({*_DELTAS, self.delta})
+        return [[delta, round_up(accountant.epsilon(self._events, delta, self._analysis).epsilon)] for delta in points]
+
+    def _by_steps(self) -> list[list[float]]:
+        """In the ledger's order. A shuffled epoch's cost is shown at its end."""
+        timed = [(event, entry.steps / sum(one.times for one in events))
+                 for entry in self._ledger.used for events in [entry.events()] for event in events]  # fmt: skip
+        size = math.ceil(sum(event.times for event, _ in timed) / _STAGES)
+        stages: list[list[Event]] = []
+        ends: list[float] = []
+        room = 0
+        for event, steps_per_use in timed:
+            left = event.times
+            while left:
+                if room == 0:
+                    stages, ends, room = [*stages, []], [*ends, ends[-1] if ends else 0], size
+                stages[-1].append(event._replace(times=(taken := min(left, room))))
+                ends[-1], left, room = ends[-1] + taken * steps_per_use, left - taken, room - taken
+        found = accountant.trajectory(stages, self.delta, self._analysis) if stages else []
+        return [[round(end), round_up(value)] for end, value in zip(ends, found, strict=True)]
 
     def _warnings(self) -> list[str]:
         entries, found = self._ledger.used, []
-        if any(entry.noise == "seeded" for entry in entries):
+        if any(isinstance(entry, Entry) and entry.noise == "seeded" for entry in entries):
             found.append("The noise came from a fixed seed: the claim is void against anyone who knows that seed.")
-        size = max((entry.sampling.dataset_size for entry in entries), default=0)
+        size = max((entry.dataset_size or 0 for entry in entries), default=0)
         if self.delta * size >= 1:
-            found.append(
-                f"δ is not below 1/{size}, one over the number of records, so it allows whole records to leak."
-            )
+            found.append(f"δ is not below 1/{size}, one over the number of records, so it lets whole records leak.")
+        elif self.delta * size > 0.1:
+            found.append(f"δ is not well below 1/{size}, one over the number of records. A tenth of that is usual.")
         return found
-
-    def _document(self) -> render.Document:
-        entries = self._ledger.used
-        if self.epsilon is not None:
-            headline = f"ε = {self.epsilon:g} at δ = {self.delta:g}"
-        else:
-            broken = [assumption.detail for assumption in self.assumptions if assumption.status == "broken"]
-            headline = "No privacy guarantee. " + (broken[0] if broken else "At least one step added no noise.")
-        guarantee = [
-            ("Accountant", f"{self.accountant} (dp-accounting {version('dp-accounting')})"),
-            ("Covered", "every noisy gradient, optimizer state and set of weights from the steps below"),
-            (
-                "Not covered",
-                "losses and metrics computed on the private data, statistics used to preprocess it, the choice of "
-                "settings by looking at results, the size of the data set and of each batch, and any other run",
-            ),
-            ("Trust", "whoever runs the training sees the raw data"),
-        ]
-        if entries:
-            guarantee.insert(
-                0, ("Protects against", _NEIGHBOURS[entries[0].sampling.neighbours].format(entries[0].unit))
-            )
-        sections = {"Guarantee": guarantee}
-        if risk := self.to_dict()["risk"]:
-            sections["The best possible membership attack"] = [
-                *(
-                    (f"At {100 * float(fpr):g}% false positives", f"finds at most {100 * tpr:.3f}% of members")
-                    for fpr, tpr in risk["tpr_at_fpr"].items()
-                ),
-                ("Advantage (TPR − FPR)", f"at most {risk['advantage']:g}"),
-            ]
-        for number, entry in enumerate(entries, 1):
-            sections[f"What ran ({number} of {len(entries)})" if len(entries) > 1 else "What ran"] = _mechanism(entry)
-        sections["Assumptions"] = [(item.claim, f"{item.status}: {item.detail}") for item in self.assumptions]
-        return render.Document("Privacy report", headline, self._warnings(), sections)
-
-
-def _mechanism(entry: Entry) -> list[tuple[str, str]]:
-    def span(values: list[float]) -> str:
-        return f"{values[0]:.6g}" if len(set(values)) == 1 else f"{min(values):.6g} to {max(values):.6g}"
-
-    sampling = entry.sampling
-    if sampling.scheme == "poisson":
-        batches = f"Poisson, at rate {sampling.batch_size}/{sampling.dataset_size} = {sampling.rate:.6g}"
-    else:
-        batches = f"shuffled, {len(entry.events())} epochs of {sampling.dataset_size} records, with no amplification"
-    return [
-        ("Sampling", batches),
-        ("Steps", str(entry.steps)),
-        ("Noise multiplier", span([segment.noise_multiplier for segment in entry.segments])),
-        ("Clipping", f"{entry.clipping}, to norm {span([segment.max_grad_norm for segment in entry.segments])}"),
-        ("Denoiser", f"{entry.denoiser}, which neither adds nor costs privacy" if entry.denoiser else "none"),
-    ]

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -76,7 +77,7 @@ class Recorder:
         self.recording: Recording | None = None
         self.refusal: str | None = None  # why the coming step can't be taken
         self.anchor = torch.zeros((), requires_grad=True)
-        self.anchor.register_post_accumulate_grad_hook(self._untracked_backward)
+        self.anchor.register_post_accumulate_grad_hook(_weakly(self._untracked_backward))
         self.planner = Planner(self.anchor, batch_dim)
         self._parameters = parameters
         self._plain = module.forward.__wrapped__ if recorder_of(module) else module.forward  # type: ignore[attr-defined]
@@ -107,7 +108,7 @@ class Recorder:
                 require_inside(parameter, names)
                 found[parameter] = names[parameter]
                 if parameter not in self._guards:
-                    self._guards[parameter] = parameter.register_post_accumulate_grad_hook(self._stray_gradient)
+                    self._guards[parameter] = parameter.register_post_accumulate_grad_hook(_weakly(self._stray_gradient))
         return found
 
     def clear(self) -> None:
@@ -294,6 +295,12 @@ def require_inside(parameter: Tensor, names: dict[Tensor, str]) -> None:
             f"A trainable parameter of shape {tuple(parameter.shape)} is in the optimizer or the loss, but not in the "
             "module, so its gradient can't be clipped. Make it a part of the module that forward() uses, or freeze it."
         )
+
+
+def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """The garbage collector doesn't see through a tensor's hooks, so a strong one would keep the model for good."""
+    reference = weakref.WeakMethod(method)
+    return lambda tensor: alive(tensor) if (alive := reference()) else None
 
 
 def _collect(batch: BatchGradients, site: Site, rows: Rows, gradient: Tensor, *saved: Tensor) -> None:

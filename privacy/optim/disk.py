@@ -39,7 +39,7 @@ class Filter:
     """
 
     def __init__(self, settings: DiSK) -> None:
-        self._kappa = float(settings.kappa)
+        self.settings, self._kappa = settings, float(settings.kappa)
         self._gamma = (1 - self._kappa) / self._kappa if settings.gamma is None else float(settings.gamma)
         self.mix = 1.0 if settings.gamma is None else (1 - self._kappa) / (self._kappa * self._gamma)  # c
         self._estimates: dict[Tensor, Tensor] = {}

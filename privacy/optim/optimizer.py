@@ -15,7 +15,7 @@ from privacy.clipping.recorder import Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError, require_positive
 from privacy.optim import state
-from privacy.optim.disk import Filter
+from privacy.optim.disk import DiSK, Filter
 from privacy.optim.noise import Noise
 from privacy.randomness import Randomness
 from privacy.sampling.draws import NO_FRESH_BATCH, Place
@@ -81,6 +81,10 @@ class PrivateOptimizer(Optimizer):
     @property
     def expected_batch_size(self) -> int:
         return self._loader.sampling.batch_size
+
+    @property
+    def denoiser(self) -> DiSK | None:
+        return self._filter.settings if self._filter else None
 
     def signal_skip_step(self, *_: Any, **__: Any) -> None:
         raise PrivacyError("Opacus's BatchMemoryManager doesn't work here. Use: from privacy import BatchMemoryManager")
@@ -173,8 +177,8 @@ class PrivateOptimizer(Optimizer):
                 self._parts = parts
                 return
             share, sizes = 1 / self.expected_batch_size, [parameter.numel() for parameter in trainable]
-            noise = Noise(sigma * parts.bound * share, mechanism.randomness.noise(), sizes)
             self._charge(sigma, parts, place)
+            noise = Noise(sigma * parts.bound * share, mechanism.randomness.noise(), sizes)
             recording.draw.spend()
             for parameter in trainable:
                 noisy = _buffer(parameter, self._filter.lend(parameter) if self._filter else None)

@@ -36,10 +36,12 @@ class Split:
     planted: int = 0
 
     def apply(self, source: Source, seed: int) -> Data:
-        if require_count("data.planted", self.planted, least=0) == 1:
-            raise UsageError("data.planted must be 0, or 2 or more: one record can't be scored.")
+        if 0 < require_count("data.planted", self.planted, least=0) < 10:
+            raise UsageError("data.planted must be 0, or 10 or more: fewer can't be scored.")
         official = source.test if self.test_size is None else None
-        sizes = [self.planted, self.planted, require_count("data.held_out", self.held_out, least=0)]
+        random = np.random.default_rng(seed)
+        heads = int(random.binomial(2 * self.planted, 0.5))  # a fair coin for each, as a one-run audit needs
+        sizes = [heads, 2 * self.planted - heads, require_count("data.held_out", self.held_out, least=0)]
         sizes.append(0 if official else require_count("data.test_size", self.test_size, least=2))
         left = len(source.records) - sum(sizes)
         wanted = max(2, left) if self.train_size is None else require_count("data.train_size", self.train_size, least=2)
@@ -48,7 +50,6 @@ class Split:
                 f"The data set has {len(source.records)} records, and the split needs {sum(sizes) + wanted}. "
                 "Lower data.train_size, data.test_size, data.held_out or data.planted (which counts twice)."
             )
-        random = np.random.default_rng(seed)
         pieces = np.split(random.permutation(len(source.records)), np.cumsum([*sizes, wanted]))
         inside, outside, held_out, test, ordinary = (source.records.take(piece.tolist()) for piece in pieces[:-1])
 

@@ -25,19 +25,26 @@ class Section:
     figures: list[tuple[str, str]]  # SVG, and its caption
     rows: list[Row]
 
+    @property
+    def columns(self) -> list[str]:
+        cells = [row.cells() for row in self.rows]
+        return [
+            key for key in cells[0] if key not in ("data", "model") and any(one[key] not in ("", "–") for one in cells)
+        ]
 
-def page(results: list[Result], out: Path) -> str:
+
+def page(results: list[Result], costs: list[str], out: Path) -> str:
     rows = distinct(rows_of(results))
     grouped = defaultdict(list)
     for row in rows:
         grouped[f"{row.result.name('model')} on {row.result.name('data')}"].append(row)
     sections = [Section(title, _findings(own), _figures(own), own) for title, own in grouped.items()]
     versions = dict.fromkeys(f"{name} {number}" for result in results for name, number in result.versions.items())
-    statements = {path.parts[-3]: path.relative_to(out) for path in out.glob("runs/*/release/privacy.html")}
+    statements = {path.parts[-2]: path.relative_to(out) for path in out.glob("runs/*/statement.html")}
     template = files("privarena.reports").joinpath("report.html.jinja").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     context = {"sections": sections, "notes": notes(rows), "versions": versions, "statements": statements}
-    return environment.from_string(template).render(context)
+    return environment.from_string(template).render(context, costs=costs)
 
 
 def _findings(rows: list[Row]) -> list[str]:
@@ -59,6 +66,9 @@ def _findings(rows: list[Row]) -> list[str]:
                 else "In none of them is it measurably above the bound that ε allows."
             )
         )
+    if audited := [row for row in rows if row.audit and row.epsilon]:
+        refuted = sum(row.result.refuted for row in audited)
+        found.append(f"Audits refuted {refuted or 'none'} of the {len(audited)} claims that they tested.")
     if trained := [row for row in rows if "accuracy" in row.result.utility]:
         spans: list[str] = []
         for words, is_private in (("without a guarantee", False), ("with one", True)):
@@ -75,7 +85,12 @@ def _findings(rows: list[Row]) -> list[str]:
 def _figures(rows: list[Row]) -> list[tuple[str, str]]:
     figures = []
     if trained := [row for row in rows if "accuracy" in row.result.utility]:
-        figures.append((plots.utility(trained), "What privacy costs. With several seeds, bars span their range."))
+        figures.append(
+            (
+                plots.utility(list({row.result.release: row for row in trained}.values())),
+                "What privacy costs. With several seeds, bars span their range.",
+            )
+        )
     for records, caption in _CAPTIONS.items():
         if scored := [row for row in rows if row.score(records)]:
             figures.append((plots.attack(scored, records), caption))

@@ -5,13 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.accounting.report import round_up
+from privacy.accounting.rounding import round_up
 from privarena.overrides import flatten
 from privarena.results import Result
 
 GROUPS = ("data", "model", "defense", "attack")
 _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
-_NOT_SETTINGS = ("defense.epsilon", "data.offline", "data.root", "data.url")
+_NOT_SETTINGS = ("defense.epsilon", "defense.ledger", "defense.budget", "data.offline", "data.root", "data.url")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,15 @@ class Row:
         """The highest AUC that the guarantee allows."""
         return ((self.result.privacy or {}).get("risk") or {}).get("auc")
 
+    @property
+    def audit(self) -> str:
+        """The measured lower bound, and the claim."""
+        if not (found := self.result.attack.get("audit")):
+            return ""
+        key, symbol = ("mu", "μ") if found["kind"] == "canary" else ("epsilon", "ε")
+        claimed = found[f"claimed_{key}"]
+        return f"{symbol} ≥ {found[key]:g}" + ("" if claimed is None else f" of {claimed:g}")
+
     def score(self, records: str | None = None) -> dict[str, Any]:
         """The attack's figures on "ordinary" or "planted" records; by default, on those that it leads with."""
         return self.result.attack.get(records or self.result.attack.get("records", ""), {})
@@ -42,6 +51,10 @@ class Row:
     def verdict(self) -> str:
         if self.result.status != "ok":
             return self.result.status.replace("_", " ")
+        if found := self.result.attack.get("audit"):
+            if self.result.privacy:
+                return "REFUTED" if found["refuted"] else "consistent"
+            return "attack wins" if found["mu"] > 0.2 else "near chance"
         if not self.score():
             return ""
         lows = [score["auc_interval"][0] for records in ("ordinary", "planted") if (score := self.score(records))]
@@ -66,6 +79,7 @@ class Row:
             "AUC ordinary": number(self.score("ordinary").get("auc")),
             "AUC planted": number(self.score("planted").get("auc")),
             "AUC bound": number(self.bound and round_up(self.bound)),
+            "audit": self.audit or "–",
             "seconds": number(result.seconds, ".1f"),
             "verdict": self.verdict,
         }

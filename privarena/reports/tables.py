@@ -64,7 +64,7 @@ def csv_text(results: list[Result]) -> str:
 
 def _line(row: Row) -> dict[str, Any]:
     result, privacy = row.result, row.result.privacy or {}
-    measured = {key: value for key, value in flatten(result.attack).items() if not isinstance(value, list)}
+    measured = {key: value for key, value in flatten(result.attack).items() if _is_figure(key, value)}
     return {
         "id": result.id,
         "status": result.status,
@@ -76,9 +76,13 @@ def _line(row: Row) -> dict[str, Any]:
         "auc_bound": row.bound,
         "seconds": result.seconds,
         "reason": result.reason,
-        **result.utility,
+        **flatten(result.utility),
         **measured,
     }
+
+
+def _is_figure(key: str, value: Any) -> bool:
+    return not isinstance(value, list) and not key.startswith("audit.counts.")
 
 
 def _as_text(value: Any) -> Any:

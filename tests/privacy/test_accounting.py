@@ -13,9 +13,10 @@ from support.loops import Loop, mlp
 
 from privacy import BudgetExceededError, DiSK, PrivacyEngine, PrivacyError
 from privacy.accounting import accountant
-from privacy.accounting.ledger import Gaussian, Ledger
-from privacy.accounting.report import round_up
+from privacy.accounting.events import Event
+from privacy.accounting.ledger import Ledger
 from privacy.accounting.risk import Risk
+from privacy.accounting.rounding import round_up
 
 # sample rate, σ, steps, δ, Opacus's PRV lower bound, dp-accounting's PLD
 REFERENCE = [
@@ -53,30 +54,30 @@ def planned(epsilon=2.0, epochs=2, **options):
 
 @pytest.mark.parametrize(("rate", "sigma", "steps", "delta", "lower", "pld"), REFERENCE)
 def test_reference_values(rate, sigma, steps, delta, lower, pld):
-    assert lower <= accountant.epsilon([Gaussian(rate, sigma, steps)], delta).epsilon <= 1.01 * pld
+    assert lower <= accountant.epsilon([Event(rate, sigma, steps)], delta).epsilon <= 1.01 * pld
 
 
 @given(sigma=st.floats(0.8, 30), steps=st.integers(1, 50))
 @settings(max_examples=8)
 def test_full_batches_match_the_closed_form(sigma, steps):
     exact = gaussian_epsilon(steps**0.5 / sigma, 1e-5)
-    assert exact * (1 - 1e-6) <= accountant.epsilon([Gaussian(1, sigma, steps)], 1e-5).epsilon <= 1.01 * exact
+    assert exact * (1 - 1e-6) <= accountant.epsilon([Event(1, sigma, steps)], 1e-5).epsilon <= 1.01 * exact
 
 
 def test_a_delta_below_the_reach_of_pld_falls_back_to_rdp():
-    bound = accountant.epsilon([Gaussian(0.01, 1, 1000)], 1e-16)
+    bound = accountant.epsilon([Event(0.01, 1, 1000)], 1e-16)
     assert bound.accountant == "RDP"
     assert bound.epsilon == pytest.approx(5.591, rel=0.01)
 
 
 def test_attack_risk_of_the_running_example():
-    risk = Risk.of([Gaussian(0.01, 1, 1000)])
+    risk = Risk.of([Event(0.01, 1, 1000)])
     assert risk.tpr([0.001, 0.01, 0.1]) == pytest.approx([0.0041, 0.029, 0.194], rel=0.02)
     assert risk.advantage == pytest.approx(0.161, abs=0.001)
 
 
 def test_attack_risk_of_a_gaussian_is_its_roc_curve_from_above():
-    risk = Risk.of([Gaussian(1, 1, 1)])
+    risk = Risk.of([Event(1, 1, 1)])
     for fpr in (0.001, 0.05, 0.5):
         assert 0 <= risk.tpr(fpr) - norm.cdf(norm.ppf(fpr) + 1) < 2e-3
     assert 0 <= risk.auc - norm.cdf(2**-0.5) < 2e-3
@@ -156,7 +157,7 @@ def test_opacus_schedulers_are_applied_and_charged():
 def test_a_long_schedule_is_rounded_against_the_user():
     history = [(2 * 0.995**step, 0.02, 3) for step in range(50)]
     lower, upper = prv_bounds(history, 1e-5, 0.01)
-    found = accountant.epsilon([Gaussian(rate, sigma, steps) for sigma, rate, steps in history], 1e-5).epsilon
+    found = accountant.epsilon([Event(rate, sigma, steps) for sigma, rate, steps in history], 1e-5).epsilon
     assert lower <= found <= 1.02 * upper
 
 

@@ -78,7 +78,7 @@ def test_bfloat16_weights_get_noise_that_was_added_in_float32():
 def test_secure_mode_adds_the_same_noise_and_says_so():
     loop = Loop.of(silent(), batch_size=4, engine=PrivacyEngine(secure_mode=True), noise_multiplier=1.5)
     assert_normal(loop.step(), 1.5)
-    assert "generator is cryptographic" in " ".join(str(loop.engine.report(1e-5)).split())
+    assert "generator is cryptographic checked" in " ".join(str(loop.engine.report(1e-5)).split())
 
 
 def test_a_split_batch_is_noised_once():

@@ -12,7 +12,7 @@ from torch.utils import data
 
 from privacy import BatchMemoryManager, PrivacyEngine, PrivacyError
 from privacy.accounting import accountant
-from privacy.accounting.ledger import Gaussian
+from privacy.accounting.events import Event
 from privacy.randomness import Source
 
 
@@ -47,7 +47,7 @@ def test_a_shuffle_holds_each_record_once(secure):
 def test_a_loader_of_length_93_keeps_its_length_and_rate():
     loop = Loop.of(numbered(185), batch_size=2, noise_multiplier=1.0)
     assert len(loop.loader) == len(loop.epochs(1)) == 93
-    assert loop.engine.get_epsilon(1e-5) == accountant.epsilon([Gaussian(2 / 185, 1.0, 93)], 1e-5).epsilon
+    assert loop.engine.get_epsilon(1e-5) == accountant.epsilon([Event(2 / 185, 1.0, 93)], 1e-5).epsilon
 
 
 def test_a_subset_sampler_trains_and_accounts_on_its_rows():

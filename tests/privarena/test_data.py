@@ -26,7 +26,7 @@ REAL = {
 }
 
 
-@given(planted=st.sampled_from([0, 2, 20]), held_out=st.integers(0, 20), seed=st.integers(0, 99))
+@given(planted=st.sampled_from([0, 10, 20]), held_out=st.integers(0, 20), seed=st.integers(0, 99))
 def test_the_parts_are_disjoint_and_only_planted_labels_are_wrong(planted, held_out, seed):
     source = Source(Records(torch.arange(100), torch.arange(100) % 3), 3)
     data = Split(test_size=10, held_out=held_out, planted=planted).apply(source, seed)
@@ -35,7 +35,8 @@ def test_the_parts_are_disjoint_and_only_planted_labels_are_wrong(planted, held_
     for part in (data.ordinary, data.held_out, data.test):
         assert (part.labels == part.features % 3).all()
     for part in (data.planted, data.planted_out):
-        assert (part.labels != part.features % 3).sum() == planted
+        assert (part.labels != part.features % 3).all()
+    assert len(data.planted) + len(data.planted_out) == 2 * planted
     assert data.ordinary.joined(data.planted).labels.equal(data.train.labels)
 
 

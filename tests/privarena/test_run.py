@@ -56,7 +56,7 @@ def test_a_single_run_writes_its_result_and_a_release_that_the_guarantee_covers(
     found = result()
     assert (found["format"], found["status"], found["config"]["defense"]["name"]) == (1, "ok", "disk")
     assert 1.96 <= found["privacy"]["epsilon"] <= 2
-    assert found["privacy"]["sample_rate"] == 256 / 1197
+    assert found["privacy"]["sample_rate"] == 256 / (1097 + found["attack"]["planted"]["members"])
     assert found["attack"]["auc"] == found["attack"]["planted"]["auc"]
     assert {path.name for path in Path("out/release").iterdir()} == {
         "model.safetensors",

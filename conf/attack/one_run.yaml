@@ -1,0 +1,3 @@
+name: one_run
+_target_: privarena.audits.OneRun
+significance: 0.05

@@ -1,0 +1,110 @@
+"""Charging one private optimizer's steps, within its target and the budget of its ledger file."""
+
+from dataclasses import dataclass
+
+from filelock import FileLock
+
+from privacy.accounting.budget import Allowance
+from privacy.accounting.events import Event
+from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.accounting.ledger_file import LedgerFile
+from privacy.accounting.ledger_store import Contents
+from privacy.accounting.observations import Observations, Observed
+from privacy.accounting.planning import Target
+from privacy.errors import BudgetExceededError
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`uses` counts all of the engine's, once the planned epochs are done. With no `target`, none is enforced."""
+
+    noise_multiplier: float
+    uses: int = 0
+    target: Target | None = None
+
+
+class Bookkeeper:
+    """Under a file's budget, the whole plan is reserved at the first step, so that two runs can't both start on room
+    that only one can have. A reservation lapses when its process ends; the steps that were taken stay."""
+
+    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, seen: Observations, file: LedgerFile | None) -> None:
+        self._ledger, self._entry, self._plan, self._seen = ledger, entry, plan, seen
+        self._own, self._reserved, self._others = Allowance(entry), Allowance(entry), -1
+        self._store = file._store if file else None
+        self._alive: FileLock | None = None
+
+    def require_room(self) -> None:
+        """An early refusal, unless this may be about to resume a run that the file holds a part of."""
+        if self._store is None:
+            return
+        entry, noise = self._entry, self._plan.noise_multiplier
+        planned = entry.sampling.event(noise, max(1, self._left()))
+        with self._store.editing() as contents:
+            contents.ledger.require_compatible(entry.neighbours)
+            like = (one for one in contents.ledger.used if isinstance(one, Entry) and one.sampling == entry.sampling)
+            resumable = any(one.segments[0].noise_multiplier == noise and one.uses() != planned.times for one in like)
+            if not resumable and not self._store.fits(contents, entry.id, [planned]):
+                raise self._store.refusal(contents, "This run")
+
+    def charge(self, step: Segment, seen: Observed) -> None:
+        """Runs before the step is released. If it raises, nothing is charged."""
+        self._ledger.require_compatible(self._entry.neighbours)
+        self._seen.admit(seen)
+        if self._store is None:
+            self._keep_target(step)
+            self._seen.note(self._entry, seen)
+        else:
+            with self._store.editing() as contents:
+                contents.ledger.require_compatible(self._entry.neighbours)
+                contents.exchange(self._ledger)
+                self._keep_target(step)
+                self._reserve(contents, step)
+                self._seen.note(self._entry, seen)
+                (charged := self._entry.copy()).charge(step)
+                contents.put(charged)
+        self._entry.charge(step)
+
+    def void_model(self) -> None:
+        if self._entry.segments:
+            self._entry.checks["model"] = "broken"
+            if self._store:
+                self._store.exchange(self._ledger)
+
+    def _left(self, *pending: Segment) -> int:
+        earlier = sum(event.times for event in self._ledger.events(without=self._entry))
+        return max(0, self._plan.uses - earlier - self._entry.uses(*pending))
+
+    def _keep_target(self, step: Segment) -> None:
+        target, others = self._plan.target, self._ledger.steps - self._entry.steps
+        if target is None or (self._own.covers(step) and others == self._others):
+            return
+        earlier = self._ledger.events(without=self._entry)
+        if not self._own.extend(step, self._left(step), lambda own: target.excess([*earlier, *own]) <= 0):
+            raise BudgetExceededError(
+                f"This step would bring ε past the privacy budget of target_epsilon={target.limit:g} (δ = "
+                f"{target.at:g}), so it was not taken. Stop here, plan for more epochs, or pass enforce_budget=False "
+                "to train on at a larger ε."
+            )
+        self._others = others
+
+    def _reserve(self, contents: Contents, step: Segment) -> None:
+        store, entry, reserved = self._store, self._entry, self._reserved
+        if store is None or contents.budget is None:
+            return
+
+        def fits(events: list[Event]) -> bool:
+            return store.fits(contents, entry.id, events)
+
+        # A reservation that is gone from the file may have been given to another run.
+        if not (reserved.covers(step) and entry.id in contents.reserved):
+            ahead = self._left(step) if self._plan.uses else max(8, entry.uses() // 4)
+            whole = bool(self._plan.uses and not entry.segments)
+            if not reserved.extend(step, ahead, fits, whole=whole):
+                raise store.refusal(contents, "This run" if whole else "This step")
+        contents.reserved.pop(entry.id, None)
+        if (left := reserved.until - entry.uses(step)) > 0:
+            contents.reserved[entry.id] = list(entry.sampling.event(reserved.floor, left)[:3])
+            self._alive = self._alive or store.hold(entry.id)
+        elif self._alive:
+            store.let_go(self._alive)
+            self._alive = None

@@ -1,0 +1,129 @@
+"""Privacy loss distributions (PLD), discretised and composed by dp-accounting.
+
+One Gaussian step is a test between P = Σ_j w_j N(j, σ²), where j counts the differing records that were sampled, and
+Q = N(0, σ²); or, where a record is replaced, P's mirror image. Its δ(ε) is evaluated here for a whole grid at once,
+because dp-accounting does that point by point, which takes seconds.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from dp_accounting.pld import pld_pmf
+from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_laplace_mechanism
+from numpy.typing import NDArray
+from scipy.special import log_ndtr
+from scipy.stats import binom
+
+from privacy.accounting.events import Event
+
+Array = NDArray[np.float64]
+_MOST_POINTS = 400_000  # over the single steps of all mechanisms
+_MOST_COMPOSED = 1e5  # grid steps in one standard deviation of the total loss
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    means: Array
+    log_weights: Array
+    noise: float
+
+    def log_density(self, x: Array) -> tuple[Array, Array]:
+        """Relative to N(0, σ²), and its derivative."""
+        terms = self.log_weights[:, None] + self.means[:, None] * (x - self.means[:, None] / 2) / self.noise**2
+        largest = terms.max(0)
+        shares = np.exp(terms - largest)
+        return largest + np.log(shares.sum(0)), (self.means[:, None] * shares).sum(0) / shares.sum(0) / self.noise**2
+
+    def mass(self, x: Array, side: int, log_scale: Array | float = 0.0) -> Array:
+        """Above x if `side` is 1 and below it if −1, times e^log_scale."""
+        tails = log_ndtr(side * (self.means[:, None] - x) / self.noise)
+        return np.exp(self.log_weights[:, None] + tails + log_scale).sum(0)
+
+
+class _Pair:
+    def __init__(self, event: Event) -> None:
+        counts, noise = np.arange(event.group_size + 1.0), event.noise_multiplier
+        log_weights = binom.logpmf(counts, event.group_size, event.sample_rate)
+        self.p = _Mixture(counts[log_weights > -np.inf], log_weights[log_weights > -np.inf], noise)
+        self.q = (
+            _Mixture(-self.p.means, self.p.log_weights, noise) if event.replace else _Mixture(*np.zeros((2, 1)), noise)
+        )  # type: ignore[call-arg]
+        likely = log_weights > -50  # each component is followed out to a mass of about e^−50
+        high = (counts[likely] + noise * np.sqrt(2 * (50 + log_weights[likely]))).max()
+        self.x = np.linspace(-high if event.replace else -10 * noise, high, 2001)
+        self.losses = np.maximum.accumulate(self.loss(self.x)[0])
+
+    def loss(self, x: Array) -> tuple[Array, Array]:
+        """ln P/Q, which rises with x, and its derivative."""
+        (above, above_slope), (below, below_slope) = self.p.log_density(x), self.q.log_density(x)
+        return above - below, above_slope - below_slope
+
+    def outputs(self, losses: Array) -> Array:
+        """Where the loss takes these values: by interpolation, then Newton's method."""
+        x, reach = np.interp(losses, self.losses, self.x), self.x[1] - self.x[0]
+        for _ in range(3):
+            value, slope = self.loss(x)
+            x = x - np.clip((value - losses) / np.maximum(slope, 1e-200), -reach, reach)
+        return x
+
+
+@lru_cache(maxsize=512)
+def _spread(step: Event) -> tuple[float, float]:
+    """The variance of one step's privacy loss, and the width of its range."""
+    if step.mechanism == "laplace":
+        return min(step.noise_multiplier**-2, 3.0), 2 / step.noise_multiplier
+    pair = _Pair(step)
+    weights = np.maximum(-np.diff(pair.p.mass(pair.x, 1)), 0)
+    return float(np.cov(pair.losses[1:], aweights=weights, ddof=0)), float(np.ptp(pair.losses))
+
+
+def grid_for(events: Sequence[Event]) -> float | None:
+    """The grid step, or None where PLD is out of reach.
+
+    Rounding to a grid of step h adds about h²/6 to the variance of each step's privacy loss, so a tenth of that
+    loss's deviation overstates ε by under 0.1%. Powers of two nest, so a finer grid never gives a larger ε.
+    """
+    variances, widths = zip(*(_spread(event._replace(times=1)) for event in events), strict=True)
+    variance, steps = np.dot(variances, [float(event.times) for event in events]), sum(e.times for e in events)
+    if max(widths) > 5000 or variance > 1e6 or steps > 1e7:  # too wide to hold, or rounding errors would add up
+        return None
+    points = sum(width * max(1, event.group_size / 4) for width, event in zip(widths, events, strict=True))
+    affordable = max(2 * points / _MOST_POINTS, math.sqrt(variance) / _MOST_COMPOSED, 1e-7)
+    return 2.0 ** math.floor(math.log2(max(0.1 * math.sqrt(variance / max(100, steps)), affordable)))
+
+
+@lru_cache(maxsize=160)
+def _step(step: Event, grid: float) -> PrivacyLossDistribution:
+    if step.mechanism == "laplace":
+        return from_laplace_mechanism(step.noise_multiplier, value_discretization_interval=grid)
+    pair = _Pair(step)
+    low, high = math.floor(pair.losses[0] / grid), math.ceil(pair.losses[-1] / grid)
+    losses = np.arange(low, high + 1) * grid
+    x = pair.outputs(losses)
+    removing = pair.p.mass(x, 1) - pair.q.mass(x, 1, losses)
+    adding = (pair.q.mass(x, -1) - pair.p.mass(x, -1, -losses))[::-1]
+    return PrivacyLossDistribution(*(
+        pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(grid, first, last, deltas.clip(0, 1)).to_dense_pmf()
+        for first, last, deltas in ((low, high, removing), (-high, -low, adding))
+    ))  # fmt: skip
+
+
+@lru_cache(maxsize=4)
+def composed(events: tuple[Event, ...], grid: float) -> PrivacyLossDistribution:
+    return _composed(events, grid)
+
+
+def _composed(events: tuple[Event, ...], grid: float) -> PrivacyLossDistribution:
+    if len(events) > 1:
+        return _composed(events[: len(events) // 2], grid).compose(_composed(events[len(events) // 2 :], grid))
+    step = _step(events[0]._replace(times=1), grid)
+    return step if events[0].times == 1 else step.self_compose(events[0].times)
+
+
+def epsilon_of(distribution: PrivacyLossDistribution, delta: float) -> float:
+    found = max(0.0, float(distribution.get_epsilon_for_delta(delta)))
+    # The search for ε underflows past a loss of about 700, so its answer is checked by the direct sum.
+    return found if found < 600 or distribution.get_delta_for_epsilon(found) <= delta * (1 + 1e-9) else math.inf

@@ -1,0 +1,29 @@
+"""The ledger of a run that Opacus accounted."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from privacy.accounting.ledger import Ledger, Stated
+from privacy.errors import PrivacyError
+
+
+def read(source: Any) -> Ledger:
+    """From an engine, an accountant, a checkpoint's contents, a state_dict, or [(σ, sample rate, steps), ...]."""
+    history = getattr(source, "accountant", source)
+    if isinstance(history, Mapping):
+        history = history.get("privacy_accountant_state_dict", history)
+    history = history.get("history") if isinstance(history, Mapping) else getattr(history, "history", history)
+    if not isinstance(history, list | tuple) or not all(
+        isinstance(row, list | tuple) and len(row) == 3 for row in history
+    ):
+        raise PrivacyError("Found no Opacus history: a list of (noise_multiplier, sample_rate, steps).")
+    if not history:
+        raise PrivacyError(
+            "The Opacus history is empty. It may be from before training, or from a resume that lost it."
+        )
+    rows = [[value.item() if hasattr(value, "item") else value for value in row] for row in history]
+    return Ledger(*(
+        Stated("Opacus run", "opacus", [[noise, steps] for noise, _, steps in same], rate, id=f"opacus-{number}")
+        for number, (rate, same) in enumerate(itertools.groupby(rows, lambda row: row[1]))
+    ))  # fmt: skip

@@ -1,0 +1,38 @@
+"""What a sweep's releases cost together."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from privacy.accounting import accountant
+from privacy.accounting.ledger import Ledger
+from privacy.accounting.rounding import round_up, shown
+from privacy.files import read_json
+from privarena.results import Result
+
+
+def totals(results: list[Result], out: Path) -> list[str]:
+    """A sentence for each data set with private releases, and one for randomized tuning."""
+    claims = defaultdict(list)
+    for result in results:
+        if result.privacy:
+            claims[result.name("data")].append((result.privacy, result.refuted))
+    found = []
+    for name, own in claims.items():
+        ledger, delta = Ledger(), min(privacy["delta"] for privacy, _ in own)
+        for privacy, _ in own:
+            ledger.merge(Ledger.from_dict(privacy["ledger"]))
+        if any(refuted for _, refuted in own):
+            found.append(f"The releases of {name} have no guarantee together, since an audit refuted one.")
+            continue
+        epsilon, count = round_up(accountant.epsilon(ledger.events(), delta).epsilon), len(ledger.used)
+        subject = (
+            f"all {count} private releases of {name}, or picking among them," if count > 1 else f"the release of {name}"
+        )
+        found.append(f"Publishing {subject} costs ε = {shown(epsilon)} at δ = {delta:g}.")
+    if (out / "tuning.json").exists() and (path := out / "release" / "privacy.json").exists():
+        best = read_json(path)
+        found.append(
+            f"Their number was random, so publishing only the best, which is in {out.name}/release, costs ε = "
+            f"{shown(best['epsilon'])} at δ = {best['delta']:g}, tuning included. It doesn't protect held-out records."
+        )
+    return [*found, "No ε covers the attack scores, the accuracies or the undefended runs."] if found else []

@@ -1,0 +1,64 @@
+"""Randomized tuning: run a secret, random number of a sweep's jobs, and release only the best."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from privacy import Report
+from privacy.accounting.events import Tuning
+from privacy.files import read_json, write_text
+from privarena import results
+from privarena.errors import UsageError
+from privarena.job import Job
+
+FORMAT = 1
+FILE = "tuning.json"
+_MOST_RUNS = 100
+_FIXED = ("_target_", "epsilon", "delta", "epochs", "batch_size")
+
+
+def settings(candidates: list[Job]) -> Tuning:
+    """The bound is for repeats of one mechanism, so the candidates may differ only in what costs no privacy."""
+    first = candidates[0].config
+    tuning = Tuning(first["tuning_runs"], first["tuning_distribution"])
+    if tuning.runs > _MOST_RUNS or not candidates[0].in_sweep:
+        raise UsageError(f"tuning_runs needs a sweep (-m), and can be {_MOST_RUNS} at most.")
+    for config in (job.config for job in candidates):
+        if config["defense"]["_target_"] != "privarena.training.PrivateTraining":
+            raise UsageError("tuning_runs picks among private runs: use defense=dp_sgd or disk, or both.")
+        differing = [key for key in ("data", "seed", "tuning_runs", "tuning_distribution") if config[key] != first[key]]
+        if differing := differing + [key for key in _FIXED if config["defense"][key] != first["defense"][key]]:
+            raise UsageError(
+                f"With tuning_runs, all jobs need the same {differing[0]}. Sweep lr, max_grad_norm or kappa."
+            )
+    if not first["data"].get("held_out"):
+        raise UsageError("tuning_runs picks by validation accuracy, so data.held_out must be above 0.")
+    return tuning
+
+
+def run(candidates: list[Job], tuning: Tuning, out: Path) -> list[Job]:
+    """Returns the jobs that were drawn. Repeating the command repeats neither the draw nor a run that has ended."""
+    wanted = {"tuning": asdict(tuning), "candidates": [job.id for job in candidates]}
+    if not (out / FILE).exists():
+        random = np.random.default_rng(candidates[0].config["insecure_noise_seed"])
+        drawn = random.integers(len(candidates), size=tuning.draw(random)).tolist()
+        (out / "runs").mkdir(exist_ok=True)
+        write_text(out / FILE, json.dumps({"format": FORMAT, **wanted, "drawn": drawn}))
+    stored = results.read_versioned(out / FILE, FORMAT)
+    if any(stored.get(key) != value for key, value in wanted.items()):
+        raise UsageError(f"{out} holds the tuning of another sweep. Choose another folder with out=DIR.")
+    jobs = [Job(candidates[index].config | {"trial": trial}, True) for trial, index in enumerate(stored["drawn"], 1)]
+    for job in jobs:
+        if not (job.folder / results.FILE).exists():
+            job.run()
+    found = [(results.read(job.folder / results.FILE), job) for job in jobs]
+    if released := [(result, job) for result, job in found if result.status == "ok" and not result.refuted]:
+        best = max(released, key=lambda pair: pair[0].utility["validation_accuracy"])[1].folder / "release"
+        report = Report.recomputed(read_json(best / "privacy.json")).extended(tuning=tuning)
+        shutil.copytree(best, out / "release", dirs_exist_ok=True, ignore=shutil.ignore_patterns("privacy.*"))
+        for name in ("privacy.html", "privacy.json"):
+            report.save(out / "release" / name)
+    return jobs
