@@ -36,23 +36,26 @@ def deltas(events: Iterable[Event], epsilons: Array, analysis: Analysis = PLAIN)
         return np.full_like(epsilons, len(simple))
     if (grid := _grid(simple, analysis)) is None:
         return np.clip(renyi.deltas(simple, epsilons.tolist(), analysis.tuning), 0, 1)
-    distribution = losses.composed(simple, grid)
-    return np.clip([distribution.get_delta_for_epsilon(float(value)) for value in epsilons], _LEAST_PLD_DELTA, 1)
+    return np.clip(losses.profile(simple, grid).deltas(epsilons), _LEAST_PLD_DELTA, 1)
 
 
 def trajectory(stages: Sequence[Sequence[Event]], delta: float, analysis: Analysis = PLAIN) -> list[float]:
-    """ε after each stage. The stages are composed one onto another, so all cost about as much as the last alone."""
+    """ε after each stage. Those before the last are on a grid twice as coarse, which adds up to 0.4%."""
     everything = [event for stage in stages for event in stage]
-    final, resolution = epsilon(everything, delta, analysis), _resolution(everything)
-    grid = _grid(_simplify(everything, analysis), analysis) if final.accountant.startswith("PLD") else None
+    final, simple = epsilon(everything, delta, analysis), _simplify(everything, analysis)
+    grid, resolution = _grid(simple, analysis) if final.accountant.startswith("PLD") else None, _resolution(everything)
     found, total = [], None
     for count, stage in enumerate(stages[:-1], 1):
+        so_far = [event for one in stages[:count] for event in one]
         if grid is None:
-            found.append(epsilon([event for one in stages[:count] for event in one], delta, analysis).epsilon)
+            found.append(epsilon(so_far, delta, analysis).epsilon)
             continue
-        part = losses.composed(_simplify(stage, analysis, resolution), grid)
-        total = part if total is None else total.compose(part)
-        found.append(losses.epsilon_of(total, delta))
+        if len(simple) == 1:
+            total = losses.composed(_simplify(so_far, analysis), 2 * grid)
+        else:
+            part = losses.composed(_simplify(stage, analysis, resolution), 2 * grid, among_many=True)
+            total = part if total is None else total.compose(part)
+        found.append(losses.Profile(total).epsilon(delta))
     return [min(value, final.epsilon) for value in found] + [final.epsilon]
 
 
@@ -64,7 +67,7 @@ def _epsilon(events: _Events, delta: float, analysis: Analysis) -> Bound:
         return Bound(math.inf, "none: a step had no noise")
     if delta < _LEAST_PLD_DELTA or (grid := _grid(events, analysis)) is None:
         return Bound(renyi.epsilon(events, delta, analysis.tuning), "RDP")
-    tight = losses.epsilon_of(losses.composed(events, grid), delta)
+    tight = losses.profile(events, grid).epsilon(delta)
     loose = renyi.epsilon(events, delta, None, beat=tight)
     return Bound(tight, f"PLD, grid step 2^{math.log2(grid):.0f}") if tight <= loose else Bound(loose, "RDP")
 

@@ -4,17 +4,16 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import betaincinv, expit, log_ndtr, ndtr, ndtri
-from scipy.stats import binom
+from scipy.special import bdtrc, betaincinv, expit, log_ndtr, ndtr, ndtri
 
 
 def one_run_epsilon(canaries: int, guesses: int, correct: int, delta: float, significance: float = 0.05) -> float:
     """Steinke et al. 2023, arXiv 2305.08846. Each canary must have been included by its own fair coin."""
 
     def rejected(epsilon: float) -> bool:
-        chance, back = expit(epsilon), np.arange(1, correct + 1)
-        nearly = np.cumsum(binom.pmf(correct - back, guesses, chance)) / back
-        return binom.sf(correct - 1, guesses, chance) + 2 * canaries * delta * nearly.max(initial=0) < significance
+        tails = bdtrc(np.arange(correct - 1, -2, -1), guesses, expit(epsilon))  # P[W ≥ correct − i], for i from 0
+        nearly = (tails[1:] - tails[0]) / np.arange(1, correct + 1)
+        return tails[0] + 2 * canaries * delta * nearly.max(initial=0) < significance
 
     return _largest(rejected, 40)
 

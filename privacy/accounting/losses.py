@@ -14,13 +14,12 @@ import numpy as np
 from dp_accounting.pld import pld_pmf
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_laplace_mechanism
 from numpy.typing import NDArray
-from scipy.special import log_ndtr
-from scipy.stats import binom
+from scipy.special import binom, log_ndtr, xlog1py, xlogy
 
 from privacy.accounting.events import Event
 
 Array = NDArray[np.float64]
-_MOST_POINTS = 400_000  # over the single steps of all mechanisms
+_MOST_POINTS, _MOST_POINTS_EACH = 400_000, 150_000  # in the single steps of all mechanisms, and of any one
 _MOST_COMPOSED = 1e5  # grid steps in one standard deviation of the total loss
 
 
@@ -46,11 +45,11 @@ class _Mixture:
 class _Pair:
     def __init__(self, event: Event) -> None:
         counts, noise = np.arange(event.group_size + 1.0), event.noise_multiplier
-        log_weights = binom.logpmf(counts, event.group_size, event.sample_rate)
+        size, rate = event.group_size, event.sample_rate
+        log_weights = np.log(binom(size, counts)) + xlogy(counts, rate) + xlog1py(size - counts, -rate)
         self.p = _Mixture(counts[log_weights > -np.inf], log_weights[log_weights > -np.inf], noise)
-        self.q = (
-            _Mixture(-self.p.means, self.p.log_weights, noise) if event.replace else _Mixture(*np.zeros((2, 1)), noise)
-        )  # type: ignore[call-arg]
+        plain = _Mixture(np.zeros(1), np.zeros(1), noise)
+        self.q = _Mixture(-self.p.means, self.p.log_weights, noise) if event.replace else plain
         likely = log_weights > -50  # each component is followed out to a mass of about e^−50
         high = (counts[likely] + noise * np.sqrt(2 * (50 + log_weights[likely]))).max()
         self.x = np.linspace(-high if event.replace else -10 * noise, high, 2001)
@@ -91,7 +90,9 @@ def grid_for(events: Sequence[Event]) -> float | None:
     if max(widths) > 5000 or variance > 1e6 or steps > 1e7:  # too wide to hold, or rounding errors would add up
         return None
     points = sum(width * max(1, event.group_size / 4) for width, event in zip(widths, events, strict=True))
-    affordable = max(2 * points / _MOST_POINTS, math.sqrt(variance) / _MOST_COMPOSED, 1e-7)
+    affordable = max(
+        2 * points / _MOST_POINTS, 2 * max(widths) / _MOST_POINTS_EACH, math.sqrt(variance) / _MOST_COMPOSED, 1e-7
+    )
     return 2.0 ** math.floor(math.log2(max(0.1 * math.sqrt(variance / max(100, steps)), affordable)))
 
 
@@ -111,19 +112,53 @@ def _step(step: Event, grid: float) -> PrivacyLossDistribution:
     ))  # fmt: skip
 
 
-@lru_cache(maxsize=4)
-def composed(events: tuple[Event, ...], grid: float) -> PrivacyLossDistribution:
-    return _composed(events, grid)
-
-
-def _composed(events: tuple[Event, ...], grid: float) -> PrivacyLossDistribution:
+def composed(events: tuple[Event, ...], grid: float, *, among_many: bool = False) -> PrivacyLossDistribution:
     if len(events) > 1:
-        return _composed(events[: len(events) // 2], grid).compose(_composed(events[len(events) // 2 :], grid))
-    step = _step(events[0]._replace(times=1), grid)
-    return step if events[0].times == 1 else step.self_compose(events[0].times)
+        first, second = (composed(half, grid, among_many=True) for half in (events[::2], events[1::2]))
+        return first.compose(second)
+    step, times = _step(events[0]._replace(times=1), grid), events[0].times
+    if times == 1:
+        return step
+    if not among_many or times > 64:  # self_compose has a fixed cost that only a long run repays
+        return step.self_compose(times)
+    half = composed((events[0]._replace(times=times // 2),), grid, among_many=True)
+    return half.compose(half).compose(step) if times % 2 else half.compose(half)
 
 
-def epsilon_of(distribution: PrivacyLossDistribution, delta: float) -> float:
-    found = max(0.0, float(distribution.get_epsilon_for_delta(delta)))
-    # The search for ε underflows past a loss of about 700, so its answer is checked by the direct sum.
-    return found if found < 600 or distribution.get_delta_for_epsilon(found) <= delta * (1 + 1e-9) else math.inf
+class Profile:
+    """δ(ε) = P(loss > ε) − e^ε · Q(loss > ε) of a composed distribution, the larger of its two directions.
+
+    dp-accounting sums afresh for each ε, and underflows past a loss of 700. This keeps running sums, in logarithms.
+    """
+
+    def __init__(self, distribution: PrivacyLossDistribution) -> None:
+        self._sides = []
+        for pmf in (side.to_dense_pmf() for side in (distribution._pmf_remove, distribution._pmf_add)):
+            losses = (pmf._lower_loss + np.arange(pmf.size)) * pmf._discretization
+            masses, losses = np.maximum(pmf._probs[losses > 0], 1e-300)[::-1], losses[losses > 0]
+            above = np.append(masses.cumsum()[::-1], 0) + pmf._infinity_mass
+            log_other = np.append(np.logaddexp.accumulate(np.log(masses) - losses[::-1])[::-1], -np.inf)
+            self._sides.append((losses, above, log_other))
+
+    def deltas(self, epsilons: Array) -> Array:
+        found = []
+        for losses, above, log_other in self._sides:
+            first = np.searchsorted(losses, epsilons, side="right")
+            found.append(above[first] - np.exp(epsilons + log_other[first]))
+        return np.maximum(*found)
+
+    def epsilon(self, delta: float) -> float:
+        low, high = 0.0, max(float(losses.max(initial=0)) for losses, _, _ in self._sides)
+        at_low, at_high = self.deltas(np.array([low, high]))
+        if at_low <= delta or at_high > delta:
+            return 0.0 if at_low <= delta else math.inf
+        for _ in range(8):
+            points = np.linspace(low, high, 65)
+            last = max(np.flatnonzero(self.deltas(points[:-1]) > delta), default=0)
+            low, high = points[last], points[last + 1]
+        return float(high)
+
+
+@lru_cache(maxsize=4)
+def profile(events: tuple[Event, ...], grid: float) -> Profile:
+    return Profile(composed(events, grid))

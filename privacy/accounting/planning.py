@@ -1,11 +1,11 @@
 """Solving for the noise or the length that meets a target, without training."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
 
 from privacy.accounting import accountant
 from privacy.accounting.events import PLAIN, Analysis, Event
@@ -63,29 +63,38 @@ def least_noise(planned: Sequence[Event], target: Target, spent: Sequence[Event]
                 f"No noise multiplier between {_NOISE_RANGE[0]:g} and {_NOISE_RANGE[1]:g} gives "
                 f"target_{target.kind}={target.limit:g}. Choose a less extreme target."
             )
-    root, nudge = brentq(excess, near, far, xtol=1e-4), 5e-5
-    while excess(root) > 0:
-        root, nudge = root + nudge, 2 * nudge
-    return math.exp(root)
+    low, high = sorted((near, far))
+    return math.exp(_crossing(excess, high, low, lambda _: 1e-4))
 
 
 def most_uses(use: Event, target: Target) -> int:
     """The most repeats of `use` that meet the target."""
 
-    def fits(times: int) -> bool:
-        return target.excess([use._replace(times=times)]) <= 0
+    def excess(log_times: float) -> float:
+        return target.excess([use._replace(times=round(math.exp(log_times)))])
 
-    if not fits(1):
+    if excess(0) > 0:
         raise PrivacyError(f"Even one step passes target_{target.kind}={target.limit:g}. Raise it, or the noise.")
-    low = 1
-    while fits(high := min(4 * low, _MOST_USES)):
-        if (low := high) == _MOST_USES:
+    low, most = 0.0, math.log(_MOST_USES)
+    while excess(high := min(low + math.log(16), most)) <= 0:
+        if (low := high) == most:
             raise PrivacyError(f"More than {_MOST_USES:,} steps meet the target. Give steps, and solve for the noise.")
-    return _last(fits, low, high)
+    return round(math.exp(_crossing(excess, low, high, lambda at: max(1e-4, 0.5 * math.exp(-at)))))
 
 
-def _last(fits: Callable[[int], bool], low: int, high: int) -> int:
-    while high - low > max(1, low // 5000):
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+def _crossing(excess: Callable[[float], float], good: float, bad: float, width: Callable[[float], float]) -> float:
+    """A point where `excess` is at most 0, within `width` of one where it isn't.
+
+    By false position, as the cost is nearly a straight line in logarithms. Unlike a root finder's answer, this one
+    has been seen to meet the target.
+    """
+    below, above = excess(good), excess(bad)
+    for count in itertools.count(1):
+        if (margin := 0.5 * width(max(good, bad)) / abs(bad - good)) >= 0.5:
+            break
+        share = 0.5 if count > 8 and count % 2 else min(max(below / (below - above), margin), 1 - margin)
+        if (value := excess(point := good + share * (bad - good))) <= 0:
+            good, below = point, value
+        else:
+            bad, above = point, value
+    return good

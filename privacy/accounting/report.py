@@ -138,10 +138,10 @@ class Report:
         return [[delta, round_up(accountant.epsilon(self._events, delta, self._analysis).epsilon)] for delta in points]
 
     def _by_steps(self) -> list[list[float]]:
-        """In the ledger's order. A shuffled epoch's cost is shown at its end."""
+        """In the ledger's order. A shuffled epoch's cost is shown at its end, and tuning's for whole runs alone."""
         timed = [(event, entry.steps / sum(one.times for one in events))
                  for entry in self._ledger.used for events in [entry.events()] for event in events]  # fmt: skip
-        size = math.ceil(sum(event.times for event, _ in timed) / _STAGES)
+        size = math.ceil(sum(event.times for event, _ in timed) / (1 if self._analysis.tuning else _STAGES))
         stages: list[list[Event]] = []
         ends: list[float] = []
         room = 0

@@ -108,7 +108,9 @@ class Recorder:
                 require_inside(parameter, names)
                 found[parameter] = names[parameter]
                 if parameter not in self._guards:
-                    self._guards[parameter] = parameter.register_post_accumulate_grad_hook(_weakly(self._stray_gradient))
+                    self._guards[parameter] = parameter.register_post_accumulate_grad_hook(
+                        _weakly(self._stray_gradient)
+                    )
         return found
 
     def clear(self) -> None:

@@ -60,7 +60,7 @@ def test_the_report_holds_every_part_in_every_form(account):
     assert len(found["summary"]) == 3
     assert found["epsilon_by_steps"][3] == [
         500,
-        pytest.approx(account(RUNNING.replace("1000", "500"))["epsilon"], abs=0.002),
+        pytest.approx(account(RUNNING.replace("1000", "500"))["epsilon"], rel=0.005),
     ]
     assert dict(found["epsilon_by_delta"])[1e-7] == account(f"{RUNNING} delta=1e-7")["epsilon"]
     page, markdown = ((found["folder"] / name).read_text() for name in ("privacy.html", "privacy.md"))
