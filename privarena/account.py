@@ -11,7 +11,7 @@ from privarena.errors import UsageError, number, suggestion
 
 _PLAN_NUMBERS = ("sample_rate", "epochs", "noise_multiplier", "target_epsilon", "target_advantage", "target_tpr", "fpr")
 _PLAN_COUNTS = ("dataset_size", "batch_size", "steps")
-_PLAN = (*_PLAN_NUMBERS, *_PLAN_COUNTS, "sampling", "schedule")
+_PLAN = (*_PLAN_NUMBERS, *_PLAN_COUNTS, "sampling", "schedule", "drop_last")
 _QUESTION = ("delta", "neighbours", "group_size", "accountant", "tuning_runs", "tuning_distribution")
 _FILES = ("report", "ledger", "opacus")
 _SAVED = ("privacy.json", "privacy.html", "privacy.md")
@@ -23,8 +23,12 @@ def run(words: Sequence[str]) -> int:
     source = next((key for key in _FILES if key in given), None)
     if source and (extra := given.keys() - {source, *(() if source == "report" else _QUESTION)}):
         raise UsageError(f"{min(extra)} can't be combined with {source}=, which says it all.")
+    if source == "report" and given[source].suffix.lower() in ("", ".html", ".md"):
+        raise UsageError(f"report= takes a report's JSON copy, such as privacy.json; got {given[source]}.")
     if source and not given[source].is_file():
         raise UsageError(f"There is no file {given[source]}.")
+    if out is not None and out.is_file():
+        raise UsageError(f"out must be a folder, and {out} is a file.")
 
     from privacy.accounting import opacus_history, verify  # dp-accounting is slow to load, so mistakes come first
     from privacy.accounting.ledger_store import Store
@@ -34,7 +38,7 @@ def run(words: Sequence[str]) -> int:
     differences: list[str] = []
     if source == "report":
         report = Report.recomputed(stored := read_json(given["report"]), str(given["report"]))
-        differences = list(verify.differences(stored, report.to_dict()))
+        differences = verify.differences(stored, report.to_dict())
         answer = _verdict(given["report"], differences, stored.get("versions") == report.to_dict()["versions"])
     else:
         delta, analysis, answer = given.get("delta", 1e-5), _analysis(given), ""
@@ -75,8 +79,10 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
 
 def _analysis(given: dict[str, Any]) -> Analysis:
     tuning = None
-    if "tuning_runs" in given or "tuning_distribution" in given:
-        tuning = Tuning(given.get("tuning_runs"), given.get("tuning_distribution", "logarithmic"))  # type: ignore[arg-type]
+    if "tuning_runs" in given:
+        tuning = Tuning(given["tuning_runs"], given.get("tuning_distribution", "logarithmic"))
+    elif "tuning_distribution" in given:
+        raise UsageError("tuning_distribution needs tuning_runs, the mean number of runs.")
     return Analysis.of(given.get("accountant", "pld"), given.get("neighbours"), given.get("group_size", 1), tuning)
 
 
@@ -96,7 +102,7 @@ def _opacus(path: Path) -> Any:
 
 def _verdict(path: Path, differences: list[str], same_versions: bool) -> str:
     if not differences:
-        return f"Every figure in {path} matches. The ledger and the audits' counts in it are taken on trust."
+        return f"Every figure in {path} matches. Its ledger, audit counts and utility are taken on trust."
     more = [f"... and {len(differences) - 20} more"] * (len(differences) > 20)
     note = [] if same_versions else ["It was made with other versions, which can move a last digit."]
     return "\n  ".join(
@@ -108,5 +114,5 @@ def _save(report: Any, out: Path) -> None:
     earlier = [out / name for name in _SAVED if (out / name).exists()]
     if earlier and ((out / _SAVED[0]) not in earlier or read_json(earlier[0]) != report.to_dict()):
         raise UsageError(f"{earlier[0]} is another report, and would be replaced. Choose another folder with out=DIR.")
-    for name in _SAVED:
-        report.save(out / name)
+    for path in (out / name for name in _SAVED if out / name not in earlier):
+        report.save(path)

@@ -12,7 +12,7 @@ from privarena.errors import UsageError
 
 _ACCOUNT = """\
 keys:
-  batches   sample_rate=Q, or dataset_size=N batch_size=B;  sampling=poisson | shuffle | full
+  batches   sample_rate=Q, or dataset_size=N batch_size=B;  sampling=poisson | shuffle | full;  drop_last=true | false
   length    steps=T or epochs=E
   noise     noise_multiplier=S, or schedule=S1:T1,S2:T2 (each σ with its steps)
   target    target_epsilon=E, target_advantage=A, or target_tpr=T fpr=F

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import platform
-import shutil
 import sys
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -77,8 +76,8 @@ class Job:
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
             if (earlier := self._earlier()) and earlier.status != "failed":
-                if earlier.privacy and not earlier.refuted and not (kept := self.folder / "release").exists():
-                    shutil.copytree(Path(self.config["out"]) / "store" / str(earlier.release) / "files", kept)
+                if earlier.privacy and not (self.folder / "release").exists():
+                    store.publish(self._home(str(earlier.release)), self.folder / "release")
                 print(f"Already done, and kept: {self.folder}", file=sys.stderr)
                 return
             versions = {"python": platform.python_version()}
@@ -103,7 +102,7 @@ class Job:
             )
             return
         key = self._hash("data", "model", "defense", "seed", "trial", "device")
-        stored = store.fetch(Path(self.config["out"]) / "store" / key, lambda folder: defense.release(task, folder))
+        stored = store.fetch(self._home(key), lambda folder: defense.release(replace(task, release=key), folder))
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
         started = time.perf_counter()
         measured = attack.run(defense.load(task, stored.folder, attack.reads), task) if attack else {}
@@ -117,8 +116,16 @@ class Job:
                 statement.save(self.folder / name)
             findings = statement.to_dict()["audits"]
         result.attack |= {"audit": findings[0]} if findings else {}
-        if stored.privacy is not None and not result.refuted:
-            stored.copy_to(self.folder / "release")
+        if result.refuted:
+            others = Path(self.config["out"]).glob(f"runs/*/{results.FILE}")
+            store.refute(
+                self._home(key), [one.parent / "release" for one in others if results.read(one).release == key]
+            )
+        elif stored.privacy is not None:
+            store.publish(self._home(key), self.folder / "release")
+
+    def _home(self, release: str) -> Path:
+        return Path(self.config["out"]) / "store" / release
 
     def _earlier(self) -> Result | None:
         if not (path := self.folder / results.FILE).exists():

@@ -36,10 +36,14 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
     from privarena import assembly, reports, tuning  # slow to load, so plain mistakes come first
 
     assembly.forget()
+    ledgers = {Path(path).expanduser() for job in jobs if (path := job.config["defense"].get("ledger"))}
+    new_ledgers = [path for path in ledgers if not path.exists()]
     for job in jobs:
         job.check()
     tuned = tuning.settings(jobs) if any(job.config["tuning_runs"] is not None for job in jobs) else None
     results.require_room(out, plan.is_sweep)
+    for path in new_ledgers:
+        print(f"There is no ledger at {path}, so a new one is started.", file=sys.stderr)
     if tuned is None:
         _launch(words, out, plan.is_sweep)
     elif not (jobs := tuning.run(jobs, tuned, out)):
@@ -52,6 +56,8 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
     else:
         reports.print_table(found)
         print(f"Result: {out / results.FILE}")
+    for path in filter(Path.exists, ledgers):
+        print(reports.ledger_total(path, jobs[0].config["delta"]))
     return int(any(result.status == "failed" or result.refuted for result in found))
 
 

@@ -20,6 +20,7 @@ class Task:
     seed: int
     device: torch.device
     title: str
+    release: str = ""  # the hash of the release being made
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,18 @@ def solve(given: dict[str, Any], delta: float, analysis: Analysis) -> tuple[Ledg
     require_choice("sampling", sampling := given.get("sampling", "poisson"), ["poisson", "shuffle", "full"])
     rate, target, shuffled = _rate(given, sampling), _target(given, delta, analysis), sampling == "shuffle"
     batches = 1 / rate if abs(1 / rate - round(1 / rate)) > 1e-9 else round(1 / rate)
+    require_choice("drop_last", drop_last := given.get("drop_last", "false"), ["true", "false"])
+    per_epoch = math.floor(batches) if drop_last == "true" else math.ceil(batches)
     steps = given.get("steps")
-    if "epochs" in given:  # an epoch has as many batches as a DataLoader's: a short last one counts
-        steps = math.ceil(require_positive("epochs", given["epochs"]) * math.ceil(batches) - 1e-9)
-    # Where only steps are known, the short batch may have been dropped, which makes for more epochs.
-    per_use = (math.ceil if "epochs" in given else math.floor)(batches) if shuffled else 1
+    if "epochs" in given:
+        steps = math.ceil(require_positive("epochs", given["epochs"]) * per_epoch - 1e-9)
+    elif shuffled and "drop_last" not in given and batches != per_epoch:
+        if "schedule" in given or steps is None:
+            raise UsageError(
+                "An epoch's last batch would be short. Say whether it is left out, with drop_last=true or false."
+            )
+        per_epoch -= 1  # the short batch may have been dropped, which makes for more epochs
+    per_use = per_epoch if shuffled else 1
     use, noise = Event(1.0 if shuffled else rate, 1.0, 1), given.get("noise_multiplier")
 
     def stated(schedule: list[list[Any]]) -> Stated:
@@ -46,7 +53,7 @@ def solve(given: dict[str, Any], delta: float, analysis: Analysis) -> tuple[Ledg
     elif steps is None:
         assert target is not None
         uses = planning.most_uses(use._replace(noise_multiplier=stated([[noise, 1]]).schedule[0][0]), target)
-        epochs = uses if shuffled else uses / math.ceil(batches)
+        epochs = uses if shuffled else uses / per_epoch
         return Ledger(stated([[noise, uses]])), f"steps={uses * per_use} (epochs: {epochs:.6g}) meets the target."
     else:
         schedule = [[1.0 if noise is None else noise, math.ceil(require_count("steps", steps) / per_use)]]

@@ -3,7 +3,7 @@
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from privarena.parts import Outcome
 
 FORMAT = 1
+_REFUTED = "refuted"
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,6 @@ class Stored:
         from privacy import Report
 
         return Report.recomputed(read_json(self.folder / "privacy.json"))
-
-    def copy_to(self, folder: Path) -> None:
-        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
 
 def fetch(home: Path, make: Callable[[Path], "Outcome"]) -> Stored:
@@ -49,3 +47,18 @@ def fetch(home: Path, make: Callable[[Path], "Outcome"]) -> Stored:
             contents = {"format": FORMAT, **vars(outcome), "seconds": time.perf_counter() - started}
             write_text(marker, json.dumps(contents, indent=2, allow_nan=False))
         return Stored(folder, **read_versioned(marker, FORMAT))
+
+
+def publish(home: Path, folder: Path) -> None:
+    """Copy the release to `folder`, unless an audit has refuted its claim."""
+    with FileLock(home / ".lock"):
+        if not (home / _REFUTED).exists():
+            shutil.copytree(home / "files", folder, dirs_exist_ok=True)
+
+
+def refute(home: Path, copies: Iterable[Path]) -> None:
+    """Take back the copies that other runs have published. The release itself stays in `home`."""
+    with FileLock(home / ".lock"):
+        (home / _REFUTED).touch()
+        for copy in copies:
+            shutil.rmtree(copy, ignore_errors=True)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from privacy import DiSK, LedgerFile, PrivacyEngine, PrivacyError
 from privacy.accounting import accountant
 from privacy.accounting.ledger import Ledger, Sampling
-from privacy.errors import require_count
+from privacy.errors import require_count, require_positive
 from privacy.files import read_json
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
@@ -90,7 +90,10 @@ class PrivateTraining(Training):
         self._prepare(task, None)
         if self.ledger is None and self.budget is not None:
             raise UsageError("A budget is kept in a ledger. Name its file with ledger=FILE.")
-        self._file()
+        if self.budget is not None:
+            require_positive("budget", self.budget)
+        if self.ledger is not None and Path(self.ledger).expanduser().exists():
+            self._file()
 
     def release(self, task: Task, folder: Path) -> Outcome:
         engine, model, optimizer, loader, slow = self._prepare(task, self._file())
@@ -119,16 +122,16 @@ class PrivateTraining(Training):
         """The optimizer that trained the release, on an engine of its own: an audit's steps see no private data."""
         noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
         return partial(
-            PrivacyEngine(secure_mode=self.secure_mode).make_private, noise_multiplier=noise, **self._options()
+            PrivacyEngine(secure_mode=self.secure_mode).make_private, noise_multiplier=noise, **self._options("audit")
         )
 
-    def _options(self) -> dict[str, Any]:
-        denoiser = DiSK(self.kappa, self.gamma)
-        shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping}
-        return shared | {
-            "denoiser": denoiser if denoiser.kappa < 1 else None,
-            "insecure_noise_seed": self.insecure_noise_seed,
-        }
+    def _options(self, purpose: str) -> dict[str, Any]:
+        """Each release gets a noise seed of its own: two with the same noise would give away their difference."""
+        denoiser, seed = DiSK(self.kappa, self.gamma), self.insecure_noise_seed
+        if seed is not None:
+            seed = int.from_bytes(f"{require_count('insecure_noise_seed', seed, least=0)} {purpose}".encode())
+        shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping, "insecure_noise_seed": seed}
+        return shared | {"denoiser": denoiser if denoiser.kappa < 1 else None}
 
     def _prepare(self, task: Task, file: LedgerFile | None) -> tuple[PrivacyEngine, nn.Module, Any, Any, list[str]]:
         engine, model = PrivacyEngine(secure_mode=self.secure_mode, ledger=file), task.new_model()
@@ -143,7 +146,7 @@ class PrivateTraining(Training):
             target_epsilon=self.epsilon,
             target_delta=self.delta,
             epochs=self.epochs,
-            **self._options(),
+            **self._options(task.release),
         )
         return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -55,10 +56,20 @@ def run(candidates: list[Job], tuning: Tuning, out: Path) -> list[Job]:
         if not (job.folder / results.FILE).exists():
             job.run()
     found = [(results.read(job.folder / results.FILE), job) for job in jobs]
-    if released := [(result, job) for result, job in found if result.status == "ok" and not result.refuted]:
+    if cut := [result for result, _ in found if result.refuted or "BudgetExceededError" in (result.reason or "")]:
+        cause = "an audit refuted a run" if cut[0].refuted else "the budget cut the number of runs short"
+        print(f"Nothing is released as the best: {cause}, so the bound for tuning doesn't hold.", file=sys.stderr)
+    elif released := [(result, job) for result, job in found if result.status == "ok"]:
         best = max(released, key=lambda pair: pair[0].utility["validation_accuracy"])[1].folder / "release"
         report = Report.recomputed(read_json(best / "privacy.json")).extended(tuning=tuning)
-        shutil.copytree(best, out / "release", dirs_exist_ok=True, ignore=shutil.ignore_patterns("privacy.*"))
+        # Without the files' times, which would hint at how many runs came after the best.
+        shutil.copytree(
+            best,
+            out / "release",
+            ignore=shutil.ignore_patterns("privacy.*"),
+            dirs_exist_ok=True,
+            copy_function=shutil.copyfile,
+        )
         for name in ("privacy.html", "privacy.json"):
             report.save(out / "release" / name)
     return jobs

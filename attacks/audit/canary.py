@@ -1,11 +1,13 @@
 """White-box gradient canaries through a real optimizer (Nasr et al. 2023, arXiv 2302.07956)."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -14,25 +16,42 @@ from privacy.errors import PrivacyError, require_count
 
 _RECORDS = _WITNESSES = 64
 _SIZE = 1e4  # of a canary's gradient, in clip bounds: large, so that a missing clip shows
-_MOST_VALUES = 1 << 24  # of per-example gradients in one step
 _RUNS = 2
+_LEAST_TRIALS = 256
+_ALL = "every parameter at once"
 
 
 class _Carrier(nn.Module):
-    """Gives record i a gradient of `sizes[i]` on coordinate i of one of the model's parameters, and zero elsewhere.
+    """Gives record i a gradient of `sizes[i]` on coordinate i of each parameter in `targets`, and zero elsewhere.
 
+    A parameter is reached through the operation that its kind of layer uses, so that the same clipping code runs.
     `witness` never gets a gradient, so it shows each step's noise by itself.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.target = model, ""
+        self.model, self.targets = model, list[str]()
         self.witness = nn.Parameter(torch.zeros(_WITNESSES, device=next(model.parameters()).device))
 
-    def forward(self, sizes: Tensor) -> Tensor:
-        parameter = self.model.get_parameter(self.target)
-        watched = parameter.flatten()[: sizes.shape[1]]
-        return (sizes.to(parameter) * watched).sum(1)
+    def forward(self, sizes: Tensor, records: Tensor) -> Tensor:
+        return sum((self._reach(name, sizes, records) for name in self.targets), torch.zeros(()))
+
+    def _reach(self, name: str, sizes: Tensor, records: Tensor) -> Tensor:
+        weight = self.model.get_parameter(name)
+        rows, columns = (
+            (weight.shape[0], weight.numel() // weight.shape[0]) if 2 <= weight.ndim <= 5 else (1, weight.numel())
+        )
+        records = records.to(weight.device)
+        sizes, records = sizes.to(weight) * (records < weight.numel()), records % weight.numel()
+        row, column = F.one_hot(records // columns, rows).to(weight), F.one_hot(records % columns, columns).to(weight)
+        if isinstance(self.model.get_submodule(name.rpartition(".")[0]), nn.Embedding):
+            return (F.embedding(records // columns, weight) * column).sum(1) * sizes
+        if weight.ndim == 2:  # in two halves, so that the norm has cross terms
+            return (F.linear(torch.stack([column, column], 1) / 2, weight).sum(1) * row).sum(1) * sizes
+        if 3 <= weight.ndim <= 5:
+            convolve = getattr(F, f"conv{weight.ndim - 2}d")
+            return (convolve(column.view(-1, *weight.shape[1:]), weight).flatten(1) * row).sum(1) * sizes
+        return (column.view(-1, *weight.shape) * weight).reshape(len(sizes), -1).sum(1) * sizes
 
 
 def canary_audit(
@@ -45,36 +64,43 @@ def canary_audit(
 ) -> CanaryAudit:
     """Test the clip and the noise on every trainable parameter of a copy of `model`. No private data is used.
 
-    In each step, up to 64 records each hold a canary or not, by a fair coin, on a coordinate of their own. The attack
-    reads that coordinate of the noisy sum, with DiSK's filter undone, and guesses "present" above half the bound. If
-    a step's noise resembles an earlier one's, it first subtracts that. The steps are split over two runs that start
-    from the same global seed, as a resumed job would. The sampler and the model's own forward pass aren't tested.
+    In each step, up to 64 records each hold a canary or not, by a fair coin, on a coordinate of their own: in one
+    parameter, or in all of them at once. The attack reads that coordinate of the noisy sum, with DiSK's filter undone,
+    and guesses "present" above half the bound. If a step's noise resembles an earlier one's, it first subtracts that.
+    The steps are split over two runs that start from the same global seed, as a resumed job would. The sampler and the
+    model's own forward pass aren't tested.
 
     Args:
         make_private: called with `module`, `optimizer` and `data_loader`, such as
             `partial(PrivacyEngine().make_private, noise_multiplier=1, max_grad_norm=1)`. Use a new engine, since it
             is charged for the audit's steps. None audits an optimizer with no defense.
-        steps: more give a tighter bound. Each parameter gets at least 8.
+        steps: more give a tighter bound. More are taken where a parameter would get under 256 trials.
         seed: of the coins, for tests.
     """
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad and parameter.numel()]
     if not names:
         raise PrivacyError("The model has no trainable parameter to audit.")
-    steps, coins = max(require_count("steps", steps), 8 * len(names)), np.random.default_rng(seed)
-    errors = {name: np.zeros((2, 2), dtype=int) for name in names}  # [present, guessed]
-    history: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
+    targets = {name: [name] for name in names} | {_ALL: names}
+    even, coins = require_count("steps", steps) // len(targets), np.random.default_rng(seed)
+    schedule = []
+    for name, parts in targets.items():
+        each = min(_RECORDS, max(model.get_parameter(part).numel() for part in parts))
+        schedule += [name] * math.ceil(max(even, _LEAST_TRIALS / each) / _RUNS)
+    errors = {name: np.zeros((2, 2), dtype=int) for name in targets}  # [present, guessed]
+    history: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in targets}
     for _ in range(_RUNS):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             run = _Run(model, make_private)
-            for step in range(steps // _RUNS):
-                name = names[step % len(names)]
-                present, seen, witness = run.step(name, coins)
+            for name in schedule:
+                present, seen, witness = run.step(targets[name], coins)
                 noise = _replayed(witness, history[name])
                 np.add.at(errors[name], (present.astype(int), (seen - noise > 0.5).astype(int)), 1)
                 history[name].append((witness, seen - present))
     trials = [Trials(name, *map(int, (e[0].sum(), e[0, 1], e[1].sum(), e[1, 0]))) for name, e in errors.items()]
-    return CanaryAudit(run.noise_multiplier, trials, significance)
+    return CanaryAudit(
+        run.noise_multiplier, trials, significance, run.clipping, repr(run.denoiser) if run.denoiser else None
+    )
 
 
 def _replayed(witness: np.ndarray, earlier: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray | float:
@@ -89,31 +115,33 @@ class _Run:
     def __init__(self, model: nn.Module, make_private: Callable[..., tuple[Any, ...]] | None) -> None:
         carrier = _Carrier(copy.deepcopy(model).eval())
         optimizer: Any = torch.optim.SGD([one for one in carrier.parameters() if one.requires_grad], lr=1e-6)
-        self._records = min(max(2, _MOST_VALUES // max(one.numel() for one in model.parameters())), _RECORDS)
-        loader = DataLoader(TensorDataset(torch.arange(self._records)), self._records)
+        loader = DataLoader(TensorDataset(torch.arange(_RECORDS)), _RECORDS)
         if make_private is not None:
             carrier, optimizer, *_, loader = make_private(module=carrier, optimizer=optimizer, data_loader=loader)
         self._carrier, self._optimizer, self._loader = carrier, optimizer, loader
         self.noise_multiplier = float(getattr(optimizer, "noise_multiplier", 0))
         self._bound = float(getattr(optimizer, "max_grad_norm", 1))
-        self._kappa = getattr(getattr(optimizer, "denoiser", None), "kappa", 1)
+        self.clipping, self.denoiser = getattr(optimizer, "clipping", None), getattr(optimizer, "denoiser", None)
+        self._kappa = self.denoiser.kappa if self.denoiser else 1
         self._filtered: dict[Tensor, Tensor] = {}
 
-    def step(self, name: str, coins: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Which canaries were present; and the noisy sum, in bounds, at their coordinates and at the witness."""
-        self._carrier.target, parameter = name, self._carrier.model.get_parameter(name)
-        present = coins.random(min(self._records, parameter.numel())) < 0.5
-        sizes = torch.zeros(self._records, len(present))
-        sizes.diagonal().copy_(torch.from_numpy(present) * _SIZE * self._bound)
-        (index,) = next(iter(self._loader))
+    def step(self, names: list[str], coins: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which canaries were present; and the noisy sum, in bounds, along their directions and at the witness."""
+        self._carrier.targets, present = names, coins.random(_RECORDS) < 0.5
+        sizes = torch.from_numpy(present) * _SIZE * self._bound
+        (records,) = next(iter(self._loader))
 
         def closure() -> None:
             self._optimizer.zero_grad()
-            self._carrier(sizes[index]).mean().backward()
+            self._carrier(sizes[records], records).mean().backward()
 
         self._optimizer.step(closure)
         sums = {one: self._unfiltered(one) for one in self._carrier.parameters() if one.requires_grad}
-        return present, sums[parameter][: len(present)], sums[self._carrier.witness]
+        total, spanned = np.zeros((2, _RECORDS))
+        for values in (sums[self._carrier.model.get_parameter(name)] for name in names):
+            total[: len(values)] += values
+            spanned[: len(values)] += 1
+        return present[spanned > 0], total[spanned > 0] / np.sqrt(spanned[spanned > 0]), sums[self._carrier.witness]
 
     def _unfiltered(self, parameter: Tensor) -> np.ndarray:
         """ĝ_t = (g_t − (1 − κ)·g_{t−1}) / κ, which anyone who sees every update can compute."""
@@ -121,4 +149,4 @@ class _Run:
         if parameter.grad is not None:
             now.copy_(parameter.grad.flatten()[:_WITNESSES])
         before, self._filtered[parameter] = self._filtered.get(parameter, now), now
-        return ((now - (1 - self._kappa) * before) / self._kappa * self._records / self._bound).numpy()
+        return ((now - (1 - self._kappa) * before) / self._kappa * _RECORDS / self._bound).numpy()

@@ -5,6 +5,7 @@ from typing import Any
 
 from privacy.accounting.ledger import Entry, Stated
 
+AUDITED = "Clipping and noise are as stated"
 _CLAIMS = {
     "sampling": "Sampling matches the analysis",
     "model": "The model keeps examples apart",
@@ -54,11 +55,13 @@ def assumptions(entries: list[Entry | Stated], audits: list[dict[str, Any]], *, 
         **{claim: _observed(watched, name) for name, claim in _CLAIMS.items()},
         "Noise is fresh and its seed secret": _noise(watched),
         "The generator is cryptographic": _generator(watched),
-        "Clipping and noise are as stated": _audited(watched, audits),
+        AUDITED: _audited(watched, audits),
     }
     found = []
     for claim, (status, detail) in checks.items():
-        if origins and status != "broken" and (status == "checked" or not watched):
+        about_training = claim in (_CLAIMS["model"], _CLAIMS["loss"])  # a release has neither
+        unseen = set(origins) - ({"release"} if watched and about_training else set())
+        if unseen and status != "broken" and (status == "checked" or not watched):
             is_rate = "opacus" in origins and claim.startswith("Sampling")
             status, detail = "unchecked", _OPACUS_SAMPLING if is_rate else _UNSEEN[origins[0]]
         found.append(Assumption(claim, status, detail))
@@ -84,14 +87,28 @@ def _noise(entries: list[Entry]) -> tuple[str, str]:
 def _generator(entries: list[Entry]) -> tuple[str, str]:
     if all(entry.noise == "cryptographic" for entry in entries):
         return "checked", "Every bit came from the operating system's generator (secure_mode)."
-    return "unchecked", "It is not: the guarantee assumes that nobody reconstructs its state. secure_mode uses one."
+    return (
+        "unchecked",
+        "Only secure_mode's is. With a faster one, the guarantee assumes that nobody works out its state.",
+    )
 
 
 def _audited(entries: list[Entry], audits: list[dict[str, Any]]) -> tuple[str, str]:
     if refuting := next((audit["kind"] for audit in audits if audit["refuted"]), None):
         return "broken", f"The {refuting} audit measured more leakage than the claim allows."
-    used = [segment.noise_multiplier for entry in entries for segment in entry.segments]
-    audited = [audit["counts"]["noise_multiplier"] for audit in audits if audit["kind"] == "canary"]
-    if used and any(0.99 * min(used) <= noise <= 1.01 * max(used) for noise in audited):
-        return "checked", "Canary gradients at this noise multiplier leaked no more than it allows."
-    return "unchecked", "No canary audit was run at this noise multiplier."
+
+    def vouches(audit: dict[str, Any], entry: Entry) -> bool:
+        """An audit that measured half of the claimed μ would have caught half the noise."""
+        noises, counts = [segment.noise_multiplier for segment in entry.segments], audit["counts"]
+        alike = audit["kind"] == "canary" and (counts["clipping"], counts["denoiser"]) == (
+            entry.clipping,
+            entry.denoiser,
+        )
+        noise = counts.get("noise_multiplier", 0)
+        return alike and 0.99 * min(noises) <= noise <= 1.01 * max(noises) and audit["mu"] * noise > 0.5
+
+    if entries and all(any(vouches(audit, entry) for audit in audits) for entry in entries):
+        return "checked", "With the same settings, canary gradients on each parameter leaked no more than is allowed."
+    if any(audit["kind"] == "canary" for audit in audits):
+        return "unchecked", "The canary audit had other settings than a run here, or too few steps to tell."
+    return "unchecked", "No canary audit was run."

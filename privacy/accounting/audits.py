@@ -38,6 +38,8 @@ class CanaryAudit:
     noise_multiplier: float
     trials: list[Trials]
     significance: float = 0.05
+    clipping: str | None = None
+    denoiser: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
@@ -60,7 +62,7 @@ class CanaryAudit:
 
     def _strongest(self, delta: float) -> tuple[float, float, str]:
         rows = [(one.absent, one.false_alarms, one.present, one.misses) for one in self.trials]
-        tests = [("all parameters", tuple(map(sum, zip(*rows, strict=True))), self.significance / 2)]
+        tests = [("all trials pooled", tuple(map(sum, zip(*rows, strict=True))), self.significance / 2)]
         tests += [
             (one.name, row, self.significance / 2 / len(rows)) for one, row in zip(self.trials, rows, strict=True)
         ]

@@ -11,7 +11,7 @@ from privacy.accounting.ledger_file import LedgerFile
 from privacy.accounting.ledger_store import Contents
 from privacy.accounting.observations import Observations, Observed
 from privacy.accounting.planning import Target
-from privacy.errors import BudgetExceededError
+from privacy.errors import BudgetExceededError, PrivacyError
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class Bookkeeper:
         else:
             with self._store.editing() as contents:
                 contents.ledger.require_compatible(self._entry.neighbours)
+                if (known := contents.ledger.entries.get(self._entry.id)) and known.steps > self._entry.steps:
+                    raise PrivacyError(
+                        "Another process has stepped a copy of this optimizer. Call make_private in each."
+                    )
                 contents.exchange(self._ledger)
                 self._keep_target(step)
                 self._reserve(contents, step)

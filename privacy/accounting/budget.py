@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from privacy.accounting.events import Event
 from privacy.accounting.ledger import Entry, Segment
@@ -24,12 +24,11 @@ class Allowance:
         """Approve `step` and up to `ahead` more uses (all of them, if `whole`), if the entry's events then fit."""
         noise = step.noise_multiplier
         while True:
-            # Under a falling schedule, approve somewhat less noise, so that the next steps are covered. This step is
-            # costed at that floor too: under shuffling, the later steps of its epoch fall in the same use.
-            floor = 0.9 * noise if ahead and noise < self.floor < math.inf else noise
-            if fits(
-                [*self.entry.events(replace(step, noise_multiplier=floor)), self.entry.sampling.event(floor, ahead)]
-            ):
+            # Under a falling schedule, approve somewhat less noise, so that the next steps are covered. Not under
+            # shuffling, where a later step can raise the cost of its own epoch, and where asking is quick.
+            falling = ahead and noise < self.floor < math.inf and self.entry.sampling.scheme == "poisson"
+            floor = 0.9 * noise if falling else noise
+            if fits([*self.entry.events(step), self.entry.sampling.event(floor, ahead)]):
                 self.until, self.floor = self.entry.uses(step) + ahead, floor
                 return True
             if ahead == 0 or whole:

@@ -23,7 +23,13 @@ def read(source: Any) -> Ledger:
             "The Opacus history is empty. It may be from before training, or from a resume that lost it."
         )
     rows = [[value.item() if hasattr(value, "item") else value for value in row] for row in history]
-    return Ledger(*(
-        Stated("Opacus run", "opacus", [[noise, steps] for noise, _, steps in same], rate, id=f"opacus-{number}")
-        for number, (rate, same) in enumerate(itertools.groupby(rows, lambda row: row[1]))
-    ))  # fmt: skip
+    ledger = Ledger()
+    for number, (rate, same) in enumerate(itertools.groupby(rows, lambda row: row[1])):
+        schedule = [[noise, _whole(steps)] for noise, _, steps in same]
+        ledger.add(Stated("Opacus run", "opacus", schedule, rate, id=f"opacus-{number}"))
+    return ledger
+
+
+def _whole(steps: Any) -> Any:
+    """A history that has been through a NumPy array has 100.0 steps."""
+    return int(steps) if isinstance(steps, float) and steps.is_integer() else steps

@@ -36,7 +36,9 @@ def _orders(events: tuple[Event, ...], tuning: Tuning | None) -> tuple[float, ..
 def _accountant(
     events: tuple[Event, ...], tuning: Tuning | None, orders: tuple[float, ...]
 ) -> dp_accounting.rdp.RdpAccountant:
-    whole = dp_accounting.ComposedDpEvent([_described(event) for event in events])
+    # Each step's divergence can be rounded down by about 1e-16, and a total below zero would read as ε = 0.
+    rounding = dp_accounting.ZCDpEvent(1e-15 * sum(event.times for event in events if event.sample_rate < 1))
+    whole = dp_accounting.ComposedDpEvent([*map(_described, events), rounding])
     if tuning:
         whole = dp_accounting.dp_event.RepeatAndSelectDpEvent(whole, tuning.runs, SHAPES[tuning.distribution])
     with _quiet():

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -13,11 +14,11 @@ from typing import Any
 from privacy.accounting import accountant, audits, opacus_history, render, statement
 from privacy.accounting.assumptions import assumptions
 from privacy.accounting.events import PLAIN, Analysis, Event, Tuning
-from privacy.accounting.ledger import Entry, Ledger
+from privacy.accounting.ledger import Entry, Ledger, Stated
 from privacy.accounting.risk import LEAST_FPR, Risk
 from privacy.accounting.rounding import round_up
 from privacy.errors import PrivacyError, require_probability
-from privacy.files import write_text
+from privacy.files import read_json, write_text
 
 FORMAT = 1
 _FPRS = (0.001, 0.01, 0.1)
@@ -50,6 +51,7 @@ class Report:
         bound = accountant.epsilon(self._events, delta, self._analysis)
         self.accountant, claimed = bound.accountant, round_up(bound.epsilon) if bound.epsilon < math.inf else None
         self._risk = None if claimed is None else Risk.of(self._events, self._analysis)
+        evidence = [evidence] if isinstance(evidence, audits.Audit) else evidence
         self._audits = [audit.findings(delta, claimed, self._risk) for audit in evidence]
         self.assumptions = assumptions(self._ledger.used, self._audits, tuned=analysis.tuning is not None)
         self.epsilon = None if any(one.status == "broken" for one in self.assumptions) else claimed
@@ -88,8 +90,12 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as .html, .md, .json or .txt, according to the file's suffix."""
-        suffix = Path(path).suffix.lower()
+        suffix, is_ledger = Path(path).suffix.lower(), False
         if suffix == ".json":
+            with suppress(OSError, TypeError, PrivacyError):
+                is_ledger = "reserved" in read_json(Path(path))
+            if is_ledger:
+                raise PrivacyError(f"{path} is a ledger, and would be lost. Save the report under another name.")
             write_text(path, self._json)
         elif suffix in render.BY_SUFFIX:
             write_text(path, render.BY_SUFFIX[suffix](statement.document(self.to_dict())))
@@ -107,7 +113,7 @@ class Report:
             "delta": self.delta,
             "accountant": self.accountant,
             "neighbours": "replace_one" if self._analysis.replace else self._ledger.neighbours or "add_remove",
-            "tier": None if self.epsilon is None else statement.tier(self.epsilon),
+            "tier": None if self.epsilon is None else statement.tier(self.epsilon, self.delta),
             "risk": self._attack(self._risk) if proved and self._risk else None,
             "epsilon_by_delta": self._by_delta() if proved else [],
             "epsilon_by_steps": self._by_steps() if proved else [],
@@ -157,11 +163,17 @@ class Report:
 
     def _warnings(self) -> list[str]:
         entries, found = self._ledger.used, []
-        if any(isinstance(entry, Entry) and entry.noise == "seeded" for entry in entries):
-            found.append("The noise came from a fixed seed: the claim is void against anyone who knows that seed.")
+        if seeded := sum(isinstance(entry, Entry) and entry.noise == "seeded" for entry in entries):
+            shared = " If two of these runs began from the same seed, it is void against everyone." * (seeded > 1)
+            found.append(f"The noise came from a fixed seed: the claim is void against anyone who knows it.{shared}")
         size = max((entry.dataset_size or 0 for entry in entries), default=0)
         if self.delta * size >= 1:
             found.append(f"δ is not below 1/{size}, one over the number of records, so it lets whole records leak.")
         elif self.delta * size > 0.1:
-            found.append(f"δ is not well below 1/{size}, one over the number of records. A tenth of that is usual.")
+            usual = 10.0 ** -math.ceil(math.log10(10 * size))
+            found.append(f"δ is not well below 1/{size}, one over the number of records. {usual:g} would be.")
+        elif self.delta > statement.LARGEST_DELTA:
+            found.append("δ is large. It should be well below one over the number of records, or records can leak.")
+        if any(isinstance(entry, Stated) and entry.origin == "opacus" for entry in entries):
+            found.append("This holds only if Opacus ran with Poisson sampling, which its history doesn't record.")
         return found

@@ -40,7 +40,7 @@ class Risk:
     @property
     def advantage(self) -> float:
         """The largest TPR − FPR."""
-        return float(self.deltas[0])
+        return float(((np.expm1(_EPSILONS) + 2 * self.deltas) / (np.exp(_EPSILONS) + 1)).min())
 
     @property
     def auc(self) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from privacy.accounting.assumptions import AUDITED
 from privacy.accounting.chart import Chart
 from privacy.accounting.ledger import Entry, Ledger, Stated
 from privacy.accounting.render import Document, Section
@@ -10,11 +11,20 @@ from privacy.accounting.rounding import round_up, shown
 Figures = dict[str, Any]
 _Rows = list[tuple[str, str]]
 _CHANGES = {"add_remove": "adding or removing", "zero_out": "zeroing the gradient of", "replace_one": "replacing"}
+LARGEST_DELTA = 1e-3
+_TERMS = [
+    ("ε and δ", "One record can make any outcome at most e^ε times as likely, give or take a probability of δ."),
+    ("PLD and RDP", "Two ways to add up the privacy loss of many steps. Each gives an upper bound."),
+    ("AUC", "How often an attack ranks a member above a non-member. Guessing gives 0.5."),
+    ("μ", "A member is as hard to spot as a shift of μ in unit Gaussian noise. Regret is this picture's error."),
+]
 _MOST_ENTRIES, _MOST_SEGMENTS = 20, 6
 
 
-def tier(epsilon: float) -> str:
-    """The customary tiers of Ponomareva et al. 2023, arXiv 2303.00654."""
+def tier(epsilon: float, delta: float) -> str:
+    """The customary tiers of Ponomareva et al. 2023, arXiv 2303.00654, which presume a small δ."""
+    if delta > LARGEST_DELTA:
+        return "weak"
     return "strong" if epsilon <= 1 else "reasonable" if epsilon <= 10 else "weak"
 
 
@@ -29,12 +39,16 @@ def summary(figures: Figures) -> list[str]:
         return ["Nothing has been released yet.", "So no privacy has been spent.", "Ask again after the first step."]
     subject = "The planned release would be" if entries[0].get("origin") == "plan" else "This release is"
     found = shown(round_up(100 * figures["risk"]["tpr_at_fpr"]["0.01"], 1))
-    audited = "an audit found no more leakage than is claimed" if figures["audits"] else "no audit was run"
+    share = "all" if found == "100" else f"at most {found} in 100"
+    audited = "no audit of these settings was conclusive" if figures["audits"] else "no audit was run"
+    vouched = any(one["claim"] == AUDITED and one["status"] == "checked" for one in figures["assumptions"])
+    if vouched or any(audit["kind"] == "one_run" for audit in figures["audits"]):
+        audited = "an audit found no more leakage than is claimed"
     return [
         f"{subject} differentially private at ε = {shown(figures['epsilon'])} and δ = {figures['delta']:g}, which by "
         f"custom counts as {figures['tier']} protection for {_unit(figures)}.",
         "Someone who tries to tell whose data was used, and wrongly names 1 in 100 of those whose data wasn't, can "
-        f"find at most {found} in 100 of those whose data was, whatever else they know.",
+        f"find {share} of those whose data was, whatever else they know.",
         f"This rests on {len(statuses)} assumptions, of which {statuses.count('checked') or 'none'} "
         f"{'was' if statuses.count('checked') < 2 else 'were'} checked, and {audited}.",
     ]
@@ -59,14 +73,15 @@ def document(figures: Figures) -> Document:
         sections.append(Section("What else ran", [(f"{len(entries) - _MOST_ENTRIES} more", "listed in the JSON copy")]))
     utility = [(name, f"{value:.4g}") for name, value in figures["utility"].items()]
     sections += [_scope(figures), Section("Utility, which carries no noise", utility)]
+    sections.append(Section("Terms", _TERMS if proved else []))
     sections.append(Section("To check this report", [("Save it as JSON, then", "privarena account report=FILE.json")]))
     shown_sections = [section for section in sections if section.rows]
     return Document("Privacy report", headline, " ".join(figures["summary"]), figures["warnings"], shown_sections)
 
 
 def _unit(figures: Figures) -> str:
-    units = {entry.get("unit", "record") for entry in figures["ledger"]["entries"]}
-    unit, size = units.pop() if len(units) == 1 else "record", figures["analysis"]["group_size"]
+    units = {entry.get("unit") for entry in figures["ledger"]["entries"]}
+    unit, size = "graph" if units == {"graph"} else "record", figures["analysis"]["group_size"]
     return f"any one {unit}" if size == 1 else f"any group of {size} {unit}s"
 
 
@@ -83,7 +98,7 @@ def _guarantee(figures: Figures) -> Section:
     charts = []
     if figures["epsilon_by_steps"]:
         by_steps, by_delta = figures["epsilon_by_steps"], figures["epsilon_by_delta"]
-        charts.append(Chart("ε over steps", "steps", "ε", [[0, 0], *by_steps], by_steps[1::2] or by_steps))
+        charts.append(Chart("ε over steps", "steps", "ε", [[0, 0], *by_steps], by_steps[::-2][::-1]))
         charts.append(Chart("ε against δ", "δ", "ε", by_delta, by_delta, log_x=True))
     return Section("Guarantee", rows, charts)
 
@@ -95,9 +110,9 @@ def _meaning(risk: Figures) -> Section:
     ]
     rows += [("Advantage (TPR − FPR)", f"at most {risk['advantage']:g}"), ("AUC", f"at most {risk['auc']:g}")]
     if fit := risk["gdp"]:
+        mu = f"μ = {fit['mu']:g} for false-positive rates from {fit['least_fpr']:g}"
         quality = "a good fit" if fit["regret"] < 0.01 else "a poor fit, so prefer the figures above"
-        rows.append(("μ-GDP", f"μ = {fit['mu']:g} for false-positive rates from {fit['least_fpr']:g}; regret "
-                     f"{fit['regret']:g}, {quality}"))  # fmt: skip
+        rows.append(("μ-GDP, of all steps together", f"{mu}; regret {fit['regret']:g}, {quality}"))
     title = "Members found, at most (dotted: chance)"
     chart = Chart(
         title, "false-positive rate", "true-positive rate", risk["roc"], [], log_x=True, log_y=True, diagonal=True
@@ -111,7 +126,7 @@ def _audit(audit: Figures) -> _Rows:
     if audit["kind"] == "canary":
         trials = sum(one["absent"] + one["present"] for one in counts["trials"])
         claim = f"claimed μ = 1/σ = {audit['claimed_mu']:g}: {verdict}" if audit["claimed_mu"] else "nothing claimed"
-        return [("Canary gradients, one step", f"measured μ ≥ {audit['mu']:g} on {audit['where']}; {claim} "
+        return [("Canary gradients, μ of one step", f"measured μ ≥ {audit['mu']:g} on {audit['where']}; {claim} "
                  f"({trials:,} trials, {confidence})")]  # fmt: skip
     claimed = audit["claimed_epsilon"]
     claim = "nothing claimed" if claimed is None else f"claimed ε = {shown(claimed)}: {verdict}"
@@ -138,7 +153,7 @@ def _training(entry: Entry) -> _Rows:
     if sampling.scheme == "poisson":
         batches = f"Poisson, at rate {sampling.batch_size}/{sampling.dataset_size} = {sampling.rate:.6g}"
     else:
-        batches = f"shuffled, {len(entry.events())} epochs of {sampling.dataset_size} records, with no amplification"
+        batches = f"{sampling.dataset_size} records shuffled, with no amplification; epochs: {entry.uses()}"
     return [
         ("Sampling", batches),
         ("Steps", str(entry.steps)),
@@ -159,8 +174,9 @@ def _stated(entry: Stated) -> _Rows:
             noise,
         ]
     if entry.neighbours == "zero_out":
-        sampling = f"shuffled, {entry.steps // entry.steps_per_use} epochs, with no amplification"
-    return [("Sampling", sampling), ("Steps", str(entry.steps)), noise]
+        sampling = f"shuffled, with no amplification; epochs: {entry.steps // entry.steps_per_use}"
+    size = [("Records", str(entry.dataset_size))] if entry.dataset_size else []
+    return [*size, ("Sampling", sampling), ("Steps", str(entry.steps)), noise]
 
 
 def _schedule(segments: list[tuple[float, int]]) -> str:

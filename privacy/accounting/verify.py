@@ -5,26 +5,29 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_WORDING = {"versions", "detail", "ledger"}  # free to change between releases, or an input
-_SENTENCES = {"summary", "warnings"}
+_SENTENCES = re.compile(r"(summary|warnings)\[\d+\]|assumptions\[\d+\]\.detail")
 
 
-def differences(stored: Any, recomputed: Any, path: str = "") -> Iterator[str]:
-    """One line for each figure, status or verdict that differs. Sentences are compared by the numbers in them."""
-    if path in _SENTENCES:
-        stored, recomputed = (re.findall(r"\d+(?:\.\d+)?(?:e[-+]?\d+)?", str(side)) for side in (stored, recomputed))
-        if stored != recomputed:
-            yield f"{path}: the file's has the numbers {', '.join(stored)}; recomputed, {', '.join(recomputed)}"
-    elif isinstance(stored, dict) and isinstance(recomputed, dict):
-        for key in (key for key in recomputed | stored if key not in _WORDING):
-            both = (side.get(key, "nothing") for side in (stored, recomputed))
-            yield from differences(*both, f"{path}.{key}" if path else key)  # type: ignore[call-arg]
+def differences(stored: dict[str, Any], recomputed: dict[str, Any]) -> list[str]:
+    """One line for each thing that differs. Another release may word things otherwise, so there only numbers count."""
+    worded_alike = stored.get("versions") == recomputed["versions"]
+    found = []
+    inputs = {"versions": None, "ledger": None}
+    for path, theirs, ours in _leaves(stored | inputs, recomputed | inputs):
+        if _SENTENCES.fullmatch(path) and not worded_alike:
+            theirs, ours = (re.findall(r"\d+(?:\.\d+)?(?:e[-+]?\d+)?", str(side)) for side in (theirs, ours))
+        is_close = isinstance(theirs, float) and isinstance(ours, float) and math.isclose(theirs, ours, rel_tol=1e-9)
+        if theirs != ours and not is_close:
+            found.append(f"{path}: the file has {theirs!r:.200}; recomputed, {ours!r:.200}")
+    return found
+
+
+def _leaves(stored: Any, recomputed: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(stored, dict) and isinstance(recomputed, dict):
+        for key in recomputed | stored if path else recomputed:  # a reader may add keys of their own at the top
+            yield from _leaves(stored.get(key, "nothing"), recomputed.get(key, "nothing"), f"{path}.{key}".lstrip("."))
     elif isinstance(stored, list) and isinstance(recomputed, list) and len(stored) == len(recomputed):
         for index, (theirs, ours) in enumerate(zip(stored, recomputed, strict=True)):
-            yield from differences(theirs, ours, f"{path}[{index}]")
-    elif stored != recomputed and not _close(stored, recomputed):
-        yield f"{path}: the file has {stored!r:.80}; recomputed, {recomputed!r:.80}"
-
-
-def _close(first: Any, second: Any) -> bool:
-    return isinstance(first, float) and isinstance(second, float) and math.isclose(first, second, rel_tol=1e-9)
+            yield from _leaves(theirs, ours, f"{path}[{index}]")
+    else:
+        yield path, stored, recomputed

@@ -83,6 +83,10 @@ class PrivateOptimizer(Optimizer):
         return self._loader.sampling.batch_size
 
     @property
+    def clipping(self) -> str:
+        return self._mechanism.clipping.mode
+
+    @property
     def denoiser(self) -> DiSK | None:
         return self._filter.settings if self._filter else None
 

@@ -6,9 +6,9 @@ from privacy.files import write_text
 from privarena import results
 from privarena.errors import UsageError
 from privarena.reports.tables import csv_text, print_table
-from privarena.reports.totals import totals
+from privarena.reports.totals import ledger_total, totals
 
-__all__ = ["print_table", "publish"]
+__all__ = ["ledger_total", "print_table", "publish"]
 
 
 def publish(out: Path) -> None:

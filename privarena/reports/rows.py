@@ -41,7 +41,7 @@ class Row:
             return ""
         key, symbol = ("mu", "μ") if found["kind"] == "canary" else ("epsilon", "ε")
         claimed = found[f"claimed_{key}"]
-        return f"{symbol} ≥ {found[key]:g}" + ("" if claimed is None else f" of {claimed:g}")
+        return f"{symbol} ≥ {found[key]:g}" + ("" if claimed is None else f", claim {claimed:g}")
 
     def score(self, records: str | None = None) -> dict[str, Any]:
         """The attack's figures on "ordinary" or "planted" records; by default, on those that it leads with."""

@@ -1,10 +1,12 @@
 """What a sweep's releases cost together."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 
 from privacy.accounting import accountant
 from privacy.accounting.ledger import Ledger
+from privacy.accounting.ledger_store import Store
 from privacy.accounting.rounding import round_up, shown
 from privacy.files import read_json
 from privarena.results import Result
@@ -26,7 +28,9 @@ def totals(results: list[Result], out: Path) -> list[str]:
             continue
         epsilon, count = round_up(accountant.epsilon(ledger.events(), delta).epsilon), len(ledger.used)
         subject = (
-            f"all {count} private releases of {name}, or picking among them," if count > 1 else f"the release of {name}"
+            f"all {count} private releases on {name}, or picking among them,"
+            if count > 1
+            else f"the private release on {name}"
         )
         found.append(f"Publishing {subject} costs ε = {shown(epsilon)} at δ = {delta:g}.")
     if (out / "tuning.json").exists() and (path := out / "release" / "privacy.json").exists():
@@ -34,5 +38,18 @@ def totals(results: list[Result], out: Path) -> list[str]:
         found.append(
             f"Their number was random, so publishing only the best, which is in {out.name}/release, costs ε = "
             f"{shown(best['epsilon'])} at δ = {best['delta']:g}, tuning included. It doesn't protect held-out records."
+            " That figure is fixed before the draw, so it is the higher if few runs come up. Publish nothing else."
         )
-    return [*found, "No ε covers the attack scores, the accuracies or the undefended runs."] if found else []
+    return (
+        [*found, "No ε covers the attack scores, the accuracies, or the runs that were undefended or failed."]
+        if found
+        else []
+    )
+
+
+def ledger_total(path: Path, delta: float) -> str:
+    contents = Store(path).read()
+    delta = contents.budget["delta"] if contents.budget else delta
+    spent = math.inf if contents.ledger.is_broken else accountant.epsilon(contents.ledger.events(), delta).epsilon
+    budget = f"of a budget of {contents.budget['epsilon']:g}" if contents.budget else "with no budget"
+    return f"Ledger: {path} now holds ε = {shown(round_up(spent))} at δ = {delta:g}, {budget}."

@@ -11,7 +11,8 @@ from torch import nn
 from attacks.audit import canary_audit, one_run_audit
 from privacy import DiSK, PrivacyEngine, PrivacyError
 from privacy.accounting import audit_bounds
-from privacy.clipping import clip
+from privacy.clipping import clip, gram
+from privacy.clipping.factors import Lookup
 from privacy.clipping.gradients import Gradients
 from privacy.optim import noise
 from privacy.randomness import Randomness, Source
@@ -37,7 +38,7 @@ def test_threshold_reference_values():
 
 
 def audited(steps=200, **options):
-    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 3))
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Conv2d(4, 8, 2, bias=False), nn.Linear(64, 3))
     options = {"noise_multiplier": 1.0, "max_grad_norm": 0.5, "insecure_noise_seed": 1} | options
     return canary_audit(model, partial(PrivacyEngine().make_private, **options), steps=steps, seed=0)
 
@@ -75,7 +76,9 @@ def noise_from_the_global_seed(patch):
 
 def one_parameter_left_out_of_the_norm(patch):
     norms = Gradients.squared_norms
-    patch.setattr(Gradients, "squared_norms", lambda self: norms(self) * (self._dense.values.shape[1:] != (3,)))
+    patch.setattr(
+        Gradients, "squared_norms", lambda self: norms(self) * (not self._dense or self._dense.values.ndim != 2)
+    )
 
 
 def one_parameter_without_noise(patch):
@@ -83,7 +86,27 @@ def one_parameter_without_noise(patch):
     patch.setattr(noise.Noise, "fill", lambda self, out: out.zero_() if out.shape == (3,) else fill(self, out))
 
 
+def products_left_out_of_the_norm(patch):
+    norms = gram.squared_norms
+    patch.setattr(gram, "squared_norms", lambda *factors: 0 * norms(*factors))
+
+
+def embeddings_left_out_of_the_norm(patch):
+    patch.setattr(Lookup, "squared_norms", lambda self: torch.zeros(self.owners.count))
+
+
+def each_parameter_clipped_to_the_whole_bound(patch):
+    made = clip.ClippedSum.__init__
+    patch.setattr(clip.Clipping, "share", lambda *_: 1.0)
+    patch.setattr(
+        clip.ClippedSum, "__init__", lambda self, batch, _, *rest: made(self, batch, clip.Clipping("per_layer"), *rest)
+    )
+
+
 FAULTS = [
+    products_left_out_of_the_norm,
+    embeddings_left_out_of_the_norm,
+    each_parameter_clipped_to_the_whole_bound,
     half_the_noise,
     no_clipping,
     noise_replayed,
@@ -97,7 +120,7 @@ FAULTS = [
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, denoiser, monkeypatch):
     fault(monkeypatch)
-    assert audited(denoiser=denoiser).refuted
+    assert audited(100, denoiser=denoiser).refuted
 
 
 def test_the_report_sets_the_audit_beside_the_claim(monkeypatch):
@@ -107,6 +130,8 @@ def test_the_report_sets_the_audit_beside_the_claim(monkeypatch):
     assert report.epsilon == loop.engine.report(1e-5).epsilon
     assert "claimed μ = 1/σ = 1: consistent" in " ".join(str(report).split())
     assert [one.status for one in report.assumptions if one.claim.startswith("Clipping")] == ["checked"]
+    for other in (audited(40, denoiser=DiSK()), audited(40, noise_multiplier=2.0)):
+        assert "other settings" in str(loop.engine.report(1e-5, audits=[other]))
     half_the_noise(monkeypatch)
     report = loop.engine.report(1e-5, audits=[audited(40)])
     assert report.epsilon is None

@@ -5,7 +5,7 @@ import math
 import dp_accounting as peer
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy.stats import binom
 
@@ -32,6 +32,7 @@ def test_agrees_with_the_stock_accountant(rate, sigma, steps, replace):
     described = peer.SelfComposedDpEvent(peer.PoissonSampledDpEvent(rate, peer.GaussianDpEvent(sigma)), steps)
     relation = peer.NeighboringRelation["REPLACE_ONE" if replace else "ADD_OR_REMOVE_ONE"]
     found, expected = at_our_grid([Event(rate, sigma, steps)], described, relation, replace=replace)
+    assume(found < 600)  # past that, the stock accountant underflows
     assert found == pytest.approx(expected, rel=1e-5)
 
 
@@ -74,6 +75,7 @@ def test_reference_values(events, analysis, expected):
         (Event(0.01, 0, 10), 1e-5, math.inf, math.inf),
         (Event(0.001, 10, 1), 0.1, 0, 0),
         (Event(1, 0.05, 1), 1e-5, 284.3, 295),
+        (Event(1e-5, 1e5, 10**12), 1e-14, 6e-4, 1),
         (Event(1e-6, 100, 10**9), 1e-9, 0.001, 0.03),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,8 @@ def test_training_teachers_and_counts_compose(path):
     assert LedgerFile(path).get_epsilon(1e-5) == first.engine.get_epsilon(1e-5) == total
     assert second.engine.report(1e-5, alone=True).epsilon == pytest.approx(cost(Event(0.2, 3, 10)), abs=1e-3)
     LedgerFile(path).report(1e-5).save(page := path.with_suffix(".html"))
+    with pytest.raises(PrivacyError, match="is a ledger"):
+        LedgerFile(path).report(1e-5).save(path)
     assert "teacher &lt;votes&gt;" in page.read_text()
 
 
@@ -174,3 +177,30 @@ def test_no_step_is_released_once_the_ledger_is_gone(path):
     with pytest.raises(PrivacyError, match="is gone"):
         loop.step()
     assert loop.weights.equal(weights)
+
+
+def test_a_forked_optimizer_cannot_overwrite_its_twins_steps(path):
+    loop = loop_on(path, noise_multiplier=1.0)
+    loop.step()
+    path.write_text(ahead := path.read_text().replace('"steps": 1', '"steps": 20'))
+    with pytest.raises(PrivacyError, match="Another process"):
+        loop.step()
+    assert path.read_text() == ahead
+
+
+def test_falling_noise_within_a_shuffled_epoch_cannot_take_room_that_another_has_used(path):
+    loop = loop_on(ledger := LedgerFile(path, budget=3), noise_multiplier=8.0, poisson_sampling=False)
+
+    def interleave():
+        for step, batch in enumerate(loop.loader):
+            loop.step(batch)
+            loop.optimizer.noise_multiplier *= 0.99 if step == 0 else 0.91
+            with suppress(BudgetExceededError):
+                while step == 1:
+                    ledger.charge(
+                        "count", noise_multiplier=3 + 27 * (ledger.get_epsilon(1e-5) > 2), neighbours="zero_out"
+                    )
+
+    with suppress(BudgetExceededError):
+        interleave()
+    assert 2 < ledger.get_epsilon(1e-5) <= 3

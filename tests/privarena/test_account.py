@@ -41,6 +41,8 @@ def account(cli):
             "dataset_size=1050 batch_size=100 epochs=10 noise_multiplier=1 sampling=shuffle neighbours=replace_one",
             46.21,
         ),
+        ("dataset_size=250 batch_size=100 schedule=1:3,1:27 sampling=shuffle drop_last=false", 17.86),
+        ("dataset_size=250 batch_size=100 noise_multiplier=1 steps=20 sampling=shuffle", 17.86),
         ("sampling=full noise_multiplier=10 steps=400 delta=1e-6", 10.997),
         (f"{RUNNING} tuning_runs=10", 3.52),
         (f"{RUNNING} accountant=rdp", 2.101),
@@ -100,6 +102,11 @@ def test_the_known_noise_for_epsilon_one(account):
     assert "noise_multiplier=1.41" in account("sample_rate=0.01 steps=1000 target_epsilon=1")["text"]
 
 
+def test_a_large_delta_is_never_strong(account):
+    found = account("sample_rate=0.01 noise_multiplier=1 steps=100 delta=0.5")
+    assert (found["epsilon"], found["tier"], len(found["warnings"])) == (0, "weak", 1)
+
+
 def test_no_noise_gives_no_guarantee(account):
     assert account("sample_rate=0.01 noise_multiplier=0 steps=10")["epsilon"] is None
 
@@ -114,6 +121,8 @@ def test_no_noise_gives_no_guarantee(account):
         (lambda found: found["audits"][0].update(mu=0.1), "audits[0].mu"),
         (lambda found: found["audits"][1]["counts"].update(guesses=[[100, 99]]), "audits[1].epsilon"),
         (lambda found: found["summary"].__setitem__(0, "It is private at ε = 0.1."), "summary"),
+        (lambda found: found["summary"].__setitem__(2, found["summary"][2].replace("no more", "more")), "summary[2]"),
+        (lambda found: found["warnings"].append("All is well."), "warnings"),
         (lambda found: found.pop("risk"), "risk"),
     ],
 )
@@ -181,6 +190,7 @@ def test_a_ledger_gets_a_report(account):
         ("sample_rate=0.5 noise_multiplier=0.5 target_epsilon=0.1", "Even one step"),
         ("sample_rate=0.1 schedule=2,1", "schedule lists"),
         ("sample_rate=0.1 schedule=2:5,1:5 sampling=shuffle", "between epochs"),
+        ("dataset_size=250 batch_size=100 schedule=10:2,1:2 sampling=shuffle", "drop_last"),
         ("report=nothing.json", "no file"),
         ("report=other.json", "other.json can't be read as a privacy report"),
         ("report=other.json delta=1e-3", "can't be combined"),

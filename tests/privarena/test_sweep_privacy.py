@@ -28,7 +28,7 @@ def test_an_audit_wins_against_none_and_agrees_with_the_claim(cli, attack, words
     done = cli("run", "-m", *QUICK, "defense=none,disk", f"attack={attack}", "attack.significance=0.001", *words)
     assert done.status == 0
     assert re.search("none.*[εμ] ≥ .*attack wins", done.out)
-    assert re.search("disk.*[εμ] ≥ .* of .*consistent", done.out)
+    assert re.search("disk.*[εμ] ≥ .*claim .*consistent", done.out)
     with Path("out/results.csv").open() as file:
         assert float(next(csv.DictReader(file))["audit.mu"]) > 0.5
     (statement,) = Path("out").glob("runs/*/statement.json")
@@ -41,7 +41,7 @@ def test_an_audit_wins_against_none_and_agrees_with_the_claim(cli, attack, words
 def test_a_refuted_claim_is_not_released(cli, monkeypatch):
     fill = noise.fill
     monkeypatch.setattr(noise, "fill", lambda out, std, source: fill(out, std / 2, source))
-    done = cli("run", "-m", *QUICK, "attack=canary", "attack.steps=60")
+    done = cli("run", "-m", *QUICK, "attack=none,canary,loss")
     assert done.status == 1
     assert "REFUTED" in done.out
     assert "no guarantee together" in Path("out/report.html").read_text()
@@ -53,7 +53,8 @@ def test_a_sweep_composes_each_release_once_and_keeps_to_its_budget(cli):
     done = cli("run", "-m", *QUICK, *words)
     assert done.status == 1
     assert {result["config"]["epsilon"] for result in results() if result["status"] == "failed"} == {3}
-    assert "budget of" in done.out
+    assert re.search(r"now holds ε = 2\.\d+ .* of a budget of 2\.5", done.out)
+    assert "a new one is started" in done.err
     total = accountant.epsilon({event(result) for result in results() if result["privacy"]}, 1e-5).epsilon
     assert 2 < total == LedgerFile("données (1).json").get_epsilon(1e-5)
     for text in (done.out, Path("out/report.html").read_text()):
@@ -76,6 +77,19 @@ def test_randomized_tuning_releases_the_best_at_its_price(cli):
     assert cli(*words).status == 0
     assert results() == found
     assert "another sweep" in cli(*words, "kappa=0.5").err
+
+
+def test_tuning_that_a_budget_cuts_short_releases_nothing(cli):
+    done = cli(
+        "run", "-m", *QUICK, "attack=none", "tuning_runs=7", "tuning_distribution=poisson", "ledger=l", "budget=3.5"
+    )
+    assert "cut the number of runs short" in done.err
+    assert not Path("out/release").exists()
+
+
+def test_seeded_releases_do_not_share_their_noise(cli):
+    cli("run", "-m", *QUICK, "attack=none", "trial=0,1")
+    assert len({path.read_bytes() for path in Path("out").glob("runs/*/release/model.safetensors")}) == 2
 
 
 @pytest.mark.parametrize(
