@@ -1,6 +1,5 @@
 """Wiring one sampler, clipper, noise source and ledger into a user's training loop."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -174,9 +173,7 @@ class PrivacyEngine:
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on ε for every step so far. It is infinite if an assumption is known to be broken."""
-        ledger = self._whole()
-        bound = accountant.epsilon(ledger.events(), delta, self._analysis)
-        return math.inf if ledger.is_broken else bound.epsilon
+        return accountant.spent(self._whole(), delta, self._analysis)
 
     def report(
         self,
@@ -202,10 +199,7 @@ class PrivacyEngine:
         return Report(self._ledger if alone else whole, delta, analysis, audits, utility)
 
     def _whole(self) -> Ledger:
-        if self._file is None:
-            return self._ledger
-        self._file._store.exchange(self._ledger)
-        return self._file._store.read().ledger
+        return self._ledger if self._file is None else self._file._store.exchange(self._ledger)
 
     def validate(
         self,

@@ -134,23 +134,24 @@ def _try(trial: "_Trial", result: Validation) -> None:
 
 def _status(trial: "_Trial", everyone: list[int]) -> str:
     """Randomness is first held fixed while neighbours change, and then turned off so that examples can go alone."""
-    module, apart = trial.recorder.module, None
-    if trial.is_random(everyone):
-        if (apart := trial.ignores_neighbours()) is False:
-            return "broken"
-        for layer in module.modules():  # attention and recurrent layers apply their own dropout
-            owns_dropout = any("dropout" in name for name in vars(layer)) or hasattr(layer, "attn_dropout")
-            layer.training = layer.training and not (isinstance(layer, _DropoutNd) or owns_dropout)
-        if trial.is_random(everyone):
-            module.eval()  # which may turn off mixup too, so it counts only beside the test above
-            if trial.is_random(everyone):
-                return "unchecked"
-        else:
-            apart = True
-    else:
-        apart = True
     groups = [group for group in (everyone, everyone[::3], everyone[1::2], everyone[-2:]) if len(group) > 1]
-    return "broken" if not all(map(trial.agrees, groups)) else "checked" if apart else "unchecked"
+
+    def compared_alone(passed: str) -> str:
+        return passed if all(map(trial.agrees, groups)) else "broken"
+
+    if not trial.is_random(everyone):
+        return compared_alone("checked")
+    if (apart := trial.ignores_neighbours()) is False:
+        return "broken"
+    for layer in trial.recorder.module.modules():  # attention and recurrent layers apply their own dropout
+        owns_dropout = any("dropout" in name for name in vars(layer)) or hasattr(layer, "attn_dropout")
+        layer.training = layer.training and not (isinstance(layer, _DropoutNd) or owns_dropout)
+    if not trial.is_random(everyone):
+        return compared_alone("checked")
+    trial.recorder.module.eval()  # which may turn off mixup too, so it counts only beside the test of neighbours
+    if trial.is_random(everyone):
+        return "unchecked"
+    return compared_alone("checked" if apart else "unchecked")
 
 
 @dataclass

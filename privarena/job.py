@@ -19,15 +19,14 @@ from privacy.files import write_text
 from privarena import results, store
 from privarena.errors import UsageError, suggestion
 from privarena.overrides import flatten
-from privarena.results import Result
+from privarena.results import GROUPS, Result
 
 if TYPE_CHECKING:
     from privarena.assembly import Assembly
 
-_GROUPS = ("data", "model", "defense", "attack")
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
-_KEYS = (*_GROUPS, *_SHARED, *_ACCOUNTING, "seed", "trial", "device", "offline", "out")
+_KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "seed", "trial", "device", "offline", "out")
 _LOCATIONS = ("out", "root", "url", "offline")  # where things are kept, which changes no result
 
 
@@ -41,7 +40,7 @@ class Job:
             raise UsageError(f"Unknown key {key}.{suggestion(key, _KEYS)}")
         for key in set(_KEYS) - self.config.keys():
             raise UsageError(f"{key} is needed, and can't be removed.")
-        for group in _GROUPS:
+        for group in GROUPS:
             if not isinstance(self.config[group], dict):
                 raise UsageError(f"{group} must name a config of its group.")
         require_positive("epsilon", self.config["epsilon"])

@@ -37,12 +37,11 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
 
     assembly.forget()
     ledgers = {Path(path).expanduser() for job in jobs if (path := job.config["defense"].get("ledger"))}
-    new_ledgers = [path for path in ledgers if not path.exists()]
     for job in jobs:
         job.check()
     tuned = tuning.settings(jobs) if any(job.config["tuning_runs"] is not None for job in jobs) else None
     results.require_room(out, plan.is_sweep)
-    for path in new_ledgers:
+    for path in (path for path in ledgers if not path.exists()):
         print(f"There is no ledger at {path}, so a new one is started.", file=sys.stderr)
     if tuned is None:
         _launch(words, out, plan.is_sweep)

@@ -10,6 +10,7 @@ from privarena.errors import UsageError
 
 FORMAT = 1
 FILE = "result.json"
+GROUPS = ("data", "model", "defense", "attack")
 
 
 @dataclass

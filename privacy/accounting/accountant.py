@@ -9,6 +9,7 @@ import numpy as np
 
 from privacy.accounting import losses, renyi
 from privacy.accounting.events import PLAIN, Analysis, Event, combine
+from privacy.accounting.ledger import Ledger
 from privacy.accounting.losses import Array
 from privacy.errors import require_probability
 
@@ -27,6 +28,12 @@ class Bound:
 def epsilon(events: Iterable[Event], delta: float, analysis: Analysis = PLAIN) -> Bound:
     """The smaller of the PLD and RDP bounds, over both directions of the neighbour relation."""
     return _epsilon(_simplify(events, analysis), require_probability("delta", delta), analysis)
+
+
+def spent(ledger: Ledger, delta: float, analysis: Analysis = PLAIN) -> float:
+    """The ε of a whole ledger. It is infinite if an assumption is known to be broken."""
+    bound = epsilon(ledger.events(), delta, analysis)
+    return math.inf if ledger.is_broken else bound.epsilon
 
 
 def deltas(events: Iterable[Event], epsilons: Array, analysis: Analysis = PLAIN) -> Array:

@@ -1,6 +1,5 @@
 """One ledger for everything that touched a data set, shared between runs and processes."""
 
-import math
 import os
 import random
 from collections.abc import Mapping, Sequence
@@ -81,8 +80,7 @@ class LedgerFile:
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on ε for all that has been charged. It is infinite if an assumption is known to be broken."""
-        ledger = self._store.read().ledger
-        return math.inf if ledger.is_broken else accountant.epsilon(ledger.events(), delta).epsilon
+        return accountant.spent(self._store.read().ledger, delta)
 
     def report(
         self,

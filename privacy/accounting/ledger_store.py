@@ -82,9 +82,11 @@ class Store:
             write_text(self.path, text)
             self._written = text.encode(), contents
 
-    def exchange(self, own: Ledger) -> None:
+    def exchange(self, own: Ledger) -> Ledger:
+        """Returns all that the file then holds."""
         with self.editing() as contents:
             contents.exchange(own)
+            return Ledger(*contents.ledger.used)
 
     def fits(self, contents: Contents, key: str, events: list[Event]) -> bool:
         """Whether the budget holds with `events` as entry `key`'s, beside all that is spent or reserved."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from privarena.reports import plots
-from privarena.reports.rows import Row, distinct, rows_of
+from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.reports.tables import notes
 from privarena.results import Result
 
@@ -27,10 +27,7 @@ class Section:
 
     @property
     def columns(self) -> list[str]:
-        cells = [row.cells() for row in self.rows]
-        return [
-            key for key in cells[0] if key not in ("data", "model") and any(one[key] not in ("", "–") for one in cells)
-        ]
+        return [key for key in filled_columns([row.cells() for row in self.rows]) if key not in ("data", "model")]
 
 
 def page(results: list[Result], costs: list[str], out: Path) -> str:

@@ -7,9 +7,8 @@ from typing import Any
 
 from privacy.accounting.rounding import round_up
 from privarena.overrides import flatten
-from privarena.results import Result
+from privarena.results import GROUPS, Result
 
-GROUPS = ("data", "model", "defense", "attack")
 _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
 _NOT_SETTINGS = ("defense.epsilon", "defense.ledger", "defense.budget", "data.offline", "data.root", "data.url")
 
@@ -114,6 +113,10 @@ def distinct(rows: list[Row]) -> list[Row]:
         result = row.result
         unique.setdefault((result.release or number, result.status, json.dumps(result.config.get("attack"))), row)
     return list(unique.values())
+
+
+def filled_columns(cells: list[dict[str, str]]) -> list[str]:
+    return [key for key in cells[0] if any(one[key] not in ("", "–") for one in cells)]
 
 
 def _settings(result: Result) -> dict[str, Any]:

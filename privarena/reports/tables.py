@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from privarena.overrides import flatten
-from privarena.reports.rows import GROUPS, Row, distinct, rows_of
-from privarena.results import Result
+from privarena.reports.rows import Row, distinct, filled_columns, rows_of
+from privarena.results import GROUPS, Result
 
 _SHARED = ("data", "model", "attack", "seed")
 
@@ -23,7 +23,7 @@ def print_table(results: list[Result]) -> None:
     shared = {key: cells[0][key] for key in same}
     if len(deltas := {one["δ"] for one in cells} - {"–"}) == 1:
         shared["δ"] = deltas.pop()
-    columns = [key for key in cells[0] if key not in shared and any(one[key] not in ("", "–") for one in cells)]
+    columns = [key for key in filled_columns(cells) if key not in shared]
     title = Text(" ".join(f"{key}={value}" for key, value in shared.items()))
     table = Table(box=box.SIMPLE_HEAD, title=title, pad_edge=False)
     for column in columns:

@@ -1,6 +1,5 @@
 """What a sweep's releases cost together."""
 
-import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -50,6 +49,6 @@ def totals(results: list[Result], out: Path) -> list[str]:
 def ledger_total(path: Path, delta: float) -> str:
     contents = Store(path).read()
     delta = contents.budget["delta"] if contents.budget else delta
-    spent = math.inf if contents.ledger.is_broken else accountant.epsilon(contents.ledger.events(), delta).epsilon
+    spent = accountant.spent(contents.ledger, delta)
     budget = f"of a budget of {contents.budget['epsilon']:g}" if contents.budget else "with no budget"
     return f"Ledger: {path} now holds ε = {shown(round_up(spent))} at δ = {delta:g}, {budget}."
