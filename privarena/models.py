@@ -3,10 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privacy.errors import require_count
+from privacy.errors import require_choice, require_count
 from privarena.errors import UsageError
 
 Shape = tuple[int | None, ...]  # a graph's is (None, features of a node)
@@ -32,19 +36,57 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 class GCN(nn.Module):
-    """Stock `GCNConv` layers, a sum over each graph's nodes, and a linear head."""
+    """Stock `GCNConv` layers, or `GATConv` with several `heads`; a sum or a mean over each graph; and a linear head."""
 
-    def __init__(self, shape: Shape, classes: int, width: int, layers: int) -> None:
-        if shape[0] is not None:
-            raise UsageError("model=gcn takes graphs, and these records aren't. Use model=mlp.")
-        from torch_geometric.nn import GCNConv, SumAggregation
-
+    def __init__(self, shape: Shape, classes: int, width: int, layers: int, pool: str = "sum", heads: int = 0) -> None:
+        pyg = _pyg(shape)
         super().__init__()
+        require_choice("model.pool", pool, ["sum", "mean"])
         widths = [shape[1], *[require_count("model.width", width)] * require_count("model.layers", layers)]
-        self.convs = nn.ModuleList(GCNConv(*pair) for pair in itertools.pairwise(widths))
-        self.pool, self.head = SumAggregation(), nn.Linear(width, classes)
+        if width % max(require_count("model.heads", heads, least=0), 1):
+            raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
+        self.convs = nn.ModuleList(
+            pyg.GATConv(before, width // heads, heads) if heads else pyg.GCNConv(before, width) for before in widths[:-1]
+        )
+        self.pool = pyg.SumAggregation() if pool == "sum" else pyg.MeanAggregation()
+        self.head = nn.Linear(width, classes)
 
     def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
         for conv in self.convs:
             x = conv(x, edge_index).relu()
         return self.head(self.pool(x, batch))
+
+
+class PaperGCN(nn.Module):
+    """The GCN that GRAIN attacks (arXiv 2503.01838): a readout of each node's features and state, then their mean."""
+
+    def __init__(self, shape: Shape, classes: int, width: int) -> None:
+        pyg, features = _pyg(shape), shape[1] or 0
+        super().__init__()
+        self.first = pyg.GCNConv(features, require_count("model.width", width), bias=False)
+        self.second = pyg.GCNConv(width, width, bias=False)
+        self.readout, self.pool = mlp((features + width,), classes, [width, 64]), pyg.MeanAggregation()
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
+        state = self.second(self.first(x, edge_index).relu(), edge_index)
+        return self.pool(self.readout(torch.cat([x, state], 1)), batch)
+
+
+class PaperGAT(nn.Module):
+    """That paper's GAT: two heads, joined and then averaged, with linear skips."""
+
+    def __init__(self, shape: Shape, classes: int, width: int) -> None:
+        pyg = _pyg(shape)
+        super().__init__()
+        self.first = pyg.GATConv(shape[1], require_count("model.width", width), heads=2, residual=True)
+        self.second = pyg.GATConv(2 * width, width, heads=2, concat=False, residual=True)
+        self.readout, self.pool = mlp((width,), classes, [width, 64]), pyg.MeanAggregation()
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
+        return self.pool(self.readout(self.second(F.elu(self.first(x, edge_index)), edge_index)), batch)
+
+
+def _pyg(shape: Shape) -> ModuleType:
+    if shape[0] is not None:
+        raise UsageError("This model takes graphs, and these records aren't. Use model=mlp.")
+    return import_module("torch_geometric.nn")

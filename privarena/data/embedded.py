@@ -8,7 +8,6 @@ from privarena.data.records import Records, Source
 from privarena.errors import UsageError
 
 _ELEMENTS = ["C", "N", "O", "S", "F", "Cl", "Br", "I", "P", "B", "Si"]  # and a twelfth place for any other
-_LOG_P = 2.2
 
 
 def digits(root: str | None = None) -> Source:
@@ -29,6 +28,9 @@ def nci(root: str | None = None) -> Source:
         from rdkit import Chem, RDConfig, rdBase
         from rdkit.Chem.Crippen import MolLogP
         from torch_geometric.data import Data
+
+        from attacks.graph import FeatureSchema
+        from privarena.data.molecules import LOG_P
     except ImportError as error:
         raise UsageError(f"data=nci needs {error.name}. Install the graph extra: pip install '.[graph]'") from error
 
@@ -46,5 +48,6 @@ def nci(root: str | None = None) -> Source:
             ]
             x = torch.zeros(len(places), 24).scatter_(1, torch.tensor(places), 1)
             graphs.append(Data(x=x, edge_index=torch.tensor(Chem.GetAdjacencyMatrix(molecule)).nonzero().T))
-            labels.append(int(MolLogP(molecule) > _LOG_P))
-    return Source(Records(graphs, torch.tensor(labels)), 2)
+            labels.append(int(MolLogP(molecule) > LOG_P))
+    schema = FeatureSchema({"element": 12, "degree": 7, "hydrogens": 5}, degree="degree")
+    return Source(Records(graphs, torch.tensor(labels)), 2, schema=schema, elements=[*_ELEMENTS, "*"])

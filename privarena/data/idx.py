@@ -1,11 +1,8 @@
 """MNIST and Fashion-MNIST, from their four IDX files."""
 
 import gzip
-import http.client
 import math
 import struct
-import sys
-import urllib.request
 import zlib
 from pathlib import Path
 
@@ -13,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privacy.files import replacing
+from privarena.data.files import CACHE, MOST_BYTES, download
 from privarena.data.records import Records, Source
 from privarena.errors import UsageError
 
-MOST_BYTES = 500_000_000
 _FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 # The two sets have the same file names and sizes. Their first labels tell them apart.
 _OPENINGS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4], "fashion_mnist": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]}
@@ -29,12 +25,12 @@ def load(folder: str, url: str, root: str | None, offline: bool) -> Source:
     With no `root`, the places are ~/.cache/privarena and Debian's /usr/share/datasets. Pixels are scaled from their
     fixed range, so no statistic of the data is used.
     """
-    base = Path("~/.cache/privarena" if root is None else str(root)).expanduser()
+    base = Path(CACHE if root is None else str(root)).expanduser()
     places = [base / folder, base / folder.replace("_", "-"), base]
     if root is None:
         places.append(Path("/usr/share/datasets", folder.replace("_", "-")))
     home = next((place for place in places if any(_find(place, name) for name in _FILES)), places[0])
-    paths = [_find(home, name) or _download(f"{url}{name}.gz", home / f"{name}.gz", offline) for name in _FILES]
+    paths = [_find(home, name) or download(f"{url}{name}.gz", home / f"{name}.gz", offline) for name in _FILES]
     train, test = _records(*paths[:2]), _records(*paths[2:])
     if train.shape != test.shape:
         raise UsageError(f"{paths[0]} and {paths[2]} hold images of different sizes.")
@@ -48,22 +44,6 @@ def _find(folder: Path, name: str) -> Path | None:
     """Copies in circulation differ in letter case, in a dot before "idx", and in being unzipped."""
     files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
     return next((path for path in files if path.name.lower().removesuffix(".gz").replace(".", "-") == name), None)
-
-
-def _download(url: str, path: Path, offline: bool) -> Path:
-    remedy = f"Put {path.name} in that folder, or point data.root at the folder that holds it."
-    if offline:
-        raise UsageError(f"{path} is missing, and offline=true. {remedy}")
-    try:
-        with urllib.request.urlopen(url, timeout=20) as response:
-            print(f"Downloading {url}", file=sys.stderr)
-            contents = response.read(MOST_BYTES)
-        gzip.decompress(contents)  # a cut-off download must not be kept
-    except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
-        raise UsageError(f"{path} is missing, and fetching {url} failed ({error}). {remedy}") from error
-    with replacing(path) as file:
-        file.write(contents)
-    return path
 
 
 def _records(images_path: Path, labels_path: Path) -> Records:

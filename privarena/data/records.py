@@ -1,14 +1,18 @@
 """Labelled records, whether tensors or graphs, behind one interface."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
+
+if TYPE_CHECKING:
+    from attacks.graph import FeatureSchema
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +75,17 @@ def apply_model(model: nn.Module, batch: Any, device: torch.device) -> tuple[Ten
 
 @dataclass(frozen=True)
 class Source:
-    """A data set before it is split. `test` is its publisher's test set, if it has one."""
+    """A data set before it is split. `test` is its publisher's test set, if it has one.
+
+    Graphs may have a `schema`, and molecules the `elements` that its field "element" stands for. `notes` go into results.
+    """
 
     records: Records
     classes: int
     test: Records | None = None
+    schema: "FeatureSchema | None" = None
+    elements: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -87,3 +97,11 @@ class Source:
                 digest.update(repr(tensor.shape).encode())
                 digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def skipped(path: Path, lines: list[int], cause: str) -> list[str]:
+    """A note on the rows that were left out. It gives their places, and none of their contents."""
+    if not lines:
+        return []
+    some = ", ".join(map(str, sorted(lines)[:5])) + (", …" if len(lines) > 5 else "")
+    return [f"Left out of {path.name}: {len(lines):,} of its rows, with {cause} (line {some})."]

@@ -1,0 +1,144 @@
+"""PyG's convolutions in one form: finish(Σ weight × message of a member), over a centre and its neighbours.
+
+A star is a row of `members`: the centre's index, then its neighbours', padded with -1.
+"""
+
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric import nn as pyg
+
+from attacks.graph.schema import UnattackableError
+
+LINEAR = (nn.Linear, pyg.Linear)
+
+
+@dataclass(frozen=True)
+class Senders:
+    """What a convolution needs of the nodes that it reads."""
+
+    inputs: Tensor  # [nodes, in]
+    messages: Tensor  # [heads, nodes, out]
+    keys: Tensor  # [nodes, ...], which decide the weights
+
+
+class Convolution:
+    """A sum or a mean over the neighbours, with the centre weighted by `own`."""
+
+    heads, own, needs_degree, attends = 1, 0.0, False, False
+
+    def __init__(self, module: nn.Module, message: nn.Module, root: nn.Module | None = None) -> None:
+        self.module, self.message, self.root = module, message, root
+        self._is_mean = module.aggr == "mean"
+
+    def prepare(self, inputs: Tensor, degrees: Tensor) -> Senders:
+        messages = F.linear(inputs, self.message.weight).unflatten(1, (self.heads, -1)).transpose(0, 1).contiguous()
+        return Senders(inputs, messages, self._keys(messages, degrees))
+
+    def _keys(self, messages: Tensor, degrees: Tensor) -> Tensor:
+        return degrees
+
+    def weights(self, keys: Tensor, present: Tensor) -> Tensor:
+        """[heads, stars, members], from the members' keys and how far each is present."""
+        others = present[:, 1:]
+        others = others / others.sum(1, keepdim=True).clamp(min=1) if self._is_mean else others
+        return torch.cat([torch.full_like(present[:, :1], self.own), others], 1)[None]
+
+    def sent(self, degrees: Tensor, present: Tensor) -> Tensor:
+        """The total weight that each centre gets, in its own star and its neighbours'."""
+        shares = present[:, 1:] / degrees[:, 1:].clamp(min=1) if self._is_mean else present[:, 1:]
+        return self.own + shares.sum(1)
+
+    def gather(self, senders: Senders, members: Tensor, values: Tensor | None = None) -> Tensor:
+        """[stars, heads, width]: the weighted sums of the messages, or of other `values` [nodes, width]."""
+        index = members.clamp(min=0)
+        weights = self.weights(senders.keys[index], (members >= 0).float())
+        tables = senders.messages if values is None else [values] * self.heads
+        sums = [
+            F.embedding_bag(index, table, per_sample_weights=own.to(table.dtype), mode="sum")
+            for table, own in zip(tables, weights, strict=True)
+        ]
+        return sums[0][:, None] if self.heads == 1 else torch.stack(sums, 1)
+
+    def finish(self, sums: Tensor, inputs: Tensor) -> Tensor:
+        """The layer's output, from `gather`'s and the centres' own inputs."""
+        out = self._merge(sums)
+        for bias in (self.message.bias, getattr(self.module, "bias", None)):
+            out = out if bias is None else out + bias
+        return out if self.root is None else out + self.root(inputs)
+
+    def _merge(self, sums: Tensor) -> Tensor:
+        return sums.flatten(1)
+
+    def side_channels(self) -> Tensor:
+        """[heads, out, k]: directions in which the message's gradient also gets terms from the weights."""
+        return torch.zeros(self.heads, len(self.message.weight) // self.heads, 0)
+
+
+class _Normalised(Convolution):
+    needs_degree = True
+
+    def weights(self, keys: Tensor, present: Tensor) -> Tensor:
+        scales = (keys + 1).rsqrt()
+        return (scales * scales[:, :1] * present)[None]
+
+    def sent(self, degrees: Tensor, present: Tensor) -> Tensor:
+        return self.weights(degrees, present)[0].sum(1)
+
+
+class _Attention(Convolution):
+    attends = True
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, module.lin, module.res)
+        self.heads = module.heads
+
+    def _keys(self, messages: Tensor, degrees: Tensor) -> Tensor:
+        return (messages @ self.side_channels()).transpose(0, 1)  # [nodes, heads, (as source, as target)]
+
+    def weights(self, keys: Tensor, present: Tensor) -> Tensor:
+        scores = F.leaky_relu(keys[..., 0] + keys[:, :1, :, 1], self.module.negative_slope).permute(2, 0, 1)
+        raised = (scores - scores[..., :1]).clamp(max=60).exp() * present
+        return raised / raised.sum(2, keepdim=True)
+
+    def _merge(self, sums: Tensor) -> Tensor:
+        return sums.flatten(1) if self.module.concat else sums.mean(1)
+
+    def side_channels(self) -> Tensor:
+        return torch.stack([self.module.att_src[0], self.module.att_dst[0]], 2)
+
+
+class _Isomorphism(Convolution):
+    """The first layer of GIN's network is linear, so it can go before the sum."""
+
+    def __init__(self, module: nn.Module, first: nn.Module) -> None:
+        super().__init__(module, first)
+        self.own = 1 + module.eps.item()
+
+    def finish(self, sums: Tensor, inputs: Tensor) -> Tensor:
+        first = super().finish(sums, inputs)
+        with mock.patch.object(self.message, "forward", lambda _: first):
+            return self.module.nn(inputs)
+
+
+def read(name: str, module: nn.Module) -> Convolution:
+    kind, found = type(module).__name__, None
+    if isinstance(module, pyg.GCNConv) and module.normalize and module.add_self_loops:
+        found = _Normalised(module, module.lin)
+    elif isinstance(module, pyg.GATConv) and module.add_self_loops and module.lin is not None:
+        found = _Attention(module)
+    elif isinstance(module, pyg.SAGEConv) and module.root_weight and not (module.project or module.normalize):
+        found = Convolution(module, module.lin_l, module.lin_r)
+    elif isinstance(module, pyg.GraphConv):
+        found = Convolution(module, module.lin_rel, module.lin_root)
+    elif isinstance(module, pyg.GINConv) and (inner := [one for one in module.modules() if isinstance(one, LINEAR)]):
+        found = _Isomorphism(module, inner[0])
+    if found is None or module.aggr not in ("add", "sum", "mean"):
+        raise UnattackableError(
+            f"{name} is a {kind} that can't be read. These can, with a sum or a mean and each node's own features: "
+            "GCNConv, GATConv, SAGEConv, GraphConv and GINConv."
+        )
+    return found

@@ -1,0 +1,94 @@
+"""Comparing a recovered graph with the true one. No attack imports this."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import networkx as nx
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from sklearn.metrics import f1_score, r2_score
+from torch import Tensor
+from torch_geometric.data import Data
+
+from attacks.graph.assembly import isomorphic, labelled
+from attacks.graph.schema import FeatureSchema
+
+_WIDTH, _LAYERS = 300, 5
+
+
+@dataclass(frozen=True)
+class GraphScore:
+    """Each figure is from 0 to 1, and is 0 where nothing was recovered.
+
+    `exact` is isomorphism that respects features. A node counts if all its features are right, and an edge if both
+    its ends are. `gsm` is the paper's similarity of matched nodes' features, and of their surroundings at 1 and 2 hops.
+    """
+
+    exact: bool = False
+    node_precision: float = 0.0
+    node_recall: float = 0.0
+    edge_precision: float = 0.0
+    edge_recall: float = 0.0
+    gsm0: float = 0.0
+    gsm1: float = 0.0
+    gsm2: float = 0.0
+
+
+def score_graph(truth: Data, found: Data | None, schema: FeatureSchema) -> GraphScore:
+    if found is None or not len(found.x):
+        return GraphScore()
+    names: dict[bytes, int] = {}
+    true, guess = (_named(graph, names) for graph in (truth, found))
+    nodes, edges = (
+        _overlap(*(Counter(items(graph, dict(graph.nodes(data="label")))) for graph in (true, guess)))
+        for items in (lambda _, labels: labels.values(), lambda g, labels: (frozenset(map(labels.get, e)) for e in g.edges))
+    )
+    if nodes == edges == (1, 1) and isomorphic(true, guess):
+        return GraphScore(True, *[1.0] * 7)
+    return GraphScore(False, *nodes, *edges, *_similarity([truth.x.cpu(), found.x.cpu()], [true, guess], schema))
+
+
+def score_batch(truths: list[Data], found: list[Data], schema: FeatureSchema) -> list[tuple[Data | None, GraphScore]]:
+    """For each true graph, its score and the recovered graph that it is paired with. None serves twice."""
+    scores = [[score_graph(truth, guess, schema) for guess in found] for truth in truths]
+    worth = np.array([[one.exact + one.node_recall + one.edge_recall for one in row] for row in scores])
+    paired = dict(zip(*linear_sum_assignment(worth.reshape(len(truths), -1), maximize=True), strict=True))
+    return [(found[paired[n]], row[paired[n]]) if n in paired else (None, GraphScore()) for n, row in enumerate(scores)]
+
+
+def _named(graph: Data, names: dict[bytes, int]) -> nx.Graph:
+    labels = [names.setdefault(row.tobytes(), len(names)) for row in graph.x.cpu().float().numpy()]
+    return labelled(labels, graph.edge_index.T.tolist())
+
+
+def _overlap(true: Counter[object], found: Counter[object]) -> tuple[float, float]:
+    if not (true and found):
+        return (1.0, 1.0) if true == found else (0.0, 0.0)
+    shared = (true & found).total()
+    return shared / found.total(), shared / true.total()
+
+
+def _similarity(features: list[Tensor], graphs: list[nx.Graph], schema: FeatureSchema) -> list[float]:
+    """Nodes are matched by their states in a fixed random GCN, and the smaller graph's share of the larger scales all."""
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(side, _WIDTH, generator=generator) / side**0.5 for side in (schema.width, *[_WIDTH] * 4)]
+    states = []
+    for x, graph in zip(features, graphs, strict=True):
+        layers, adjacency = [x.double()], torch.from_numpy(nx.to_numpy_array(graph)) + torch.eye(len(x))
+        for weight in weights[:_LAYERS]:
+            layers.append((adjacency @ layers[-1] @ weight.double()).relu())
+        states.append(layers)
+    # Deep states grow with the degree, and would drown the features if they weren't scaled.
+    costs = sum(torch.cdist(a, b).square() / a.square().sum(1).mean().clamp(min=1e-30) for a, b in zip(*states, strict=True))
+    matched = linear_sum_assignment(costs)
+    true, guess = ([layer[own].numpy() for layer in layers] for layers, own in zip(states, matched, strict=True))
+    fields = [
+        f1_score(true[0][:, part].ravel(), guess[0][:, part].ravel(), zero_division=1)
+        if name in schema.multi_hot
+        else f1_score(true[0][:, part].argmax(1), guess[0][:, part].argmax(1), average="weighted", zero_division=0)
+        for name, part in schema.columns.items()
+    ]
+    figures = [np.average(fields, weights=list(schema.fields.values()))]
+    figures += [max(0, r2_score(true[hops].ravel(), guess[hops].ravel())) for hops in (1, 2)]
+    return [float(figure) * min(map(len, features)) / max(map(len, features)) for figure in figures]

@@ -1,0 +1,101 @@
+"""Molecules as graphs of heavy atoms, from files of SMILES."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rdkit import Chem, rdBase
+from rdkit.Chem.Crippen import MolLogP
+from torch_geometric.data import Data
+
+from attacks.graph import FeatureSchema
+from privarena.data.files import located
+from privarena.data.records import Records, Source, skipped
+from privarena.data.tables import folded, read_table, read_text
+from privarena.errors import UsageError
+
+MOST_ATOMS = 500
+LOG_P = 2.2
+_FIELDS = {"element": 119, "charge": 7, "degree": 9, "chirality": 3, "hydrogens": 6, "aromatic": 2, "hybridisation": 9}
+SCHEMA = FeatureSchema(_FIELDS, degree="degree")
+_STARTS = torch.tensor([part.start for part in SCHEMA.columns.values()])
+_ELEMENTS = ["*", *(Chem.GetPeriodicTable().GetElementSymbol(number) for number in range(1, 119))]
+
+
+def graph_of(molecule: Any) -> Data:
+    """Bond orders are left out. A charge or a count beyond its field takes the field's last value."""
+    values = torch.tensor(
+        [
+            [
+                atom.GetAtomicNum(),
+                max(atom.GetFormalCharge() + 3, 0),
+                atom.GetDegree(),
+                int(atom.GetChiralTag()),
+                atom.GetTotalNumHs(),
+                atom.GetIsAromatic(),
+                int(atom.GetHybridization()),
+            ]
+            for atom in molecule.GetAtoms()
+        ]
+    ).minimum(torch.tensor(list(_FIELDS.values())) - 1)
+    x = torch.zeros(len(values), SCHEMA.width).scatter_(1, values + _STARTS, 1)
+    return Data(x=x, edge_index=torch.tensor(Chem.GetAdjacencyMatrix(molecule)).nonzero().T)
+
+
+def parsed(smiles: str) -> Any:
+    """The molecule, or None if RDKit can't read it, or it is empty, too large or has too high a degree."""
+    with rdBase.BlockLogs():
+        molecule = Chem.MolFromSmiles(smiles) if len(smiles) <= 20 * MOST_ATOMS and len(smiles.split()) == 1 else None
+    if molecule is None or not 0 < molecule.GetNumAtoms() <= MOST_ATOMS:
+        return None
+    return molecule if all(atom.GetDegree() < _FIELDS["degree"] for atom in molecule.GetAtoms()) else None
+
+
+def load(
+    file: str | None,
+    root: str | None,
+    label: str | None = None,
+    classes: Sequence[Any] = (0, 1),
+    column: str = "smiles",
+    url: str | None = None,
+    offline: bool = True,
+) -> Source:
+    """A table with a `column` of SMILES, or a .smi file, whose lines each start with one.
+
+    With no `label` column, one is computed: whether Crippen's estimate of logP is above 2.2.
+    """
+    if file is None:
+        raise UsageError("Name your CSV or .smi file with data.file=FILE.")
+    path, ragged = located(str(file), root, url, offline), list[int]()
+    rows: Iterable[tuple[int, str, str]]
+    if path.suffix.lower() == ".smi":
+        if label is not None:
+            raise UsageError("A .smi file has no columns. Leave data.label out, or use a CSV file.")
+        lines = enumerate(map(str.split, read_text(path).split("\n")), 1)
+        rows = [(n, words[0], "") for n, words in lines if words and words[0][0] != "#" and folded(words[0]) != "smiles"]
+    else:
+        table = read_table(path, [column] if label is None else [column, str(label)])
+        answers = [""] * len(table.rows) if label is None else table.column(str(label))
+        rows, ragged = zip(table.lines, table.column(column), answers, strict=True), table.ragged
+    numbers = {_class_name(name): number for number, name in enumerate(classes)}
+    graphs, labels, unreadable, unlabelled = [], [], list(ragged), []
+    for line, smiles, answer in rows:
+        if label is not None and _class_name(answer) not in numbers:
+            unlabelled.append(line)
+        elif (molecule := parsed(smiles)) is None:
+            unreadable.append(line)
+        else:
+            graphs.append(graph_of(molecule))
+            labels.append(int(MolLogP(molecule) > LOG_P) if label is None else numbers[_class_name(answer)])
+    notes = skipped(path, unreadable, "no readable molecule")
+    notes += skipped(path, unlabelled, f"a {label} that is not one of data.classes={list(classes)}")
+    if not graphs:
+        raise UsageError(" ".join([f"{path} holds no usable molecule.", *notes]))
+    records = Records(graphs, torch.tensor(labels))
+    return Source(records, 2 if label is None else len(classes), schema=SCHEMA, elements=_ELEMENTS, notes=notes)
+
+
+def _class_name(value: Any) -> str:
+    text = folded(str(value)).removesuffix(".0").removesuffix(",0")
+    return {"true": "1", "false": "0"}.get(text, text)

@@ -1,0 +1,162 @@
+"""Citation and social networks, cut into the subgraphs that clients hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.data import Data
+
+from attacks.graph import FeatureSchema
+from privacy.errors import require_count
+from privarena.data.files import located
+from privarena.data.records import Records, Source, skipped
+from privarena.data.tables import folded, read_table
+from privarena.errors import UsageError
+
+MOST_VALUES = 10_000
+MOST_NODES = 200  # of a subgraph
+_UNIT = (
+    "Each record is a subgraph, and they were cut from the network without noise. ε protects a record, given that "
+    "cut: it is not a guarantee for a person or an edge of the network."
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Node i has the features `columns[i]`, a list of the places of its ones, and the class `labels[i]`."""
+
+    graph: nx.Graph
+    columns: list[list[int]]
+    labels: Tensor
+    fields: dict[str, int]
+    multi_hot: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    def schema(self, largest: int) -> FeatureSchema:
+        return FeatureSchema(self.fields | {"degree": largest}, "degree", self.multi_hot)
+
+    def around(self, start: int, size: int, random: np.random.Generator, taken: set[int]) -> list[int]:
+        """Up to `size` nodes that aren't `taken`, breadth first."""
+        nodes = [start]
+        for node in nodes:
+            fresh = [one for one in self.graph[node] if one not in taken and one not in nodes]
+            nodes += random.permutation(fresh)[: size - len(nodes)].tolist()
+        return nodes
+
+    def subgraph(self, nodes: list[int], largest: int) -> Data:
+        """With each node's degree within it as a last field, and the nodes' classes as `y`."""
+        adjacency = torch.from_numpy(nx.to_numpy_array(self.graph, nodes, dtype=int))
+        x = torch.zeros(len(nodes), sum(self.fields.values()))
+        for row, node in zip(x, nodes, strict=True):
+            row[self.columns[node]] = 1
+        x = torch.cat([x, F.one_hot(adjacency.sum(1), largest)], 1)
+        return Data(x=x, edge_index=adjacency.nonzero().T, y=self.labels[nodes])
+
+    def source(self, sizes: Sequence[int]) -> Source:
+        """Disjoint subgraphs, each labelled with its commonest class. What is left in smaller pieces is dropped."""
+        if not isinstance(sizes, Sequence) or len(sizes) != 2:
+            raise UsageError(f"data.sizes must be the fewest and the most nodes, as in [10,40]; got {sizes!r}.")
+        smallest = require_count("The first of data.sizes", sizes[0])
+        if (largest := require_count("The second of data.sizes", sizes[1], least=smallest)) > MOST_NODES:
+            raise UsageError(f"A subgraph can have {MOST_NODES} nodes at most; data.sizes asks for {largest}.")
+        random, taken, graphs = np.random.default_rng(0), set[int](), []
+        for start in random.permutation(len(self.columns)).tolist():
+            if start not in taken:
+                taken.update(nodes := self.around(start, int(random.integers(smallest, largest + 1)), random, taken))
+                graphs += [self.subgraph(nodes, largest)] if len(nodes) >= smallest else []
+        if not graphs:
+            raise UsageError(" ".join([f"The network has no connected piece of {smallest} nodes. Lower data.sizes.", *self.notes]))
+        labels = torch.stack([graph.pop("y").mode().values for graph in graphs])
+        classes = max(2, int(self.labels.max()) + 1)
+        return Source(Records(graphs, labels), classes, schema=self.schema(largest), notes=[*self.notes, _UNIT])
+
+
+def read(nodes: Path, edges: Path, label: str, attributes: Sequence[str] | None, words: Mapping[str, int], names: Sequence[str]) -> Network:
+    """`names` are those of the node file's id column, and of the edge file's two. Edges are taken as undirected.
+
+    Each of `attributes` is a category; by default, every other column is. A column in `words` lists the places of a
+    node's ones among that many. Nodes whose label is empty or -1 are left out.
+    """
+    table = read_table(nodes, [names[0], label, *(attributes or []), *words])
+    if attributes is None:
+        attributes = [name for name in table.header if name and folded(name) not in map(folded, (names[0], label, *words))]
+    if not (attributes or words) or "degree" in attributes:
+        raise UsageError(f"{nodes} needs an attribute column, and none that is called degree. List them in data.attributes.")
+    ids, answers = table.column(names[0]), list(map(folded, table.column(label)))
+    kept = [row for row, answer in enumerate(answers) if ids[row] and answer not in ("", "-1")]
+    if not kept:
+        raise UsageError(f"{nodes} holds no node with both a {names[0]} and a {label}.")
+    place: dict[str, int] = {}
+    for row in kept:
+        if ids[row] in place:
+            raise UsageError(f"{nodes} has the same {names[0]} twice, the second time on line {table.lines[row]}.")
+        place[ids[row]] = len(place)
+    columns, fields = [list[int]() for _ in kept], dict[str, int]()
+    for name in (*attributes, *words):
+        cells, start = np.array(list(map(folded, table.column(name))), object)[kept], sum(fields.values())
+        if name in words:
+            fields[name] = require_count(f"data.words.{name}", words[name])
+            own = [[int(word) if word.isdecimal() else -1 for word in cell.split()] for cell in cells]
+        else:
+            values, inverse = np.unique(cells, return_inverse=True)
+            fields[name], own = len(values), inverse[:, None].tolist()
+        for row, found, mine in zip(kept, columns, own, strict=True):
+            if not all(0 <= one < fields[name] for one in mine):
+                raise UsageError(f"{nodes}, line {table.lines[row]}: {name} must list numbers below {fields[name]}.")
+            found += [start + one for one in mine]
+    if sum(fields.values()) > MOST_VALUES:
+        raise UsageError(f"{nodes} has over {MOST_VALUES:,} attribute values. List fewer columns in data.attributes.")
+    links, graph, unknown = read_table(edges, names[1:]), nx.empty_graph(len(kept)), []
+    for line, *ends in zip(links.lines, *map(links.column, names[1:]), strict=True):
+        if not all(end in place for end in ends):
+            unknown.append(line)
+        elif ends[0] != ends[1]:
+            graph.add_edge(place[ends[0]], place[ends[1]])
+    left_out = sorted(set(table.lines).difference(table.lines[row] for row in kept)) + table.ragged
+    notes = skipped(nodes, left_out, f"no {names[0]}, no {label} or too many cells")
+    notes += skipped(edges, unknown + links.ragged, "no pair of known nodes")
+    labels = torch.from_numpy(np.unique([answers[row] for row in kept], return_inverse=True)[1])
+    return Network(graph, columns, labels, fields, tuple(words), notes)
+
+
+def load(
+    nodes: str | None,
+    edges: str | None,
+    root: str | None,
+    sizes: Sequence[int],
+    label: str = "label",
+    attributes: Sequence[str] | None = None,
+    words: Mapping[str, int] | None = None,
+    columns: Sequence[str] = ("node", "source", "target"),
+) -> Source:
+    if nodes is None or edges is None:
+        raise UsageError("Name your two CSV files with data.nodes=FILE data.edges=FILE.")
+    if isinstance(attributes, str) or len(columns) != 3:
+        raise UsageError("data.attributes must be a list, and data.columns a list of three: [node,source,target].")
+    paths = [located(str(name), root, None, True) for name in (nodes, edges)]
+    return read(paths[0], paths[1], str(label), attributes, words or {}, columns).source(sizes)
+
+
+def generate(people: int, fields: Mapping[str, int]) -> Network:
+    """An invented network: four clustered communities whose members tend to share attributes. It models no real one."""
+    random, size = np.random.default_rng(0), require_count("data.people", people, least=40) // 4
+    graph = nx.disjoint_union_all(nx.powerlaw_cluster_graph(size, 2, 0.3, seed=one) for one in range(4))
+    graph.add_edges_from(pair for pair in random.integers(4 * size, size=(size // 2, 2)).tolist() if pair[0] != pair[1])
+    labels, start = np.arange(4 * size) // size, 0
+    values: list[Any] = []
+    for name, width in fields.items():
+        rank = random.zipf(1.5, len(labels)) - 1
+        values.append(start + (rank + labels * max(1, require_count(f"data.fields.{name}", width) // 4)) % width)
+        start += width
+    note = "This social network is generated, and holds no real people."
+    return Network(graph, np.stack(values, 1).tolist(), torch.from_numpy(labels), dict(fields), (), [note])
+
+
+def generated(people: int, fields: Mapping[str, int], sizes: Sequence[int], root: str | None = None) -> Source:
+    return generate(people, fields).source(sizes)
