@@ -6,6 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 demo: .venv/.installed
 	$(BIN)/privarena run -m experiment=demo
+	$(BIN)/privarena run -m experiment=grain_demo
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -20,7 +21,7 @@ install: .venv/.installed-dev
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[graph]'
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

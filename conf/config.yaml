@@ -10,6 +10,7 @@ defaults:
 
 epsilon: 3
 delta: 1.0e-5
+noise_multiplier: null # a number replaces epsilon, which is then whatever that noise gives
 seed: 0 # published: it sets the split and the initial weights, never the noise
 epochs: 30
 batch_size: 256

@@ -21,6 +21,7 @@ from privarena.errors import UsageError
 from privarena.parts import Attack, Defense, Task
 from privarena.results import name_of
 
+_EXTRAS = {"rdkit": "graph", "torch_geometric": "graph"}
 _SPLIT = [field.name for field in fields(Split)]
 
 
@@ -47,7 +48,8 @@ class Assembly:
         with _blaming(f"device={config['device']} can't be used"):
             device = torch.zeros(1, device=config["device"]).device
         title = " ".join(name_of(config[group]) for group in ("data", "model", "defense"))
-        return Task(split.apply(self.source, config["seed"]), self._new_model, config["seed"], device, title)
+        data = split.apply(self.source, config["seed"])
+        return Task(data, self._new_model, config["seed"], device, title, source=self.source)
 
     def check(self) -> None:
         """A sweep's seeds and attacks change nothing that a defense checks, so each defense is checked once."""
@@ -117,4 +119,6 @@ def _blaming(what: str) -> Iterator[None]:
             raise UsageError(str(cause)) from error
         while isinstance(cause, ImportError) and cause.__cause__:  # Hydra wraps the reason in advice
             cause = cause.__cause__
+        if isinstance(cause, ImportError) and (name := str(cause.name).partition(".")[0]) in _EXTRAS:
+            raise UsageError(f"{what}: it needs {name}. Install it with: pip install '.[{_EXTRAS[name]}]'") from error
         raise UsageError(f"{what}: {str(cause).splitlines()[0] if str(cause) else repr(cause)}") from error

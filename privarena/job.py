@@ -26,8 +26,16 @@ if TYPE_CHECKING:
 
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
-_KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "seed", "trial", "device", "offline", "out")
-_LOCATIONS = ("out", "root", "url", "offline")  # where things are kept, which changes no result
+_KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
+_LOCATIONS = (
+    "out",
+    "root",
+    "url",
+    "offline",
+    "file",
+    "nodes",
+    "edges",
+)  # where things are kept, which changes no result
 
 
 @dataclass
@@ -94,6 +102,7 @@ class Job:
     def _fill(self, result: Result) -> None:
         assembly = self._assembly
         defense, attack, task = assembly.defense, assembly.attack, assembly.task
+        result.notes = list(assembly.source.notes)
         if attack is not None and attack.reads not in defense.makes:
             result.status = "not_applicable"
             result.reason = (

@@ -46,7 +46,8 @@ class GCN(nn.Module):
         if width % max(require_count("model.heads", heads, least=0), 1):
             raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
         self.convs = nn.ModuleList(
-            pyg.GATConv(before, width // heads, heads) if heads else pyg.GCNConv(before, width) for before in widths[:-1]
+            pyg.GATConv(before, width // heads, heads) if heads else pyg.GCNConv(before, width)
+            for before in widths[:-1]
         )
         self.pool = pyg.SumAggregation() if pool == "sum" else pyg.MeanAggregation()
         self.head = nn.Linear(width, classes)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from privacy.accounting.audits import Audit
+from privarena.data.records import Source
 from privarena.data.split import Data
 
 
@@ -21,6 +22,7 @@ class Task:
     device: torch.device
     title: str
     release: str = ""  # the hash of the release being made
+    source: Source | None = None  # for what is public about the data: its schema, and the notes on it
 
 
 @dataclass(frozen=True)

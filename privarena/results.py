@@ -27,6 +27,7 @@ class Result:
     attack: dict[str, Any] = field(default_factory=dict)
     release: str | None = None
     reason: str | None = None
+    notes: list[str] = field(default_factory=list)  # on the data
 
     @property
     def refuted(self) -> bool:

@@ -49,12 +49,15 @@ class Training:
     def release(self, task: Task, folder: Path) -> Outcome:
         model = task.new_model()
         loader = task.data.train.loader(self.batch_size, shuffle=True)
-        self._fit(model, self.optimizer(model.parameters()), loader, task, task.title)
+        self._fit(model, self._optimizer(model), loader, task, task.title)
         return Outcome(None, _finish(model, task, folder))
 
     def load(self, task: Task, folder: Path, kind: str) -> nn.Module | Sharing:
         load_model(model := task.new_model(), folder / _WEIGHTS)
         return model.eval() if kind == "model" else Sharing(model, self._sharing(folder))
+
+    def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return self.optimizer(model.parameters())
 
     def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]] | None:
         return None
@@ -72,11 +75,12 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PrivateTraining(Training):
-    """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1."""
+    """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`."""
 
     epsilon: float
     delta: float
     max_grad_norm: float
+    noise_multiplier: float | None = None
     clipping: str = "flat"
     kappa: float = 1.0
     gamma: float | None = None
@@ -97,7 +101,10 @@ class PrivateTraining(Training):
 
     def release(self, task: Task, folder: Path) -> Outcome:
         engine, model, optimizer, loader, slow = self._prepare(task, self._file())
-        self._fit(model, optimizer, loader, task, f"{task.title} ε={self.epsilon:g}")
+        level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
+        self._fit(model, optimizer, loader, task, f"{task.title} {level}")
+        if optimizer.noise_multiplier < accountant.LEAST_NOISE:
+            return Outcome(None, _finish(model, task, folder))
         report = engine.report(self.delta, alone=True)
         if report.epsilon is None:
             raise PrivacyError(str(report).splitlines()[0])
@@ -120,7 +127,8 @@ class PrivateTraining(Training):
 
     def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]]:
         """The optimizer that trained the release, on an engine of its own: an audit's steps see no private data."""
-        noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
+        if (noise := self.noise_multiplier) is None:
+            noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
         return partial(
             PrivacyEngine(secure_mode=self.secure_mode).make_private, noise_multiplier=noise, **self._options("audit")
         )
@@ -139,14 +147,14 @@ class PrivateTraining(Training):
         findings = engine.validate(model, loader, partial(_loss, device=task.device))
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise UsageError("\n".join(problems))
-        model, optimizer, loader = engine.make_private_with_epsilon(
-            module=model,
-            optimizer=self.optimizer(model.parameters()),
-            data_loader=loader,
-            target_epsilon=self.epsilon,
-            target_delta=self.delta,
-            epochs=self.epochs,
-            **self._options(task.release),
+        make: Callable[..., tuple[Any, ...]]
+        if self.noise_multiplier is not None:
+            make = partial(engine.make_private, noise_multiplier=self.noise_multiplier)
+        else:
+            target: Any = {"target_epsilon": self.epsilon, "target_delta": self.delta, "epochs": self.epochs}
+            make = partial(engine.make_private_with_epsilon, **target)
+        model, optimizer, loader = make(
+            module=model, optimizer=self._optimizer(model), data_loader=loader, **self._options(task.release)
         )
         return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
 

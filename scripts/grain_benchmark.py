@@ -98,13 +98,18 @@ def share(hits):
 
 
 def measure(data, name, options):
-    graphs, schema, classes = cases(data, options.root, options.count + 1000 * bool(options.epochs), options.development)
+    graphs, schema, classes = cases(
+        data, options.root, options.count + 1000 * bool(options.epochs), options.development
+    )
     model, scores, seconds, stops = build(name, schema, classes, options.per_node), [], [], Counter()
     train(model, graphs[options.count :], options.epochs, options.per_node)
     graphs, prior = graphs[: options.count], MOLECULES if data in LABELS and not options.no_prior else None
     for start in range(0, len(graphs), options.batch):
         own = graphs[start : start + options.batch]
         given, before = gradient(model, own, options.per_node), time.process_time()
+        if options.noise:
+            size = sum(one.square().sum() for one in given.values()).sqrt()
+            given = {key: one / size + options.noise * torch.randn_like(one) for key, one in given.items()}
         found = grain(model, given, schema, time_limit=options.time_limit, prior=prior)
         seconds.append(time.process_time() - before)
         scores += [score for _, score in score_batch(own, found.graphs, schema)]
@@ -112,13 +117,22 @@ def measure(data, name, options):
         exact = [score.exact for score in scores[-len(own) :]]
         stops["unique"] += found.unique is True
         stops["unique but wrong"] += found.unique is True and not all(exact)
+        if found.stopped == "solved" and len(own) == 1 and not (exact[0] or options.per_node or options.noise):
+            found.graph.y = own[0].y[:1].expand(len(found.graph.x))
+            gaps = [
+                (one - given[key]).norm() / (one.norm() + 1e-30) for key, one in gradient(model, [found.graph]).items()
+            ]
+            stops["wrong, with the same gradient" if max(gaps) < 1e-3 else "wrong, with another gradient"] += 1
         if options.verbose and (not all(exact) or seconds[-1] > 1):
             print(start, [len(one.x) for one in own], exact, found.stopped, found.unique, f"{seconds[-1]:.2f} s")
     exact, sizes = np.array([score.exact for score in scores]), np.array([len(graph.x) for graph in graphs])
     means = {key: round(float(np.mean([vars(one)[key] for one in scores])), 3) for key in list(vars(scores[0]))[1:]}
     print(f"{data} {name}: exact {share(exact)}; up to 15 nodes {share(exact[sizes <= 15])};", end=" ")
     print(f"16-25 {share(exact[(sizes > 15) & (sizes <= 25)])}; above 25 {share(exact[sizes > 25])}")
-    print(f"  CPU seconds: mean {np.mean(seconds):.2f}, median {np.median(seconds):.2f}; {dict(+stops)}\n  {means}", flush=True)
+    print(
+        f"  CPU seconds: mean {np.mean(seconds):.2f}, median {np.median(seconds):.2f}; {dict(+stops)}\n  {means}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
@@ -129,6 +143,7 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=200, help="graphs")
     parser.add_argument("--batch", type=int, default=1, help="graphs in one gradient")
     parser.add_argument("--epochs", type=int, default=0, help="of training first, on 1,000 other graphs")
+    parser.add_argument("--noise", type=float, default=0, help="added to each entry, after scaling to norm 1")
     parser.add_argument("--time-limit", type=float, default=10)
     for flag in ("--development", "--per-node", "--no-prior", "--verbose"):
         parser.add_argument(flag, action="store_true")

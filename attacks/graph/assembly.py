@@ -1,6 +1,5 @@
-"""Joining counted neighbourhoods into a graph, and finding another graph with the same ones."""
+"""Joining counted neighbourhoods into a graph."""
 
-import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -115,42 +114,3 @@ class Assembly:
                 return self._prior.rings.get(size, self._prior.other_rings)
             seen = seen | front
         return self._prior.other_rings
-
-
-def labelled(labels: list[int], edges: Edges) -> nx.Graph:
-    graph = nx.Graph()
-    graph.add_nodes_from((node, {"label": label}) for node, label in enumerate(labels))
-    graph.add_edges_from(edges)
-    return graph
-
-
-def isomorphic(one: nx.Graph, other: nx.Graph) -> bool:
-    """Nodes are first told apart by what lies at each distance from them, which keeps the matching from stalling."""
-    names: dict[object, int] = {}
-    for graph in (one, other):
-        labels = dict(graph.nodes(data="label"))
-        for node, distances in nx.all_pairs_shortest_path_length(graph):
-            view = tuple(sorted((far, labels[seen], len(graph[seen])) for seen, far in distances.items()))
-            graph.nodes[node]["view"] = names.setdefault(view, len(names))
-    return len(one) == len(other) and (not len(one) or nx.vf2pp_is_isomorphic(one, other, node_label="view"))
-
-
-def rewired(stars: list[Star], labels: list[int], edges: Edges, limits: Limits) -> Edges | None:
-    """Other edges that leave every neighbourhood as it is and give another graph, if there are any.
-
-    Any two such graphs are linked by swaps of a-b, c-d for a-d, c-b, with a like c and b like d. So if no single swap
-    changes the graph, none of them differs from it.
-    """
-    graph, alike = labelled(labels, edges), defaultdict(list)
-    for a, b in edges + [edge[::-1] for edge in edges]:
-        if stars[a][0] <= stars[b][0]:
-            alike[stars[a][0], stars[b][0]].append((a, b))
-    for (a, b), (c, d) in itertools.chain(*(itertools.combinations(own, 2) for own in alike.values())):
-        if len({a, b, c, d}) == 4 and not graph.has_edge(a, d) and not graph.has_edge(c, b):
-            if any(set(graph[p]) - {q} == set(graph[r]) - {s} for p, q, r, s in ((a, b, c, d), (b, a, d, c))):
-                continue  # it only swaps two names
-            limits.check()
-            other = [edge for edge in edges if set(edge) not in ({a, b}, {c, d})] + [(a, d), (c, b)]
-            if not isomorphic(graph, labelled(labels, other)):
-                return other
-    return None

@@ -2,16 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from attacks.graph import counts, graphs, nodes, words
-from attacks.graph.assembly import Edges, Prior, rewired
+from attacks.graph import counts, nodes, words
+from attacks.graph.ambiguity import may_hide_features, rewired
+from attacks.graph.assembly import Edges, Prior
 from attacks.graph.colours import Level, Star
 from attacks.graph.fit import Fit, fit
 from attacks.graph.gradients import Gradients
@@ -20,6 +22,7 @@ from attacks.graph.network import Network
 from attacks.graph.schema import FeatureSchema
 from attacks.graph.spans import Span
 from attacks.graph.stars import StarSearch
+from attacks.graph.tally import Built, Tally
 from privacy.errors import require_positive
 
 _MULTIPLES = range(1, 9)
@@ -50,7 +53,7 @@ class Reconstruction:
     noise: float = 0.0
     seconds: float = 0.0
 
-    @property
+    @cached_property
     def graph(self) -> Data | None:
         """All of `graphs` as one, or None if there are none."""
         if not self.graphs:
@@ -101,25 +104,34 @@ class _Attack:
         self.found = Reconstruction("no_fit", torch.from_numpy(self._present), torch.zeros(0, schema.width))
 
     def run(self) -> None:
-        found, schema, limits, span = self.found, self._schema, self._limits, self._seen.span(1)
+        found, span = self.found, self._seen.span(1)
         found.noise = span.noise
         found.stopped = "too_narrow" if span.saturated else "noise" if span.noise else "no_fit"
-        if schema.multi_hot:
-            x, self._is_dealt = words.separate(self._features, self._present, schema, limits)
-        else:
-            x = nodes.combinations(self._features, self._present, schema, limits)
-        found.nodes = torch.from_numpy(x)
-        if span.saturated or not span.rank:
-            return
-        search = self._search(x)
-        if search and self._attempt(search, 8):
-            return
-        if search and self._attempt(search, 12, thorough=True):
-            return
-        if not schema.multi_hot:  # a singular adjacency matrix keeps true nodes out of the span
-            more = nodes.combinations(self._features, self._present, schema, limits, least=max(1000, 2 * len(x)))
-            if search := self._search(more):
-                _ = self._attempt(search, 20) or self._attempt(search, 8, thorough=True)
+        for x in self._candidates():
+            found.nodes = found.nodes if found.neighbourhoods else torch.from_numpy(x)
+            if span.saturated or not span.rank:
+                return
+            if not (search := self._search(x)):
+                continue
+            if self._attempt(search, 8) or self._attempt(search, 14, thorough=True):
+                return
+            for _ in range(2 if span.noise else 0):
+                search.widen()
+                if self._attempt(search, 0):
+                    return
+
+    def _candidates(self) -> Iterator[np.ndarray]:
+        """Ever more generous sets of nodes: a singular adjacency matrix keeps true ones out of the span."""
+        given = (self._features, self._present, self._schema, self._limits)
+        x = np.zeros((0, self._schema.width), np.float32)
+        if not self._schema.multi_hot:
+            yield (x := nodes.combinations(*given))
+        if len(x) <= 4 * self._features.rank:
+            apart, self._is_dealt = words.separate(*given)
+            if len(more := np.unique(np.concatenate([x, apart]), axis=0)) > len(x):
+                yield more
+        if not self._schema.multi_hot:
+            yield nodes.combinations(*given, least=max(1000, 2 * len(x)))
 
     def _search(self, x: np.ndarray) -> StarSearch | None:
         if not len(x):
@@ -164,27 +176,35 @@ class _Attack:
         built = []
         for number, own in enumerate(counted.graphs):
             totals = {tuple(group): int(count) for group, count in zip(fitted.groups, own, strict=True) if count}
-            if one := graphs.build(level.stars, totals, [known[number]] if known else _MULTIPLES, self._prior, limits):
-                built.append((one, {group: total * one.multiple for group, total in totals.items()}))
+            tally, multiples = Tally(level.stars, totals), [known[number]] if known else _MULTIPLES
+            one = tally.build(multiples, self._prior, limits) if totals else None
+            if totals and fitted.is_exact and (not one or one.multiple > 1) and pooling:
+                other = replace(tally, swaps=fitted.swaps()).build(multiples, self._prior, limits)
+                one = other if not one or (other and other.multiple < one.multiple) else one
+            built += [(one, tally)] if one else []
         if not built:
             return False
         labels = [level.node[one.colours].tolist() for one, _ in built]
-        self._note(level, list({star for own, (one, _) in zip(labels, built, strict=True) for star in _stars(own, one.edges)}))
+        self._note(
+            level, list({star for own, (one, _) in zip(labels, built, strict=True) for star in _stars(own, one.edges)})
+        )
         self.found.graphs = [_data(level.nodes[own], one.edges) for own, (one, _) in zip(labels, built, strict=True)]
         if not (fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)):
             return False
         self.found.stopped = "solved"
         try:
-            self.found.unique = not self._is_dealt and all(self._is_unique(level, *pair) for pair in built)
+            self.found.unique = not self._is_dealt and all(self._is_unique(level, fitted, *pair) for pair in built)
+            if self.found.unique and any(may_hide_features(self._network, graph) for graph in self.found.graphs):
+                self.found.unique = None
         except Stop:
             self.found.unique = None
         return True
 
-    def _is_unique(self, level: Level, one: graphs.Built, totals: dict[tuple[int, ...], int]) -> bool:
+    def _is_unique(self, level: Level, fitted: Fit, one: Built, tally: Tally) -> bool:
         stars, labels = [level.stars[colour] for colour in one.colours], level.node[one.colours].tolist()
         if rewired(stars, labels, one.edges, self._limits) is not None:
             return False
-        return graphs.dealt(level.stars, totals, unlike=one.colours) in (None, one.colours)
+        return replace(tally, swaps=fitted.swaps()).dealt(one.multiple, unlike=set(one.colours)) in (None, one.colours)
 
 
 def _stars(labels: list[int], edges: Edges) -> list[Star]:

@@ -4,7 +4,7 @@ A star is a row of `members`: the centre's index, then its neighbours', padded w
 """
 
 from dataclasses import dataclass
-from unittest import mock
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,7 @@ class Convolution:
 
     heads, own, needs_degree, attends = 1, 0.0, False, False
 
-    def __init__(self, module: nn.Module, message: nn.Module, root: nn.Module | None = None) -> None:
+    def __init__(self, module: Any, message: Any, root: Any = None) -> None:
         self.module, self.message, self.root = module, message, root
         self._is_mean = module.aggr == "mean"
 
@@ -92,7 +92,7 @@ class _Normalised(Convolution):
 class _Attention(Convolution):
     attends = True
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__(module, module.lin, module.res)
         self.heads = module.heads
 
@@ -114,18 +114,21 @@ class _Attention(Convolution):
 class _Isomorphism(Convolution):
     """The first layer of GIN's network is linear, so it can go before the sum."""
 
-    def __init__(self, module: nn.Module, first: nn.Module) -> None:
+    def __init__(self, module: Any, first: Any) -> None:
         super().__init__(module, first)
         self.own = 1 + module.eps.item()
 
     def finish(self, sums: Tensor, inputs: Tensor) -> Tensor:
         first = super().finish(sums, inputs)
-        with mock.patch.object(self.message, "forward", lambda _: first):
+        self.message.forward = lambda _: first
+        try:
             return self.module.nn(inputs)
+        finally:
+            del self.message.forward
 
 
-def read(name: str, module: nn.Module) -> Convolution:
-    kind, found = type(module).__name__, None
+def read(name: str, module: Any) -> Convolution:
+    found: Convolution | None = None
     if isinstance(module, pyg.GCNConv) and module.normalize and module.add_self_loops:
         found = _Normalised(module, module.lin)
     elif isinstance(module, pyg.GATConv) and module.add_self_loops and module.lin is not None:
@@ -138,7 +141,7 @@ def read(name: str, module: nn.Module) -> Convolution:
         found = _Isomorphism(module, inner[0])
     if found is None or module.aggr not in ("add", "sum", "mean"):
         raise UnattackableError(
-            f"{name} is a {kind} that can't be read. These can, with a sum or a mean and each node's own features: "
-            "GCNConv, GATConv, SAGEConv, GraphConv and GINConv."
+            f"{name} is a {type(module).__name__} that can't be read. These can, with a sum or a mean and each "
+            "node's own features: GCNConv, GATConv, SAGEConv, GraphConv and GINConv."
         )
     return found

@@ -36,10 +36,12 @@ def _single(amounts: np.ndarray, slack: np.ndarray) -> Counts:
     """The largest unit of which every amount is a multiple. Amounts far below the rest are taken for misfits."""
     direction = amounts.sum(0) / (np.linalg.norm(amounts.sum(0)) + 1e-300)
     sizes = amounts @ direction
-    smallest = sizes[sizes >= 0.02 * sizes.max()]
-    trials = []
-    for guess in np.concatenate([np.quantile(smallest, [0, 0.25, 0.5], method="lower") / parts for parts in range(1, 7)]):
-        counts = (sizes / max(guess, 1e-300)).round().clip(0)
+    smallest = abs(sizes)[abs(sizes) >= 0.02 * abs(sizes).max()]
+    trials: list[tuple[float, int, Counts]] = []
+    for guess in np.concatenate(
+        [np.quantile(smallest, [0, 0.25, 0.5], method="lower") / parts for parts in range(1, 7)]
+    ):
+        counts = (sizes / max(guess, 1e-300)).round()
         unit = direction * (counts @ sizes) / max(counts @ counts, 1)
         misses = np.linalg.norm(amounts - np.outer(counts, unit), axis=1)
         found = Counts(counts.astype(int)[None], unit[None], bool((misses <= slack).all()))
@@ -87,13 +89,13 @@ def _mixes(graphs: int) -> np.ndarray:
 
 
 def of_nodes(fit: Fit, directions: np.ndarray) -> Counts:
-    """With a cross-entropy over nodes, m nodes of one kind add scale × (m × their softmax − the sum of their labels)."""
+    """Under a cross-entropy, m nodes of one kind add scale × (m × their softmax − the sum of their labels)."""
     amounts, outputs = fit.amounts @ directions, fit.outputs.astype(float)
     if outputs.shape[1] == 1:  # one logit under a sigmoid
         amounts, outputs = np.column_stack([-amounts, amounts]), np.column_stack([0 * outputs, outputs])
     chances = softmax(outputs, axis=1)
     scales = amounts.min(1) / np.minimum(chances[np.arange(len(amounts)), amounts.argmin(1)] - 1, -1e-30)
-    sizes, trials = np.arange(1, 41)[:, None, None], []
+    sizes, trials = np.arange(1, 41)[:, None, None], list[tuple[int, int, Counts]]()
     for scale in np.quantile(scales, [0.5, 0.25, 0], method="lower").clip(1e-30) / np.array([[1], [2]]):
         for one in scale:
             labels = sizes * chances - amounts / one
@@ -101,7 +103,9 @@ def of_nodes(fit: Fit, directions: np.ndarray) -> Counts:
             misses = abs(labels - whole).max(2) + abs(whole.sum(2) - sizes[..., 0])
             fits = misses <= 1e-3 + 3 * fit.errors / one
             counts = 1 + np.where(fits.any(0), fits.argmax(0), 0)
-            trials.append((-int(fits.any(0).sum()), len(trials), Counts(counts[None], fit.amounts[:1], fits.any(0).all())))
+            trials.append(
+                (-int(fits.any(0).sum()), len(trials), Counts(counts[None], fit.amounts[:1], fits.any(0).all()))
+            )
     return min(trials)[2]
 
 

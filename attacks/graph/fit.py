@@ -7,7 +7,9 @@ So the c_t come from one sparse linear regression, with no label and no graph.
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from scipy.linalg import cho_solve, null_space
 
 from attacks.graph.colours import Level, edge_ends
 from attacks.graph.limits import Limits
+
+_MOST_SWAPPED = 800
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Fit:
     errors: np.ndarray  # [groups], how far noise may have moved each
     outputs: np.ndarray  # [groups, width], what is pooled
     is_exact: bool  # nothing but noise is left over
+    swaps: Callable[[], np.ndarray | None] = lambda: None  # [T, k]: changes to the counts that change no gradient
 
 
 class _Terms:
@@ -33,7 +38,7 @@ class _Terms:
         network, below = level.network, level.below
         assert below is not None
         conv, members = network.convs[below.depth], level.members
-        scale = network.folded and network.folded.sent(below.degrees[members], (members >= 0).float())
+        scale = network.folded.sent(below.degrees[members], (members >= 0).float()) if network.folded else None
         with torch.enable_grad():
             last = level.sums[-1].clone().requires_grad_()
             outputs = network.run(level.nodes, level.node, [*level.sums[:-1], last.clone()], scale)
@@ -58,18 +63,51 @@ class _Terms:
     def products(self, term: int) -> np.ndarray:
         direction, number = divmod(term, self._ahead.shape[1])
         pairs = zip(self._ahead, self._back, strict=True)
-        return sum((ahead @ ahead[number]) * (back @ back[direction, number]) for ahead, back in pairs).ravel()
+        return np.ravel(sum((ahead @ ahead[number]) * (back @ back[direction, number]) for ahead, back in pairs))
+
+    def swaps(self) -> np.ndarray | None:
+        """Training makes many neighbourhoods switch on the same units, and then only sums of them are seen."""
+        if self._back.shape[1] > 1 or len(self.lengths) > _MOST_SWAPPED:
+            return None
+        scales = np.sqrt(self.lengths + 1e-12 * self.lengths.max())
+        gram = sum(
+            (ahead @ ahead.T) * (back[0] @ back[0].T) for ahead, back in zip(self._ahead, self._back, strict=True)
+        )
+        values, vectors = np.linalg.eigh(gram / np.outer(scales, scales))
+        return np.linalg.qr(vectors[:, values < 1e-11] / scales[:, None])[0]
 
 
 def fit(level: Level, gradient: np.ndarray, directions: np.ndarray, noise: float, limits: Limits) -> Fit:
-    """Orthogonal least squares: add the term that removes the most error, then drop those that noise could explain."""
+    """`gradient` is the last convolution's, and `noise` the deviation of its entries."""
     assert level.below is not None
     count, width = len(level.stars), len(directions)
     most = min(count, 6 * len(level.below.senders.inputs) + 40, 1000) * width
     limits.check(count * width * (level.network.row_bytes + 8 * most))
     terms = _Terms(level, gradient, directions)
     least = max(4.5 * noise, 1e-6 * terms.total**0.5)
-    matches, lengths, factor = terms.matches.copy(), terms.lengths.copy(), np.empty((most, count * width))
+    chosen, factor = _select(terms, most, least, limits)
+    basis, amounts, variances = _significant(chosen, factor[:, chosen], terms.matches[chosen], 2 * least)
+    if not len(basis):
+        return Fit([], np.zeros((0, width)), variances, terms.outputs[:0], False)
+    left = terms.total - amounts @ terms.matches[basis]
+    is_exact = bool(left <= 1e-8 * terms.total + 1.1 * noise**2 * terms.size and left < terms.total / 2)
+    errors = max(1.5 * noise, 1e-7 * terms.total**0.5) * variances**0.5
+
+    members: dict[int, set[int]] = defaultdict(set)
+    summed: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(width))
+    for term, leader, total in _shared(level, terms, factor, basis, amounts, is_exact):
+        members[leader % count].add(term % count)
+        summed[leader % count][leader // count] += total
+    spread = dict.fromkeys(summed, errors.max()) | dict(zip((basis % count).tolist(), errors, strict=True))
+    leaders = [one for one, total in summed.items() if np.linalg.norm(total) > 3 * spread[one]]
+    groups, spreads = [sorted(members[one]) for one in leaders], np.array([spread[one] for one in leaders])
+    totals = np.array([summed[one] for one in leaders])
+    return Fit(groups, totals, spreads * width**0.5, terms.outputs[leaders], is_exact, cache(terms.swaps))
+
+
+def _select(terms: _Terms, most: int, least: float, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+    """Orthogonal least squares. Returns the chosen terms, and every term's coordinates in their orthonormal basis."""
+    matches, lengths, factor = terms.matches, terms.lengths, np.empty((most, len(terms.lengths)))
     chosen: list[int] = []
     while len(chosen) < most:
         limits.check()
@@ -80,66 +118,52 @@ def fit(level: Level, gradient: np.ndarray, directions: np.ndarray, noise: float
         row = factor[len(chosen)] = (terms.products(best) - done[:, best] @ done) / lengths[best] ** 0.5
         matches, lengths = matches - row * matches[best] / lengths[best] ** 0.5, lengths - row**2
         chosen.append(best)
-    root = np.triu(factor[: len(chosen), chosen])
-    inverse = cho_solve((root, False), np.eye(len(chosen))) if chosen else root
-    amounts = cho_solve((root, False), terms.matches[chosen]) if chosen else np.zeros(0)
+    return np.array(chosen, int), factor[: len(chosen)]
+
+
+def _significant(chosen: np.ndarray, root: np.ndarray, matches: np.ndarray, least: float) -> tuple[np.ndarray, ...]:
+    """Drops, weakest first, the terms that noise could explain. Returns the rest, their amounts and their variances."""
+    inverse, amounts = (cho_solve((root, False), wanted) for wanted in (np.eye(len(chosen)), matches))
     kept = np.ones(len(chosen), bool)
     while kept.any():
         worth = np.where(kept, amounts**2 / np.where(kept, inverse.diagonal(), 1), np.inf)
-        if worth[worst := int(worth.argmin())] > (2 * least) ** 2:
+        if worth[worst := int(worth.argmin())] > least**2:
             break
         column = inverse[:, worst] / inverse[worst, worst]
         amounts, inverse, kept[worst] = amounts - column * amounts[worst], inverse - np.outer(column, inverse[worst]), 0
-    left = terms.total - amounts[kept] @ terms.matches[chosen][kept]
-    is_exact = bool(kept.any() and left <= 1e-8 * terms.total + 1.1 * noise**2 * terms.size and left < terms.total / 2)
-    basis, amounts = np.array(chosen, int)[kept], amounts[kept]
-    errors = max(1.5 * noise, 1e-7 * terms.total**0.5) * inverse.diagonal()[kept] ** 0.5
-    if not len(basis):
-        return Fit([], np.zeros((0, width)), errors, terms.outputs[:0], False)
+    return chosen[kept], amounts[kept], inverse.diagonal()[kept]
 
-    # Other terms in the span of the chosen ones could stand in for them.
-    near = np.flatnonzero(lengths <= 1e-9 * terms.lengths) if is_exact else np.arange(len(lengths))
-    near = np.union1d(near, basis)
-    own = factor[: len(chosen), basis]
-    products = own.T @ factor[: len(chosen), near]
-    gaps = terms.lengths[near] + terms.lengths[basis, None] - 2 * products
-    is_equal = gaps <= 1e-10 * terms.lengths[near]
-    totals = np.zeros(len(near))
-    totals[np.searchsorted(near, basis)] = amounts
-    group_of = np.where(is_equal.any(0), near[is_equal.argmax(1)][is_equal.argmax(0)], near)  # its first equal
+
+def _shared(
+    level: Level, terms: _Terms, factor: np.ndarray, basis: np.ndarray, amounts: np.ndarray, is_exact: bool
+) -> Iterator[tuple[int, int, float]]:
+    """Each term that could stand in for those of the `basis`, with the first of its equals and its amount."""
+    near = np.union1d(np.flatnonzero(terms.lengths - (factor**2).sum(0) <= 1e-9 * terms.lengths), basis)
+    own, lengths, places = factor[:, basis], terms.lengths[near], np.searchsorted(near, basis)
+    products, totals = own.T @ factor[:, near], np.zeros(len(near))
+    is_equal, totals[places] = lengths + terms.lengths[basis, None] - 2 * products <= 1e-10 * lengths, amounts
+    leaders = np.where(is_equal.any(0), near[is_equal.argmax(1)][is_equal.argmax(0)], near)
     if is_exact and level.network.pooling:
         shares = np.linalg.solve(own.T @ own, products)
-        is_within = terms.lengths[near] - (shares * products).sum(0) <= 1e-9 * terms.lengths[near]
-        if (is_mix := is_within & ~is_equal.any(0)).any():
-            for place in np.flatnonzero(is_mix):  # a mix of several chosen terms, in their proportions, replaces them
-                used = abs(shares[:, place]) > 1e-4
-                ratios = totals[places := np.searchsorted(near, basis[used])] / shares[used, place]
-                if used.sum() > 1 and np.ptp(ratios) < 1e-3 * abs(ratios[0]):
-                    totals[places], totals[place] = 0, ratios.mean()
-            own = is_within | is_equal.any(0)
-            totals[own] = _balanced(level, near[own], shares[:, own], totals[own], group_of[own])
-
-    members: dict[int, set[int]] = defaultdict(set)
-    summed: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(width))
-    for term, leader, total in zip(near.tolist(), group_of.tolist(), totals, strict=True):
-        members[leader % count].add(term % count)
-        summed[leader % count][leader // count] += total
-    spread = dict.fromkeys(summed, errors.max()) | dict(zip((basis % count).tolist(), errors, strict=True))
-    leaders = [one for one, total in summed.items() if np.linalg.norm(total) > 3 * spread[one]]
-    return Fit(
-        [sorted(members[one]) for one in leaders],
-        np.array([summed[one] for one in leaders]),
-        np.array([spread[one] for one in leaders]) * width**0.5,
-        terms.outputs[leaders],
-        is_exact,
-    )
+        is_mix = (lengths - (shares * products).sum(0) <= 1e-9 * lengths) & ~is_equal.any(0)
+        for place in np.flatnonzero(is_mix):  # a mix of several chosen terms, in their proportions, replaces them
+            used = abs(shares[:, place]) > 1e-4
+            ratios = totals[places[used]] / shares[used, place]
+            if used.sum() > 1 and np.ptp(ratios) < 1e-3 * abs(ratios[0]):
+                totals[places[used]], totals[place] = 0, ratios.mean()
+        if is_mix.any():
+            free = is_mix | is_equal.any(0)
+            totals[free] = _balanced(level, near[free], shares[:, free], totals[free], leaders[free])
+    return zip(near.tolist(), leaders.tolist(), totals, strict=True)
 
 
-def _balanced(level: Level, terms: np.ndarray, shares: np.ndarray, totals: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The amounts with the same sum of terms in which every edge has two ends, moved between groups as little as can be."""
-    count = len(level.stars)
-    ends = [edge_ends([level.stars[term % count] for term in terms])[0] * (terms // count == j) for j in np.unique(terms // count)]
-    free, rows = null_space(shares, rcond=1e-6), np.concatenate(ends)
+def _balanced(
+    level: Level, terms: np.ndarray, shares: np.ndarray, totals: np.ndarray, groups: np.ndarray
+) -> np.ndarray:
+    """Amounts with the same sum of terms in which every edge has two ends. They change groups as little as they can."""
+    directions, numbers = np.divmod(terms, len(level.stars))
+    ends = edge_ends([level.stars[number] for number in numbers])[0]
+    free, rows = null_space(shares, rcond=1e-6), np.concatenate([ends * (directions == one) for one in set(directions)])
     moves = np.concatenate([rows, 1e-4 * (groups == np.unique(groups)[:, None])]) @ free
     wanted = np.pad(-rows @ totals, (0, len(moves) - len(rows)))
     return totals + free @ np.linalg.lstsq(moves, wanted, rcond=1e-6)[0]

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from attacks.graph.convolutions import LINEAR
 from attacks.graph.network import Layers, Network
@@ -17,8 +18,10 @@ _LEAST_WIDTH = 16
 def checked(layers: Layers, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
     """By parameter, in float64. Parameters with no gradient are left out."""
     if not isinstance(gradients, Mapping):
-        raise TypeError("gradients must map parameter names to tensors: {n: p.grad for n, p in model.named_parameters()}.")
-    parameters, found = dict(layers.model.named_parameters()), {}
+        raise TypeError(
+            "gradients must map parameter names to tensors: {n: p.grad for n, p in model.named_parameters()}."
+        )
+    parameters, found = dict(layers.model.named_parameters()), dict[Tensor, Tensor]()
     for name, gradient in gradients.items():
         if name not in parameters:
             raise ValueError(f"The model has no parameter {name!r}. It has {', '.join(parameters)}.")
@@ -39,7 +42,9 @@ class Gradients:
         self._network, self._given, self._spans = network, checked(network, gradients), dict[int, Span]()
         names, last = network.names, network.convs[-1]
         if not (readers := network.feature_readers()):
-            raise UnattackableError("No linear layer reads x as it is, so the schema doesn't describe any layer's input.")
+            raise UnattackableError(
+                "No linear layer reads x as it is, so the schema doesn't describe any layer's input."
+            )
         if network.folded and (network.depth < 2 or last.attends):
             raise UnattackableError(
                 f"Nothing but linear maps lies between {names[last.module]} and the pooling, so its gradient holds "
@@ -57,7 +62,7 @@ class Gradients:
             if isinstance(module, LINEAR):
                 self._of(module)
 
-    def _of(self, module: nn.Module) -> np.ndarray:
+    def _of(self, module: Any) -> np.ndarray:
         if module.weight not in self._given:
             raise UnattackableError(f"There is no gradient for {self._network.names[module]}.weight.")
         return self._given[module.weight].numpy()

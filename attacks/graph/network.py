@@ -34,7 +34,7 @@ _ENDINGS: tuple[Callable[[Tensor], Tensor], ...] = (
 
 @dataclass(frozen=True)
 class Call:
-    module: nn.Module
+    module: Any
     input: Tensor
     output: Tensor
 
@@ -62,7 +62,9 @@ class Layers:
         self.model = copy.deepcopy(model).cpu().float()
         self.call = caller(self.model)
         self.names = {module: name for name, module in self.model.named_modules()}
-        read = {one: convolutions.read(name, one) for one, name in self.names.items() if isinstance(one, MessagePassing)}
+        read = {
+            one: convolutions.read(name, one) for one, name in self.names.items() if isinstance(one, MessagePassing)
+        }
         inside = {part for conv in read for part in conv.modules()}
         self.linears = [one for one in self.names if isinstance(one, LINEAR) and one not in inside]
         self.probe = (torch.rand(len(_BATCH), schema.width, generator=torch.Generator().manual_seed(0)) < 0.5).float()
@@ -124,7 +126,7 @@ class Network(Layers):
         self._scale: Tensor | None = None
         self._reads_x = [True] * (len(self.convs) + 1)
         for number, conv in enumerate(self.convs):
-            conv.module.forward = partial(self._convolve, number)  # type: ignore[method-assign]
+            conv.module.forward = partial(self._convolve, number)
         for module in filter(None, [*self.linears, *(conv.root for conv in self.convs)]):
             module.forward = partial(self._apply, module, module.forward)  # type: ignore[method-assign]
         self.folded: Convolution | None = None
@@ -146,7 +148,7 @@ class Network(Layers):
             return reached.args[0]
         raise UnattackableError("The model's layers depend on the graph's size.")
 
-    def readers(self, depth: int) -> list[nn.Module]:
+    def readers(self, depth: int) -> list[Any]:
         """The linear maps that read the input of convolution number `depth`."""
         (input,) = (call.input for call in self.calls if call.module is self.convs[depth].module)
         return [module for module, own in self._maps() if own.shape == input.shape and torch.equal(own, input)]
@@ -191,12 +193,12 @@ class Network(Layers):
 
     @torch.no_grad()
     def _verify(self) -> str | None:
-        index, sums = torch.arange(len(_BATCH)), list[Tensor]()
+        index, sums = torch.arange(len(_BATCH) + 1) % len(_BATCH), list[Tensor]()  # one more, to move batch statistics
         degrees, calls = (_STARS[:, 1:] >= 0).sum(1).float(), {call.module: call for call in self.calls}
 
         def run(own: Sequence[Tensor]) -> Tensor:
             with suppress(RuntimeError, ValueError, IndexError):
-                return self.run(self.probe, index, [one.clone() for one in own])
+                return self.run(self.probe, index, [one[index] for one in own])[:-1]
             return torch.zeros(0)
 
         for number, conv in enumerate(self.convs):
@@ -207,10 +209,13 @@ class Network(Layers):
             self._reads_x[number] = not close(run(sums), inputs)
             sums.append(conv.gather(conv.prepare(inputs, degrees), _STARS))
             if not close(conv.finish(sums[-1], inputs), call.output):
-                raise UnattackableError(f"{name} doesn't act as a stock layer does, with no edge weights or attributes.")
+                raise UnattackableError(
+                    f"{name} doesn't act as a stock layer does, with no edge weights or attributes."
+                )
         each = run(sums)
         pooling = self._pooling(each, calls[self.head].input if self.head else None)
-        far = [run([*sums[:-1], sums[-1] + shift]) for shift in (-30, 30)]
+        shift = 30 * torch.randn(sums[-1].shape, generator=torch.Generator().manual_seed(0))
+        far = [run([*sums[:-1], sums[-1] + sign * shift]) for sign in (-1, 1)]
         if pooling and close((far[0] + far[1]) / 2, each):
             self.folded = self.convs[-1]
         return pooling
@@ -227,7 +232,7 @@ class Network(Layers):
 
     def _suspects(self) -> str:
         names = [f"{name} ({type(one).__name__})" for one, name in self.names.items() if "Norm" in type(one).__name__]
-        return f". If {names[0]} used its running statistics, call model.eval()" if names else ""
+        return f". Check {names[0]}: if it used running statistics, call model.eval()" if names else ""
 
 
 def close(one: Tensor, other: Tensor) -> bool:

@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score, r2_score
 from torch import Tensor
 from torch_geometric.data import Data
 
-from attacks.graph.assembly import isomorphic, labelled
+from attacks.graph.ambiguity import isomorphic, labelled
 from attacks.graph.schema import FeatureSchema
 
 _WIDTH, _LAYERS = 300, 5
@@ -42,7 +42,10 @@ def score_graph(truth: Data, found: Data | None, schema: FeatureSchema) -> Graph
     true, guess = (_named(graph, names) for graph in (truth, found))
     nodes, edges = (
         _overlap(*(Counter(items(graph, dict(graph.nodes(data="label")))) for graph in (true, guess)))
-        for items in (lambda _, labels: labels.values(), lambda g, labels: (frozenset(map(labels.get, e)) for e in g.edges))
+        for items in (
+            lambda _, labels: labels.values(),
+            lambda g, labels: (frozenset(map(labels.get, e)) for e in g.edges),
+        )
     )
     if nodes == edges == (1, 1) and isomorphic(true, guess):
         return GraphScore(True, *[1.0] * 7)
@@ -70,7 +73,7 @@ def _overlap(true: Counter[object], found: Counter[object]) -> tuple[float, floa
 
 
 def _similarity(features: list[Tensor], graphs: list[nx.Graph], schema: FeatureSchema) -> list[float]:
-    """Nodes are matched by their states in a fixed random GCN, and the smaller graph's share of the larger scales all."""
+    """Nodes are matched by their states in a fixed random GCN, and the ratio of the sizes scales each figure."""
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(side, _WIDTH, generator=generator) / side**0.5 for side in (schema.width, *[_WIDTH] * 4)]
     states = []
@@ -80,7 +83,9 @@ def _similarity(features: list[Tensor], graphs: list[nx.Graph], schema: FeatureS
             layers.append((adjacency @ layers[-1] @ weight.double()).relu())
         states.append(layers)
     # Deep states grow with the degree, and would drown the features if they weren't scaled.
-    costs = sum(torch.cdist(a, b).square() / a.square().sum(1).mean().clamp(min=1e-30) for a, b in zip(*states, strict=True))
+    costs = sum(
+        torch.cdist(a, b).square() / a.square().sum(1).mean().clamp(min=1e-30) for a, b in zip(*states, strict=True)
+    )
     matched = linear_sum_assignment(costs)
     true, guess = ([layer[own].numpy() for layer in layers] for layers, own in zip(states, matched, strict=True))
     fields = [

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 ROUNDING = 2e-7  # of a float32 sum, relative to its largest singular value
+_SKETCH = 96
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,13 @@ class Span:
 
         Inputs with no gradient are dead units, unless `zeros_count` makes them evidence that there is no noise.
         """
-        outputs, inputs = gradient.any(1), gradient.any(0)
+        outputs, inputs = (np.asarray(gradient.any(axis)) for axis in (1, 0))
         if not inputs.any():
             return cls(np.zeros((len(inputs), 0)), np.zeros(0), 0.0)
+        if outputs.sum() > 2 * _SKETCH and inputs.sum() > _SKETCH:  # far quicker, and as good if the rank is low
+            mix = np.random.default_rng(0).normal(size=(_SKETCH, len(gradient))) / _SKETCH**0.5
+            if (quick := cls.of(mix @ gradient, zeros_count=zeros_count)).rank < _SKETCH / 2 and not quick.noise:
+                return quick
         left, values, _ = np.linalg.svd(gradient[outputs][:, inputs].T, full_matrices=False)
         sides = (int(outputs.sum()), len(inputs) if zeros_count else int(inputs.sum()))
         values, least = np.pad(values, (0, min(sides) - len(values))), ROUNDING * values[0]
@@ -36,7 +41,7 @@ class Span:
         is_flat = (values <= edges) & (values[ranks + (len(values) - ranks) * 3 // 4] > values / 10)
         rank = int(np.argmax(is_flat | (values <= least)))
         is_clean = values[rank] <= 3 * least
-        saturated = not is_clean and len(values) - rank < (2 if zeros_count else 8)
+        saturated = len(values) - rank < (2 - is_clean if zeros_count else 8 - 5 * is_clean)
         if saturated:
             rank, is_clean = left.shape[1], True
         basis = np.zeros((len(inputs), rank))

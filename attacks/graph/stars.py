@@ -6,7 +6,7 @@ towards the part of the span that no star explains yet, and each star found sugg
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 
 import numpy as np
@@ -16,13 +16,13 @@ from attacks.graph.colours import Level, Star, closed, padded
 from attacks.graph.limits import Limits
 from attacks.graph.spans import Pursuit, Span
 
-_CLIMBERS = 40
+_CLIMBERS = 28
 _OPTIONS = 40  # replacements that are tried for one member
 _SWEEPS = 5
 _SKETCH = 24  # random directions that stand in for a subspace during a climb
 _COMPLETIONS = 20_000
 _CHUNK = 1024
-_MOST_EQUALS = 20_000
+_MOST_EQUALS = 200  # for each star
 
 
 class StarSearch:
@@ -43,15 +43,17 @@ class StarSearch:
     def run(self, patience: int, *, thorough: bool = False) -> None:
         """Until the span is explained by stars that fit together, or `patience` rounds in a row find none.
 
-        `thorough` looks on for stars that the span's being explained would hide.
+        `thorough` keeps every guess, and looks on for stars even if the span is explained.
         """
-        idle, tried = 0, set[Star]()
+        idle, tried, forgets = 0, set[Star](), not (thorough or self._span.noise)
         while idle < patience and len(self._guessed) <= self._span.rank + patience:
             if not (thorough or self._pursuit.missing.rank) and self._explains(self.stars):
                 return
             starts = self._starts(_CLIMBERS * min(1 + idle, 3))
-            stars = self._completions() if self.found and (thorough or idle % 2 or not self._pursuit.missing.rank) else []
-            stars += self._climb(padded(starts + stars[:_CLIMBERS]))
+            stars = self._completions() if (thorough or idle % 2 or not self._pursuit.missing.rank) else []
+            starts = sorted(starts + stars[:_CLIMBERS], key=len)
+            for _, alike in itertools.groupby(starts, lambda star: (len(star) > 6) + (len(star) > 14)):
+                stars += self._climb(padded(self._affordable(list(alike))))
             stars, thorough = [star for star in dict.fromkeys(stars) if star not in self.found], False
             passes, gains = self._pursuit.judge(self._rows(stars)) if stars else (np.zeros(0), np.zeros(0))
             new = [star for star in itertools.compress(stars, passes) if star not in self._guessed]
@@ -62,7 +64,7 @@ class StarSearch:
                 self._accept(new, self.found)
             elif self._pursuit.missing.rank and (fresh := [n for n in np.argsort(-gains) if stars[n] not in tried]):
                 # A singular adjacency matrix, or noise, hides part of the span. A true star would restore it.
-                if idle % 3 == 0 and not self._span.noise:
+                if idle % 3 == 0 and forgets and self.found:
                     self._forget_guesses()
                 tried.add(stars[fresh[0]])
                 self._accept([stars[fresh[0]]], self._guessed)
@@ -71,11 +73,14 @@ class StarSearch:
     def stars(self) -> list[Star]:
         return closed(self.found | self._guessed)
 
+    def widen(self) -> None:
+        """Guess the nearest misses too. Noise hides them from the span long before it hides them from the fit."""
+        self._guessed |= dict.fromkeys(self._completions(plain=True)[:_CLIMBERS])
+
     def _forget_guesses(self) -> None:
         self._guessed.clear()
         self._pursuit = Pursuit(self._span)
-        if self.found:
-            self._pursuit.add(self._rows(list(self.found)))
+        self._pursuit.add(self._rows(list(self.found)))
 
     def _explains(self, stars: list[Star]) -> bool:
         pursuit = Pursuit(self._span)
@@ -90,11 +95,15 @@ class StarSearch:
         """With their equals: where members are weighted alike, they can trade features and leave the row as it is."""
         self._pursuit.add(rows := self._rows(stars))
         front = dict(zip(stars, range(len(stars)), strict=True))
-        while front and len(into) < _MOST_EQUALS:
-            self._limits.check()
+        most = len(into) + _MOST_EQUALS * len(stars)
+        while front and len(into) < most:
             into.update(dict.fromkeys(front))
-            trials = {other: source for star, source in front.items() for other in self._trades(star) if other not in into}
-            listed = list(trials)[:_MOST_EQUALS]
+            trials: dict[Star, int] = {}
+            for star, source in front.items():
+                self._limits.check()
+                if len(trials) < most:
+                    trials |= {other: source for other in self._trades(star) if other not in into}
+            listed = list(trials)
             if not listed:
                 break
             wanted = rows[[trials[star] for star in listed]]
@@ -126,7 +135,7 @@ class StarSearch:
             listers[other].append(one)
         return listers, [(other, one) for one, other in edges if (other, one) not in edges]
 
-    def _completions(self) -> list[Star]:
+    def _completions(self, *, plain: bool = False) -> list[Star]:
         """The best of the stars whose neighbours list their centre, or lack a star themselves."""
         listers, unanswered = self._edges()
         lacking, stars = {node for node, _ in unanswered}, list[Star]()
@@ -136,26 +145,37 @@ class StarSearch:
             pools = [sorted({*own, centre} | lacking), sorted({*own, centre})]
             if pool := next((one for one in pools if math.comb(len(one) + degree - 1, degree) <= 3 * share), None):
                 stars += [(centre, *others) for others in itertools.combinations_with_replacement(pool, degree)]
-        if not (stars := [star for star in stars if star not in self.found]):
+        if not (stars := [star for star in stars if star not in self.found and star not in self._guessed]):
             return []
-        return [stars[number] for number in np.argsort(-self._gains(padded(stars), self._lens()))[: 4 * _CLIMBERS]]
+        lens = self._lens()[:, : _SKETCH if plain else None]
+        return [stars[number] for number in np.argsort(-self._gains(padded(stars), lens))[: 4 * _CLIMBERS]]
 
     def _starts(self, count: int) -> list[Star]:
         """Stars around nodes that others list as a neighbour, first those that no star of theirs answers."""
         random, stars, (listers, unanswered) = self._random, self.found | self._guessed, self._edges()
         self._known = known = np.array(sorted({star[0] for star in stars} | set(listers)) or range(self._count))
-        starts = []
+        starts, unseen = [], np.setdiff1d(np.arange(self._count), known) if len(known) < self._count else known
         for number, draw in enumerate(random.integers(2**30, size=count).tolist()):
             if unanswered and number % 2:
                 centre, *first = unanswered[draw % len(unanswered)]
             else:
-                centre, first = int(known[draw % len(known)] if number % 4 else draw % self._count), []
+                centre, first = int(known[draw % len(known)] if number % 4 else unseen[draw % len(unseen)]), []
             listed = random.permutation([one for one in listers.get(centre, ()) if one not in first]).tolist()
             degree = len(first + listed) + 1 + draw % 3 if self._degrees is None else self._degrees[centre]
             fill = known[random.integers(len(known), size=degree)].tolist()
             members = first + listed + ([-1] * degree if self._degrees is None and (first or listed) else fill)
             starts.append((centre, *members[:degree]))
         return starts
+
+    def _affordable(self, stars: list[Star]) -> list[Star]:
+        """A climb's cost grows with the square of the degree, so few start from each large centre."""
+        taken: Counter[int] = Counter()
+        kept = []
+        for number in self._random.permutation(len(stars)):
+            if taken[stars[number][0]] < 150:
+                taken[stars[number][0]] += len(stars[number]) ** 2 * (len(stars[number]) > 6)
+                kept.append(stars[number])
+        return kept
 
     def _climb(self, stars: np.ndarray) -> list[Star]:
         lens = self._lens()

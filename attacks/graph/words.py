@@ -1,4 +1,4 @@
-"""Nodes with multi-hot features, which are too many to list.
+"""Nodes with many features each, such as words, whose combinations are too many to list.
 
 The gradient of column j of x is Σ y_v over the nodes v that have feature j. So every column's gradient lies in the
 lattice of the y_v and in their cone, and a node with a feature of its own is an edge of that cone.
@@ -31,17 +31,27 @@ def separate(span: Span, present: np.ndarray, schema: FeatureSchema, limits: Lim
         shares = np.stack([_whole(rays, point, tolerance, limits) for point in points], 1)
     counts = np.zeros((len(shares), schema.width))
     counts[:, present] = shares[:, which]
-    # Neighbours with the same neighbours are only ever summed by a GCN.
-    copies = counts.max(1).clip(1, 8).astype(int)
-    nodes = [row > copy for row, count in zip(counts, copies, strict=True) for copy in range(count)]
-    x = np.array(nodes, np.float32)
     one_hot = [part for name, part in schema.columns.items() if name not in schema.multi_hot]
+    dealt = [_dealt(row, one_hot) for row in counts]
+    x = np.concatenate(dealt)
     for part in one_hot[:1]:  # a node that has all of another's features shows only the rest
         rests = x[~x[:, part].any(1)][:4]
         x = np.concatenate([x, *(x[x @ rest == 0] + rest for rest in rests)])
     for part in one_hot:
         x = x[x[:, part].sum(1) == 1]
-    return np.unique(x, axis=0), any(len(np.unique(row[row > 0])) > 1 for row in counts)
+    return np.unique(x, axis=0), any((own != own[0]).any() for own in dealt)
+
+
+def _dealt(row: np.ndarray, one_hot: list[slice]) -> np.ndarray:
+    """A GCN only ever sums neighbours that have the same neighbours, so any way to share their features will do."""
+    copies = int(np.clip(row.max(), 1, 8))
+    nodes = (row > np.arange(copies)[:, None]).astype(np.float32)
+    for part in one_hot:
+        if row[part].sum() == copies:
+            nodes[:, part] = (
+                np.arange(len(row[part])) == np.repeat(np.arange(len(row[part])), row[part].astype(int))[:, None]
+            )
+    return nodes
 
 
 def _by_lattice(points: np.ndarray, order: np.ndarray, limits: Limits) -> np.ndarray | None:

@@ -6,6 +6,7 @@ name: dp_sgd
 _target_: privarena.training.PrivateTraining
 epsilon: ${epsilon}
 delta: ${delta}
+noise_multiplier: ${noise_multiplier}
 max_grad_norm: ${max_grad_norm}
 clipping: flat # or per_layer, automatic
 secure_mode: false

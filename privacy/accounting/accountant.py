@@ -14,6 +14,7 @@ from privacy.accounting.losses import Array
 from privacy.errors import require_probability
 
 _Events = tuple[Event, ...]
+LEAST_NOISE = 1e-6  # less counts as none
 _MOST_MECHANISMS = 128
 _NOISELESS = (Event(1.0, 0.0, 1),)
 _LEAST_PLD_DELTA = 1e-13  # below it, the rounding errors of the convolutions could pass for a smaller δ
@@ -86,7 +87,7 @@ def _grid(events: _Events, analysis: Analysis) -> float | None:
 def _simplify(events: Iterable[Event], analysis: Analysis, resolution: int | None = None) -> _Events:
     """Fold the unsampled Gaussians into one, which is exact. Round too many mechanisms to fewer, costlier ones."""
     merged = combine(events)
-    if any(event.noise_multiplier < 1e-6 for event in merged):
+    if any(event.noise_multiplier < LEAST_NOISE for event in merged):
         return _NOISELESS
     merged = [analysis.apply(event) for event in _rounded(merged, resolution or _resolution(merged))]
     precision = sum(event.times / event.noise_multiplier**2 for event in merged if _folds(event))

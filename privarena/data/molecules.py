@@ -1,7 +1,6 @@
 """Molecules as graphs of heavy atoms, from files of SMILES."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,7 +72,9 @@ def load(
         if label is not None:
             raise UsageError("A .smi file has no columns. Leave data.label out, or use a CSV file.")
         lines = enumerate(map(str.split, read_text(path).split("\n")), 1)
-        rows = [(n, words[0], "") for n, words in lines if words and words[0][0] != "#" and folded(words[0]) != "smiles"]
+        rows = [
+            (n, words[0], "") for n, words in lines if words and words[0][0] != "#" and folded(words[0]) != "smiles"
+        ]
     else:
         table = read_table(path, [column] if label is None else [column, str(label)])
         answers = [""] * len(table.rows) if label is None else table.column(str(label))

@@ -71,13 +71,22 @@ class Network:
                 taken.update(nodes := self.around(start, int(random.integers(smallest, largest + 1)), random, taken))
                 graphs += [self.subgraph(nodes, largest)] if len(nodes) >= smallest else []
         if not graphs:
-            raise UsageError(" ".join([f"The network has no connected piece of {smallest} nodes. Lower data.sizes.", *self.notes]))
+            raise UsageError(
+                " ".join([f"The network has no connected piece of {smallest} nodes. Lower data.sizes.", *self.notes])
+            )
         labels = torch.stack([graph.pop("y").mode().values for graph in graphs])
         classes = max(2, int(self.labels.max()) + 1)
         return Source(Records(graphs, labels), classes, schema=self.schema(largest), notes=[*self.notes, _UNIT])
 
 
-def read(nodes: Path, edges: Path, label: str, attributes: Sequence[str] | None, words: Mapping[str, int], names: Sequence[str]) -> Network:
+def read(
+    nodes: Path,
+    edges: Path,
+    label: str,
+    attributes: Sequence[str] | None,
+    words: Mapping[str, int],
+    names: Sequence[str],
+) -> Network:
     """`names` are those of the node file's id column, and of the edge file's two. Edges are taken as undirected.
 
     Each of `attributes` is a category; by default, every other column is. A column in `words` lists the places of a
@@ -85,9 +94,13 @@ def read(nodes: Path, edges: Path, label: str, attributes: Sequence[str] | None,
     """
     table = read_table(nodes, [names[0], label, *(attributes or []), *words])
     if attributes is None:
-        attributes = [name for name in table.header if name and folded(name) not in map(folded, (names[0], label, *words))]
+        attributes = [
+            name for name in table.header if name and folded(name) not in map(folded, (names[0], label, *words))
+        ]
     if not (attributes or words) or "degree" in attributes:
-        raise UsageError(f"{nodes} needs an attribute column, and none that is called degree. List them in data.attributes.")
+        raise UsageError(
+            f"{nodes} needs an attribute column, and none that is called degree. List them in data.attributes."
+        )
     ids, answers = table.column(names[0]), list(map(folded, table.column(label)))
     kept = [row for row, answer in enumerate(answers) if ids[row] and answer not in ("", "-1")]
     if not kept:

@@ -77,7 +77,8 @@ def apply_model(model: nn.Module, batch: Any, device: torch.device) -> tuple[Ten
 class Source:
     """A data set before it is split. `test` is its publisher's test set, if it has one.
 
-    Graphs may have a `schema`, and molecules the `elements` that its field "element" stands for. `notes` go into results.
+    Graphs may have a `schema`, and molecules the `elements` that its field "element" stands for.
+    `notes` go into results.
     """
 
     records: Records

@@ -52,7 +52,9 @@ def read_table(path: Path, needed: Sequence[str]) -> Table:
     text = read_text(path)
     start, separator, header = _header(path, text, needed)
     table, size = Table(path, header, [], [], [], separator), len(header)
-    reader = csv.reader(itertools.islice(io.StringIO(text), start, None), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        itertools.islice(io.StringIO(text), start, None), delimiter=separator, skipinitialspace=True, strict=True
+    )
     try:
         for cells in map(_trimmed, reader):
             if len(cells) > size:
@@ -61,7 +63,9 @@ def read_table(path: Path, needed: Sequence[str]) -> Table:
                 table.rows.append(cells + [""] * (size - len(cells)))
                 table.lines.append(start + reader.line_num)
     except csv.Error as error:
-        raise UsageError(f"{path} can't be read at line {start + reader.line_num}: {error}. Check its quotes.") from error
+        raise UsageError(
+            f"{path} can't be read at line {start + reader.line_num}: {error}. Check its quotes."
+        ) from error
     return table
 
 
@@ -77,7 +81,11 @@ def _header(path: Path, text: str, needed: Sequence[str]) -> tuple[int, str, lis
         for number, line in enumerate(itertools.islice(io.StringIO(text), _TITLE_LINES), 1):
             if len(line) < csv.field_size_limit():
                 for separator in _SEPARATORS:
-                    yield number, separator, _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+                    yield (
+                        number,
+                        separator,
+                        _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])),
+                    )
 
     def missing(reading: tuple[int, str, list[str]]) -> list[str]:
         names = set(map(folded, reading[2]))
@@ -85,7 +93,9 @@ def _header(path: Path, text: str, needed: Sequence[str]) -> tuple[int, str, lis
 
     if not text.strip():
         raise UsageError(f"{path} is empty.")
-    best = min(readings(), key=lambda one: (len(missing(one)), -len(one[2]) if missing(one) else 0), default=(0, ",", []))
+    best = min(
+        readings(), key=lambda one: (len(missing(one)), -len(one[2]) if missing(one) else 0), default=(0, ",", [])
+    )
     if absent := missing(best):
         raise UsageError(
             f"{path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."

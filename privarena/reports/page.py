@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from privarena.reports import plots
+from privarena.reports import leaks, plots
 from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.reports.tables import notes
 from privarena.results import Result
@@ -24,6 +24,10 @@ class Section:
     findings: list[str]
     figures: list[tuple[str, str]]  # SVG, and its caption
     rows: list[Row]
+
+    @property
+    def galleries(self) -> list[Row]:
+        return leaks.galleries(self.rows)
 
     @property
     def columns(self) -> list[str]:
@@ -45,7 +49,7 @@ def page(results: list[Result], costs: list[str], out: Path) -> str:
 
 
 def _findings(rows: list[Row]) -> list[str]:
-    found, scored = [], [row for row in rows if row.score()]
+    found, scored = leaks.findings(rows), [row for row in rows if row.score()]
     if undefended := [row for row in scored if row.epsilon is None]:
         worst = max(undefended, key=lambda row: row.score()["auc"])
         found.append(
@@ -80,8 +84,8 @@ def _findings(rows: list[Row]) -> list[str]:
 
 
 def _figures(rows: list[Row]) -> list[tuple[str, str]]:
-    figures = []
-    if trained := [row for row in rows if "accuracy" in row.result.utility]:
+    figures = leaks.figures(rows)
+    if not figures and (trained := [row for row in rows if "accuracy" in row.result.utility]):
         figures.append(
             (
                 plots.utility(list({row.result.release: row for row in trained}.values())),

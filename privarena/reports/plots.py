@@ -1,6 +1,7 @@
 """The report's plots, as SVG."""
 
 import io
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
@@ -16,6 +17,8 @@ _COLOURS = ["#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a"]
 _UNDEFENDED, _GUIDE = "#d55e00", "#555555"
 _STYLE = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 10, "svg.hashsalt": "privarena"}
 _MOST_LABELS = 10
+
+Curves = dict[str, dict[float, float]]
 
 
 def utility(rows: list[Row]) -> str:
@@ -62,6 +65,38 @@ def roc(rows: list[Row]) -> str:
             axis.set_major_formatter(PercentFormatter(1))
 
     return _svg(draw)
+
+
+def rates_by_noise(defense: str, curves: Curves) -> str:
+    def draw(axes: Axes) -> None:
+        _against_noise(axes, defense, curves)
+        exact = [own for name, own in curves.items() if name.endswith("exact")]
+        wins = [noise for noise, value in curves.get("canary", {}).items() if value > 0.9]
+        if gap := [noise for noise in wins if all(own.get(noise) == 0 for own in exact)]:
+            axes.axvspan(gap[0] / 1.5, gap[-1] * 1.5, color=_UNDEFENDED, alpha=0.1, linewidth=0)
+        axes.set(ylim=(-0.03, 1.03))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+    return _svg(draw)
+
+
+def epsilon_by_noise(defense: str, curves: Curves) -> str:
+    def draw(axes: Axes) -> None:
+        _against_noise(axes, defense, curves)
+        axes.axhline(10, color=_GUIDE, linestyle=":", label="ε = 10")
+        axes.set(yscale="log", ylabel="ε (smaller is more private)")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_locator(NullLocator())
+
+    return _svg(draw)
+
+
+def _against_noise(axes: Axes, defense: str, curves: Curves) -> None:
+    for (name, points), colour in zip(curves.items(), itertools.cycle(_COLOURS)):
+        axes.plot(list(points), list(points.values()), "o-", ms=4, color=colour, label=name)
+    axes.set(xscale="log", xlabel=f"noise multiplier σ of {defense}")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _against_epsilon(axes: Axes, rows: list[Row], measure: Callable[[Row], list[float]]) -> None:

@@ -10,7 +10,9 @@ from privarena.overrides import flatten
 from privarena.results import GROUPS, Result
 
 _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
-_NOT_SETTINGS = ("defense.epsilon", "defense.ledger", "defense.budget", "data.offline", "data.root", "data.url")
+_NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
+_PLACES = ("data.offline", "data.root", "data.url")
+_CUT_SHORT = ("time_limit", "memory_limit")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,26 @@ class Row:
     @property
     def label(self) -> str:
         return f"{self.result.name('defense')} {self.settings}".strip()
+
+    @property
+    def title(self) -> str:
+        if self.noise is not None and self.result.config["defense"].get("noise_multiplier") is not None:
+            return f"{self.label}, σ = {self.noise:g}"
+        return self.label if self.epsilon is None else f"{self.label}, ε = {self.epsilon:g}"
+
+    @property
+    def attack_settings(self) -> str:
+        return " ".join(word for word in self.settings.split() if word.startswith("attack."))
+
+    @property
+    def noise(self) -> float | None:
+        given = self.result.config.get("defense", {}).get("noise_multiplier")
+        return (self.result.privacy or {}).get("noise_multiplier", given)
+
+    @property
+    def leak(self) -> dict[str, Any]:
+        """The figures of an attack that recovers graphs."""
+        return self.result.attack if "feature_leakage" in self.result.attack else {}
 
     @property
     def epsilon(self) -> float | None:
@@ -54,6 +76,10 @@ class Row:
             if self.result.privacy:
                 return "REFUTED" if found["refuted"] else "consistent"
             return "attack wins" if found["mu"] > 0.2 else "near chance"
+        if leak := self.leak:
+            if leak["exact"] or leak["feature_leakage_interval"][0] > 0.1:
+                return "graphs recovered" if leak["exact"] else "features leak"
+            return "cut short" if any(reason in leak["stopped"] for reason in _CUT_SHORT) else "attack fails"
         if not self.score():
             return ""
         lows = [score["auc_interval"][0] for records in ("ordinary", "planted") if (score := self.score(records))]
@@ -72,12 +98,17 @@ class Row:
             "defense": self.label,
             "attack": result.name("attack"),
             "seed": str(result.config.get("seed", "")),
-            "ε": number(self.epsilon, "g"),
+            "σ": number(result.config.get("defense", {}).get("noise_multiplier"), "g"),
+            "ε": number(self.epsilon, "g") if (self.epsilon or 0) < 1e4 else "> 10,000",
             "δ": number((result.privacy or {}).get("delta"), "g"),
             "accuracy": number(result.utility.get("accuracy"), ".1%"),
             "AUC ordinary": number(self.score("ordinary").get("auc")),
             "AUC planted": number(self.score("planted").get("auc")),
             "AUC bound": number(self.bound and round_up(self.bound)),
+            "exact": number(self.leak.get("exact"), ".0%"),
+            "node recall": number(self.leak.get("node_recall"), ".0%"),
+            "edge recall": number(self.leak.get("edge_recall"), ".0%"),
+            "feature leakage": number(self.leak.get("feature_leakage"), ".0%"),
             "audit": self.audit or "–",
             "seconds": number(result.seconds, ".1f"),
             "verdict": self.verdict,
@@ -122,10 +153,11 @@ def filled_columns(cells: list[dict[str, str]]) -> list[str]:
 def _settings(result: Result) -> dict[str, Any]:
     flat = flatten(result.config)
     own = {key: value for key, value in flat.items() if "." in key or key == "device"}  # the rest act through these
-    return {key: value for key, value in own.items() if key not in _NOT_SETTINGS}
+    return {key: value for key, value in own.items() if key not in _NOT_SETTINGS + _PLACES}
 
 
 def _order(row: Row) -> tuple[Any, ...]:
     result = row.result
-    place = (result.name("data"), result.name("model"), result.name("attack"), row.epsilon is not None, row.label)
-    return *place, round(row.epsilon or 0, 2), result.config.get("seed", 0), result.config.get("epsilon", 0)
+    place = (result.name("data"), result.name("model"), result.name("attack"), row.noise is not None, row.label)
+    level = result.config.get("defense", {}).get("noise_multiplier") or round(row.epsilon or 0, 2)
+    return *place, level, result.config.get("seed", 0), result.config.get("epsilon", 0)

@@ -44,10 +44,15 @@ def notes(rows: list[Row]) -> list[str]:
         result, privacy = row.result, row.result.privacy or {}
         if result.reason:
             found.append(f"{row.label} on {result.name('data')} ({result.id}): {row.verdict}. {result.reason}")
+        found += result.notes
+        if cut := sum(row.leak.get("stopped", {}).get(reason, 0) for reason in ("time_limit", "memory_limit")):
+            found.append(f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more.")
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]
         found += [f"Off the fast path: {message}" for message in privacy.get("slow_layers", [])]
     if any(row.verdict == "near chance" for row in rows):
         found.append("Where the attack is near chance with no defense, its failure against one is no evidence.")
+    if any(row.leak and not row.leak["exact"] for row in rows):
+        found.append("A reconstruction fails long before a gradient is private, so its failure is no evidence.")
     return list(dict.fromkeys(found))
 
 

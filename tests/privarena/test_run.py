@@ -114,7 +114,7 @@ def test_an_earlier_result_is_never_replaced(cli):
         ("model._target_=nowhere.Net", "No module named 'nowhere'"),
         ("+defense.kapa=0.5", "kapa"),
         ("-m defense=disk,none defense.kappa=0.5", "for defense=none. Set kappa itself"),
-        ("-m defense=none,dpsgd", "Unknown defense 'dpsgd'. Choose from: disk, dp_sgd, none."),
+        ("-m defense=none,dpsgd", "Unknown defense 'dpsgd'. Choose from: clip, disk, dp_sgd, none,"),
         ("-m epsilon=1,0", "epsilon must be"),
         ("defense=none epsilon=-1", "epsilon must be"),
         ("epsilon=three", "epsilon must be"),
@@ -197,5 +197,5 @@ def test_every_shipped_config_composes(cli, group):
 
 def test_help_loads_no_torch():
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "privarena", "run", "--help"], capture_output=True)
-    assert b"defense=disk | dp_sgd | none" in done.stdout
+    assert b"disk | dp_sgd | none" in done.stdout
     assert b"torch" not in done.stderr

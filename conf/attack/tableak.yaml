@@ -1,0 +1,6 @@
+defaults:
+  - dlg
+  - _self_
+
+name: tableak
+runs: 10

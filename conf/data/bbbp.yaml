@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - override /model: gcn2
+
+epochs: 10
+batch_size: 256
+lr: 0.003
+data:
+  name: bbbp
+  _target_: privarena.data.molecules.load
+  file: bbbp.csv
+  label: p_np
+  url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/BBBP.csv
+  offline: ${offline}
+  root: null
+  train_size: null
+  test_size: 300
+  held_out: 0
+  planted: 0

@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - override /model: gcn2
+
+epochs: 10
+batch_size: 256
+lr: 0.003
+data:
+  name: clintox
+  _target_: privarena.data.molecules.load
+  file: clintox.csv
+  label: CT_TOX
+  url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/clintox.csv.gz
+  offline: ${offline}
+  root: null
+  train_size: null
+  test_size: 300
+  held_out: 0
+  planted: 0

@@ -1,0 +1,22 @@
+# @package _global_
+defaults:
+  - override /model: gat2
+
+epochs: 10
+batch_size: 8
+lr: 0.003
+data:
+  name: network
+  _target_: privarena.data.networks.load
+  nodes: null # a CSV file with an id, a label and categorical attributes
+  edges: null # a CSV file with two ids in each row
+  columns: [node, source, target]
+  label: label
+  attributes: null # all the other columns
+  words: {} # columns that list the places of ones, each with its width
+  sizes: [10, 40] # the fewest and the most nodes of a client's subgraph
+  root: null
+  train_size: null
+  test_size: 20
+  held_out: 0
+  planted: 0

@@ -1,0 +1,7 @@
+defaults:
+  - none
+  - _self_
+
+name: clip
+_target_: privarena.compression.Clip
+max_grad_norm: ${max_grad_norm}

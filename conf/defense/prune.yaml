@@ -1,0 +1,7 @@
+defaults:
+  - none
+  - _self_
+
+name: prune
+_target_: privarena.compression.Prune
+share: 0.9 # of each tensor is zeroed

@@ -1,0 +1,3 @@
+name: paper_gat
+_target_: privarena.models.PaperGAT
+width: 300

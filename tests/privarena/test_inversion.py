@@ -1,0 +1,111 @@
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from support.graphs import ASPIRIN, CAFFEINE, NICOTINE, gcn, gradient, molecule
+
+from privacy import DiSK, PrivacyEngine
+from privarena.compression import Clip, Prune, Quantize
+from privarena.data.records import Records
+from privarena.federation import observed
+from privarena.parts import Sharing
+
+SMILES = [ASPIRIN, CAFFEINE, NICOTINE, "CC(=O)NCS", "CCC(N)C(=O)O", "Clc1ccccc1", "CC(C)CCO", "OCC(O)CN"]
+SMALL = [
+    "data=molecules",
+    "data.file=données (1).smi",
+    "data.test_size=2",
+    "batch_size=4",
+    "epochs=1",
+    "model.width=200",
+]
+COMMON = {"epochs": 1, "batch_size": 1, "optimizer": None}
+
+
+def seen(model, make_private, rounds=1):
+    records = Records([molecule(ASPIRIN), molecule(NICOTINE)], torch.tensor([0, 1]))
+    return flat(observed(Sharing(model, make_private), records, rounds, torch.device("cpu"))[0])
+
+
+def flat(gradients):
+    return torch.cat([one.flatten() for one in gradients.values()]).double()
+
+
+def test_the_server_sees_what_each_defense_lets_out():
+    model = gcn(width=32)
+    plain = flat(gradient(model, molecule(ASPIRIN), molecule(NICOTINE)))
+    assert torch.allclose(seen(model, None), plain, atol=1e-7)
+    clipped = seen(model, Clip(max_grad_norm=1e-3, **COMMON)._sharing(None))
+    assert torch.allclose(clipped, plain / plain.norm() * 1e-3, atol=1e-9)
+    pruned = seen(model, Prune(share=0.99, **COMMON)._sharing(None))
+    assert 0.009 < pruned.bool().float().mean() < 0.012
+    assert torch.allclose(pruned[pruned != 0], plain[pruned != 0], atol=1e-7)
+    rounded = seen(model, Quantize(bits=3, **COMMON)._sharing(None))
+    assert len(rounded[32 : 32 + 32 * 155].unique()) <= 7
+    assert (rounded - plain).abs().max() <= plain.abs().max() / 6
+
+
+@pytest.mark.parametrize("denoiser", [None, DiSK(0.2), DiSK(0.5, gamma=0.5)])
+def test_every_update_counts_and_the_filter_is_undone(denoiser):
+    model = gcn(width=64)
+    each = [flat(gradient(model, molecule(one), labels=torch.tensor([n]))) for n, one in enumerate((ASPIRIN, NICOTINE))]
+    clipped = sum(one / one.norm() * 0.01 for one in each) / 2
+    make = partial(PrivacyEngine().make_private, noise_multiplier=1e-3, max_grad_norm=0.01, denoiser=denoiser)
+    assert (seen(model, make, rounds=9) - clipped).std() == pytest.approx(1e-3 * 0.01 / 2 / 3, rel=0.05)
+
+
+def test_a_sweep_shows_that_grain_fails_before_the_gradient_is_private(cli):
+    Path("données (1).smi").write_text("\n".join([*SMILES, "<script>"]))
+    noises = "noise_multiplier=1e-7,0.05"
+    done = cli(
+        "run",
+        "-m",
+        *SMALL,
+        "attack=grain",
+        "attack.clients=2",
+        "attack.time_limit=60",
+        "defense=clip,disk",
+        noises,
+        "out=o",
+    )
+    assert done.status == 0
+    assert "1 of its rows, with no readable molecule" in done.out
+    found = [json.loads(path.read_text()) for path in Path("o").glob("runs/*/result.json")]
+    by = {(one["config"]["defense"]["name"], one["config"]["noise_multiplier"]): one for one in found}
+    assert [by[key]["attack"]["exact"] for key in sorted(by)] == [1, 1, 1, 0]
+    assert [by[key]["privacy"] is None for key in sorted(by)] == [True, True, True, False]
+    assert by["disk", 0.05]["attack"]["update_epsilon"] == pytest.approx(284.4, abs=0.1)  # μ = 20, in closed form
+    page = Path("o/report.html").read_text()
+    for words in ("fails long before the gradient is private", "recovered exactly", "noise multiplier σ of disk"):
+        assert words in page
+    assert "<script" not in page
+
+
+def test_the_baseline_and_the_canary_run_against_compression(cli):
+    Path("données (1).smi").write_text("\n".join(SMILES))
+    assert (
+        cli("run", *SMALL, "attack=dlg", "attack.clients=1", "attack.steps=80", "defense=quantize", "out=a").status == 0
+    )
+    assert json.loads(Path("a/result.json").read_text())["attack"]["gsm0"] > 0.4
+    done = cli("run", "attack=canary", "attack.steps=20", "epochs=1", "defense=clip", "max_grad_norm=1e-3", "out=b")
+    assert "attack wins" in done.out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["attack=grain"], "needs a data set of them"),
+        ([*SMALL, "attack=grain"], "the clients share 2 test graphs"),
+        ([*SMALL, "attack=grain", "attack.clients=1", "model.layers=1"], "says nothing about what the gradient leaks"),
+        (["data=molecules"], "data.file=FILE"),
+        (["data=tox21", "offline=true", "data.root=none"], "offline=true"),
+        (["defense=quantize", "defense.bits=1"], "defense.bits"),
+        (["noise_multiplier=-1"], "noise_multiplier"),
+    ],
+)
+def test_mistakes_are_refused_before_training(cli, words, cause):
+    Path("données (1).smi").write_text("\n".join(SMILES))
+    done = cli("run", *words, "out=o")
+    assert (done.status, cause in done.err, Path("o").exists()) == (2, True, False)
