@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from privacy import DiSK, LedgerFile, PrivacyEngine, PrivacyError
 from privacy.accounting import accountant
+from privacy.accounting.events import Event
 from privacy.accounting.ledger import Ledger, Sampling
+from privacy.accounting.ledger_store import Store
 from privacy.errors import require_count, require_positive
 from privacy.files import read_json
 from privarena.data.records import apply_model
@@ -91,6 +93,8 @@ class PrivateTraining(Training):
 
     def check(self, task: Task) -> None:
         super().check(task)
+        if task.source and task.source.unprotected:
+            raise UsageError(task.source.unprotected)
         self._prepare(task, None)
         if self.ledger is None and self.budget is not None:
             raise UsageError("A budget is kept in a ledger. Name its file with ledger=FILE.")
@@ -150,6 +154,11 @@ class PrivateTraining(Training):
         make: Callable[..., tuple[Any, ...]]
         if self.noise_multiplier is not None:
             make = partial(engine.make_private, noise_multiplier=self.noise_multiplier)
+            if file is not None:  # the engine isn't told the length, and would stop halfway
+                rate, steps = self.batch_size / len(task.data.train), self.epochs * len(loader)
+                with (store := Store(file.path)).editing() as contents:
+                    if not store.fits(contents, "", [Event(rate, self.noise_multiplier, steps)]):
+                        raise store.refusal(contents, "This run")
         else:
             target: Any = {"target_epsilon": self.epsilon, "target_delta": self.delta, "epochs": self.epochs}
             make = partial(engine.make_private_with_epsilon, **target)

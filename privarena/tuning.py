@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from privacy import Report
+from privacy.accounting.accountant import LEAST_NOISE
 from privacy.accounting.events import Tuning
 from privacy.files import read_json, write_text
 from privarena import results
@@ -18,7 +19,7 @@ from privarena.job import Job
 FORMAT = 1
 FILE = "tuning.json"
 _MOST_RUNS = 100
-_FIXED = ("_target_", "epsilon", "delta", "epochs", "batch_size")
+_FIXED = ("_target_", "epsilon", "noise_multiplier", "delta", "epochs", "batch_size")
 
 
 def settings(candidates: list[Job]) -> Tuning:
@@ -30,6 +31,8 @@ def settings(candidates: list[Job]) -> Tuning:
     for config in (job.config for job in candidates):
         if config["defense"]["_target_"] != "privarena.training.PrivateTraining":
             raise UsageError("tuning_runs picks among private runs: use defense=dp_sgd or disk, or both.")
+        if (noise := config["defense"]["noise_multiplier"]) is not None and noise < LEAST_NOISE:
+            raise UsageError(f"noise_multiplier={noise:g} proves nothing, so tuning_runs has nothing to release.")
         differing = [key for key in ("data", "seed", "tuning_runs", "tuning_distribution") if config[key] != first[key]]
         if differing := differing + [key for key in _FIXED if config["defense"][key] != first["defense"][key]]:
             raise UsageError(

@@ -9,3 +9,9 @@ def test_the_readme_loop_trains_and_spends_its_target(tmp_path, monkeypatch):
     assert 2.94 <= names["engine"].get_epsilon(1e-5) <= 3
     assert (names["model"](names["features"]).argmax(1) == (names["features"][:, 0] > 0)).float().mean() > 0.9
     assert "ε = 3" in (tmp_path / "privacy.html").read_text()
+
+
+def test_the_graph_pages_code_recovers_its_graph(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("time_limit=10", "time_limit=120"), {})
+    assert capsys.readouterr().out == "solved True\n"

@@ -33,7 +33,8 @@ class Reconstruction:
     """What `grain` found. Only `stopped == "solved"` means that it accounts for the whole gradient.
 
     Attributes:
-        stopped: "solved"; "no_fit", where the search ran out; "noise", where it did so in a noisy gradient;
+        stopped: "solved"; "uncounted", where every neighbourhood is known but not how often it occurs, and the graph is
+            the smallest with them all; "no_fit", where the search ran out; "noise", where it did so in a noisy gradient;
             "too_narrow", where a layer has fewer units than the client has distinct neighbourhoods; "time_limit"; or
             "memory_limit".
         values: for each column of x, whether some node has it.
@@ -41,6 +42,7 @@ class Reconstruction:
         neighbourhoods: each a node and then its neighbours, as row numbers in `nodes`.
         graphs: one for each graph in the client's batch. Unless solved, they are guesses.
         unique: False if other graphs with as many nodes give the same gradient, and None if that isn't known.
+            Under a mean, larger graphs with the same share of each neighbourhood always do.
         noise: the estimated noise in one entry of the gradient.
     """
 
@@ -171,7 +173,11 @@ class _Attack:
 
     def _assemble(self, level: Level, fitted: Fit) -> bool:
         limits, seen, pooling = self._limits, self._seen, self._network.pooling
+        if self._network.open:
+            return self._assemble_uncounted(level, fitted)
         counted = counts.of_graphs(fitted, limits) if pooling else counts.of_nodes(fitted, seen.directions)
+        if not (pooling or counted.is_exact):
+            return self._assemble_uncounted(level, fitted)
         known = counts.multiples(counted, seen.head_bias) if pooling == "sum" and seen.head_bias is not None else None
         built = []
         for number, own in enumerate(counted.graphs):
@@ -184,11 +190,7 @@ class _Attack:
             built += [(one, tally)] if one else []
         if not built:
             return False
-        labels = [level.node[one.colours].tolist() for one, _ in built]
-        self._note(
-            level, list({star for own, (one, _) in zip(labels, built, strict=True) for star in _stars(own, one.edges)})
-        )
-        self.found.graphs = [_data(level.nodes[own], one.edges) for own, (one, _) in zip(labels, built, strict=True)]
+        self._keep(level, [one for one, _ in built])
         if not (fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)):
             return False
         self.found.stopped = "solved"
@@ -199,6 +201,19 @@ class _Attack:
         except Stop:
             self.found.unique = None
         return True
+
+    def _assemble_uncounted(self, level: Level, fitted: Fit) -> bool:
+        tally = Tally(level.stars, dict.fromkeys(map(tuple, fitted.groups), 1), at_least=True)
+        if not (fitted.is_exact and (one := tally.build(_MULTIPLES, self._prior, self._limits))):
+            return False
+        self._keep(level, [one])
+        self.found.stopped = "uncounted"
+        return True
+
+    def _keep(self, level: Level, built: list[Built]) -> None:
+        pairs = [(level.node[one.colours].tolist(), one.edges) for one in built]
+        self._note(level, list({star for pair in pairs for star in _stars(*pair)}))
+        self.found.graphs = [_data(level.nodes[labels], edges) for labels, edges in pairs]
 
     def _is_unique(self, level: Level, fitted: Fit, one: Built, tally: Tally) -> bool:
         stars, labels = [level.stars[colour] for colour in one.colours], level.node[one.colours].tolist()

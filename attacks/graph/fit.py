@@ -143,7 +143,7 @@ def _shared(
     products, totals = own.T @ factor[:, near], np.zeros(len(near))
     is_equal, totals[places] = lengths + terms.lengths[basis, None] - 2 * products <= 1e-10 * lengths, amounts
     leaders = np.where(is_equal.any(0), near[is_equal.argmax(1)][is_equal.argmax(0)], near)
-    if is_exact and level.network.pooling:
+    if is_exact and level.network.pooling and not level.network.open:
         shares = np.linalg.solve(own.T @ own, products)
         is_mix = (lengths - (shares * products).sum(0) <= 1e-9 * lengths) & ~is_equal.any(0)
         for place in np.flatnonzero(is_mix):  # a mix of several chosen terms, in their proportions, replaces them

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.linalg import orth
 from torch import Tensor
 
 from attacks.graph.convolutions import LINEAR
@@ -45,19 +46,22 @@ class Gradients:
             raise UnattackableError(
                 "No linear layer reads x as it is, so the schema doesn't describe any layer's input."
             )
-        if network.folded and (network.depth < 2 or last.attends):
+        if network.folded and network.depth < 2:
             raise UnattackableError(
                 f"Nothing but linear maps lies between {names[last.module]} and the pooling, so its gradient holds "
-                "only one sum over the nodes."
+                "only one sum over the nodes. With an activation there, or a third convolution, it can be attacked."
             )
         if network.depth < 2:
             raise UnattackableError("The model has one convolution, and the attack needs a second one's gradient.")
-        if (width := sum(len(one.weight) for one in network.readers(1))) < _LEAST_WIDTH:
+        if sum(len(one.weight) for one in network.readers(1)) < _LEAST_WIDTH:
+            second = network.convs[1]
             raise UnattackableError(
-                f"{names[network.convs[1].module]} has {width} outputs, too few to tell neighbourhoods apart."
+                f"{names[second.module]} has {len(second.message.weight)} outputs, too few to tell neighbourhoods apart."
             )
         self.features = np.concatenate([self._of(module)[:, columns] for module, columns in readers])
         self.last_convolution = self._of(network.convs[network.depth - 1].message)
+        if network.open and network.pooling and (last.root or self._pooled.shape[1] != len(last.message.weight)):
+            raise UnattackableError(f"{names[last.module]} has a skip or averaged heads, and no activation after it.")
         for module in [*(one for depth in range(1, network.depth) for one in network.readers(depth)), network.last]:
             if isinstance(module, LINEAR):
                 self._of(module)
@@ -83,10 +87,22 @@ class Gradients:
         return left[:, : max(1, (values > floor).sum())].T
 
     @property
-    def directions(self) -> np.ndarray:
-        """Those gradients, carried back to what is pooled."""
-        head = self._network.head
+    def _pooled(self) -> np.ndarray:
+        head: Any = self._network.head
         return self._errors if head is None else self._errors @ head.weight.double().numpy()
+
+    @property
+    def directions(self) -> np.ndarray:
+        """Those gradients, carried back to what is pooled, or to what an open convolution reads."""
+        if not (conv := self._network.open):
+            return self._pooled
+        rows = np.concatenate([one.weight.double().numpy() for one in (conv.message, conv.root) if one is not None])
+        if self._network.pooling:
+            heads = zip(
+                np.split(self._pooled, conv.heads, 1), conv.side_channels(), np.split(rows, conv.heads), strict=True
+            )
+            rows = np.concatenate([np.vstack([pooled, side.numpy().T]) @ weight for pooled, side, weight in heads])
+        return orth(rows.T).T
 
     @property
     def head_bias(self) -> np.ndarray | None:

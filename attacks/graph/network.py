@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
 from attacks.graph import convolutions
@@ -23,7 +24,9 @@ from attacks.graph.schema import FeatureSchema, UnattackableError
 
 _STARS = torch.tensor([[0, 1, -1, -1], [1, 0, 2, 3], [2, 1, 3, -1], [3, 1, 2, 4], [4, 3, -1, -1], [5, 6, -1, -1]])
 _STARS = torch.cat([_STARS, torch.tensor([[6, 5, 7, -1], [7, 6, -1, -1]])])
+_EDGES = torch.stack([_STARS[:, 1:], _STARS[:, :1].expand(-1, 3)])[:, _STARS[:, 1:] >= 0]
 _BATCH = torch.tensor([0, 0, 0, 0, 0, 1, 1, 1])
+_MOST_OPEN = 64
 _ENDINGS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda logits: logits,
     torch.sigmoid,
@@ -44,12 +47,14 @@ class _Reached(Exception):
 
 
 def caller(model: nn.Module) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """The model as a function of (x, edge_index, batch). A model of nodes may take no batch."""
+    """The model as a function of (x, edge_index, batch). It may take no batch, or one `Data` with all three."""
     taken = inspect.signature(model.forward).parameters
     if "batch" in taken and list(taken).index("batch") > 2:
         return lambda x, edges, batch: model(x, edges, batch=batch)
     if len(taken) == 2 and all(one.kind is not one.VAR_POSITIONAL for one in taken.values()):
         return lambda x, edges, batch: model(x, edges)
+    if len(taken) == 1 and all(one.kind is not one.VAR_POSITIONAL for one in taken.values()):
+        return lambda x, edges, batch: model(Data(x=x, edge_index=edges, batch=batch))
     return model
 
 
@@ -59,6 +64,8 @@ class Layers:
     def __init__(self, model: nn.Module, schema: FeatureSchema) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
+        if not isinstance(schema, FeatureSchema):
+            raise TypeError(f"schema must be FeatureSchema(fields, degree=...); got {type(schema).__name__}.")
         self.model = copy.deepcopy(model).cpu().float()
         self.call = caller(self.model)
         self.names = {module: name for name, module in self.model.named_modules()}
@@ -85,12 +92,11 @@ class Layers:
         def note(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
             calls.append(Call(module, (args[0] if args else kwargs["x"]).clone(), output.clone()))
 
-        edges = torch.stack([_STARS[:, 1:], _STARS[:, :1].expand(-1, 3)])[:, _STARS[:, 1:] >= 0]
         try:
             with torch.random.fork_rng(devices=[]):
-                first = self.call(self.probe.clone(), edges, _BATCH)
+                first = self.call(self.probe.clone(), _EDGES, _BATCH)
                 hooks = [module.register_forward_hook(note, with_kwargs=True) for module in watched]
-                output = self.call(self.probe.clone(), edges, _BATCH)
+                output = self.call(self.probe.clone(), _EDGES, _BATCH)
             is_repeatable = close(first, output)
         except Exception as error:
             raise UnattackableError(
@@ -110,7 +116,8 @@ class Network(Layers):
     """Convolutions, a function of each node, `pooling` ("mean", "sum", or None for node labels), and a `head`.
 
     `depth` is the radius of the neighbourhoods that the gradient counts. A last convolution with nothing but linear
-    maps up to the pooling adds none: it only scales each node, and is `folded` into the readout.
+    maps up to the pooling adds none: it only scales each node, and is `folded` into the readout. Where it attends, or
+    gives each node's logits, it is `open` instead: the neighbourhoods below it show, but not how many there are of each.
     """
 
     def __init__(self, model: nn.Module, schema: FeatureSchema) -> None:
@@ -120,6 +127,8 @@ class Network(Layers):
             raise UnattackableError("A GCNConv is scaled by degrees, so the schema needs a degree field.")
         self.head = next((call.module for call in self.calls if len(call.input) != len(_BATCH)), None)
         self.last = self.head or self.calls[-1].module
+        if self.head is not None:
+            self._require_one_head(self.head)
         self._sums: Sequence[Tensor] = ()
         self._rows: tuple[Tensor, Tensor, Tensor] = (self.probe, self.probe, _BATCH)
         self._tables: dict[nn.Module, tuple[Tensor, Tensor]] = {}
@@ -131,7 +140,12 @@ class Network(Layers):
             module.forward = partial(self._apply, module, module.forward)  # type: ignore[method-assign]
         self.folded: Convolution | None = None
         self.pooling = self._verify()
-        self.depth = len(self.convs) - (self.folded is not None)
+        self.open: Convolution | None = None
+        last = self.convs[-1]
+        gives_logits = not self.pooling and last.module is self.last and len(last.message.weight) <= _MOST_OPEN
+        if len(self.convs) > 2 and (gives_logits or (self.folded and last.attends)):
+            self.open, self.folded = last, None
+        self.depth = len(self.convs) - bool(self.folded or self.open)
         self.row_bytes = 16 * sum(call.output.shape[1] for call in self.calls) + 12 * schema.width  # for one candidate
 
     def run(self, nodes: Tensor, index: Tensor, sums: Sequence[Tensor], scale: Tensor | None = None) -> Tensor:
@@ -162,6 +176,17 @@ class Network(Layers):
             for columns in ([slice(width), slice(-width, None)] if input.shape[1] > width else [slice(width)])
             if input[:, columns].shape == self.probe.shape and torch.equal(input[:, columns], self.probe)
         ]
+
+    @torch.no_grad()
+    def _require_one_head(self, head: nn.Module) -> None:
+        (pooled,) = (call.input for call in self.calls if call.module is head)
+        with (
+            self.convs[-1].module.register_forward_hook(lambda _, __, output: 1 - 2 * output),
+            head.register_forward_pre_hook(lambda *_: pooled.clone()),
+        ):
+            output = self.call(self.probe.clone(), _EDGES, _BATCH)
+        if not close(output.reshape(self.output.shape), self.output):
+            raise UnattackableError(f"The nodes reach the output by another way than through {self.names[head]}.")
 
     def _maps(self) -> list[tuple[nn.Module, Tensor]]:
         parts = {conv.module: filter(None, (conv.message, conv.root)) for conv in self.convs}

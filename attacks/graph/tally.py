@@ -29,6 +29,7 @@ class Tally:
     stars: list[Star]
     totals: dict[tuple[int, ...], int]
     swaps: np.ndarray | None = None
+    at_least: bool = False  # the totals are only the least that there may be
 
     def build(self, multiples: Iterable[int], prior: Prior, limits: Limits) -> Built | None:
         best, lowest, smallest, size = None, float("inf"), 0, sum(self.totals.values())
@@ -56,7 +57,7 @@ class Tally:
         counts = start * multiple
         if self.swaps is not None and self.swaps.size:
             counts = self._solved(listed, counts, null_space(self.swaps[listed].T).T, unlike)
-        elif len(listed) > len(self.totals):
+        elif len(listed) > len(self.totals) or self.at_least:
             counts = self._solved(listed, counts, np.array([np.isin(listed, group) for group in self.totals]), unlike)
         colours = np.repeat(listed, counts.clip(0)).tolist()
         return colours if counts.min() >= 0 and colours and is_balanced([self.stars[one] for one in colours]) else None
@@ -67,7 +68,7 @@ class Tally:
         rows = np.concatenate([loops, pairs, seen])
         rows = np.column_stack([rows, -2 * np.eye(len(rows), len(loops))])  # a→a ends come in pairs
         wanted = np.pad(seen @ start, (len(rows) - len(seen), 0))
-        costs = [float(one in unlike) for one in listed] + [0.0] * len(loops)
-        near = LinearConstraint(rows, wanted - 1e-3, wanted + 1e-3)
+        costs = [float(self.at_least or one in unlike) for one in listed] + [0.0] * len(loops)
+        near = LinearConstraint(rows, wanted - 1e-3, wanted + 1e-3 + self.at_least * MOST_NODES * wanted)
         found = milp(costs, constraints=near, integrality=1, options={"time_limit": 0.5}).x
         return np.zeros(len(listed), int) if found is None else found[: len(listed)].round().astype(int)

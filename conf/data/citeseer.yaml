@@ -12,6 +12,7 @@ data:
   edges: citeseer_edges.csv
   words:
     words: 3703
+  classes: [0, 1, 2, 3, 4, 5]
   sizes: [10, 40]
   root: null
   train_size: null

@@ -12,6 +12,7 @@ data:
   edges: cora_edges.csv
   words:
     words: 1433
+  classes: [0, 1, 2, 3, 4, 5, 6]
   sizes: [10, 40]
   root: null
   train_size: null

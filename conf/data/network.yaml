@@ -3,7 +3,7 @@ defaults:
   - override /model: gat2
 
 epochs: 10
-batch_size: 8
+batch_size: 4
 lr: 0.003
 data:
   name: network
@@ -12,7 +12,8 @@ data:
   edges: null # a CSV file with two ids in each row
   columns: [node, source, target]
   label: label
-  attributes: null # all the other columns
+  classes: null # a private defense needs them stated
+  attributes: null # all the other columns; a private defense needs their values, as in {town: [Graz, Linz]}
   words: {} # columns that list the places of ones, each with its width
   sizes: [10, 40] # the fewest and the most nodes of a client's subgraph
   root: null

@@ -90,7 +90,7 @@ def load(
             graphs.append(graph_of(molecule))
             labels.append(int(MolLogP(molecule) > LOG_P) if label is None else numbers[_class_name(answer)])
     notes = skipped(path, unreadable, "no readable molecule")
-    notes += skipped(path, unlabelled, f"a {label} that is not one of data.classes={list(classes)}")
+    notes += skipped(path, unlabelled, f"{label} not among data.classes={list(classes)}")
     if not graphs:
         raise UsageError(" ".join([f"{path} holds no usable molecule.", *notes]))
     records = Records(graphs, torch.tensor(labels))

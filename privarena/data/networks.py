@@ -21,9 +21,14 @@ from privarena.errors import UsageError
 
 MOST_VALUES = 10_000
 MOST_NODES = 200  # of a subgraph
+_COLUMNS = " data.columns=[node,source,target] and data.label name them."
 _UNIT = (
     "Each record is a subgraph, and they were cut from the network without noise. ε protects a record, given that "
     "cut: it is not a guarantee for a person or an edge of the network."
+)
+_READ_OFF = (
+    "The attributes' values or the classes were read off the private data, and the model's shape would give them away. "
+    "State them, as in 'data.attributes={town:[Graz,Linz]}' 'data.classes=[no,yes]'."
 )
 
 
@@ -37,6 +42,7 @@ class Network:
     fields: dict[str, int]
     multi_hot: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    classes: int | None = None  # None where they, or the fields, were read off the data
 
     def schema(self, largest: int) -> FeatureSchema:
         return FeatureSchema(self.fields | {"degree": largest}, "degree", self.multi_hot)
@@ -75,24 +81,32 @@ class Network:
                 " ".join([f"The network has no connected piece of {smallest} nodes. Lower data.sizes.", *self.notes])
             )
         labels = torch.stack([graph.pop("y").mode().values for graph in graphs])
-        classes = max(2, int(self.labels.max()) + 1)
-        return Source(Records(graphs, labels), classes, schema=self.schema(largest), notes=[*self.notes, _UNIT])
+        return Source(
+            Records(graphs, labels),
+            max(2, self.classes or int(self.labels.max()) + 1),
+            schema=self.schema(largest),
+            notes=[*self.notes, _UNIT],
+            unprotected="" if self.classes else _READ_OFF,
+            advice=f" A record is a subgraph of {smallest} to {largest} nodes, so lower data.sizes gives more.",
+        )
 
 
 def read(
     nodes: Path,
     edges: Path,
     label: str,
-    attributes: Sequence[str] | None,
+    attributes: Sequence[str] | Mapping[str, Sequence[Any]] | None,
     words: Mapping[str, int],
     names: Sequence[str],
+    classes: Sequence[Any] | None = None,
 ) -> Network:
     """`names` are those of the node file's id column, and of the edge file's two. Edges are taken as undirected.
 
-    Each of `attributes` is a category; by default, every other column is. A column in `words` lists the places of a
-    node's ones among that many. Nodes whose label is empty or -1 are left out.
+    Each of `attributes` is a category; by default, every other column is. Where they map to their values, all
+    other values share one more place. A column in `words` lists the places of a
+    node's ones among that many. Nodes whose label is empty, -1 or not among `classes` are left out.
     """
-    table = read_table(nodes, [names[0], label, *(attributes or []), *words])
+    table = read_table(nodes, [names[0], label, *(attributes or []), *words], _COLUMNS)
     if attributes is None:
         attributes = [
             name for name in table.header if name and folded(name) not in map(folded, (names[0], label, *words))
@@ -102,7 +116,8 @@ def read(
             f"{nodes} needs an attribute column, and none that is called degree. List them in data.attributes."
         )
     ids, answers = table.column(names[0]), list(map(folded, table.column(label)))
-    kept = [row for row, answer in enumerate(answers) if ids[row] and answer not in ("", "-1")]
+    known = _numbered(sorted(set(answers) - {"", "-1"}) if classes is None else classes)
+    kept = [row for row, answer in enumerate(answers) if ids[row] and answer in known]
     if not kept:
         raise UsageError(f"{nodes} holds no node with both a {names[0]} and a {label}.")
     place: dict[str, int] = {}
@@ -117,15 +132,16 @@ def read(
             fields[name] = require_count(f"data.words.{name}", words[name])
             own = [[int(word) if word.isdecimal() else -1 for word in cell.split()] for cell in cells]
         else:
-            values, inverse = np.unique(cells, return_inverse=True)
-            fields[name], own = len(values), inverse[:, None].tolist()
+            values = _numbered(attributes[name] if isinstance(attributes, Mapping) else sorted(set(cells)))
+            fields[name] = len(values) + isinstance(attributes, Mapping)
+            own = [[values.get(cell, len(values))] for cell in cells]
         for row, found, mine in zip(kept, columns, own, strict=True):
             if not all(0 <= one < fields[name] for one in mine):
                 raise UsageError(f"{nodes}, line {table.lines[row]}: {name} must list numbers below {fields[name]}.")
             found += [start + one for one in mine]
     if sum(fields.values()) > MOST_VALUES:
         raise UsageError(f"{nodes} has over {MOST_VALUES:,} attribute values. List fewer columns in data.attributes.")
-    links, graph, unknown = read_table(edges, names[1:]), nx.empty_graph(len(kept)), []
+    links, graph, unknown = read_table(edges, names[1:], _COLUMNS), nx.empty_graph(len(kept)), []
     for line, *ends in zip(links.lines, *map(links.column, names[1:]), strict=True):
         if not all(end in place for end in ends):
             unknown.append(line)
@@ -134,8 +150,15 @@ def read(
     left_out = sorted(set(table.lines).difference(table.lines[row] for row in kept)) + table.ragged
     notes = skipped(nodes, left_out, f"no {names[0]}, no {label} or too many cells")
     notes += skipped(edges, unknown + links.ragged, "no pair of known nodes")
-    labels = torch.from_numpy(np.unique([answers[row] for row in kept], return_inverse=True)[1])
-    return Network(graph, columns, labels, fields, tuple(words), notes)
+    labels, is_public = (
+        torch.tensor([known[answers[row]] for row in kept]),
+        isinstance(attributes, Mapping) or not attributes,
+    )
+    return Network(graph, columns, labels, fields, tuple(words), notes, len(known) if classes and is_public else None)
+
+
+def _numbered(values: Sequence[Any]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(dict.fromkeys(folded(str(value)) for value in values))}
 
 
 def load(
@@ -144,16 +167,17 @@ def load(
     root: str | None,
     sizes: Sequence[int],
     label: str = "label",
-    attributes: Sequence[str] | None = None,
+    attributes: Sequence[str] | Mapping[str, Sequence[Any]] | None = None,
     words: Mapping[str, int] | None = None,
     columns: Sequence[str] = ("node", "source", "target"),
+    classes: Sequence[Any] | None = None,
 ) -> Source:
     if nodes is None or edges is None:
         raise UsageError("Name your two CSV files with data.nodes=FILE data.edges=FILE.")
     if isinstance(attributes, str) or len(columns) != 3:
         raise UsageError("data.attributes must be a list, and data.columns a list of three: [node,source,target].")
     paths = [located(str(name), root, None, True) for name in (nodes, edges)]
-    return read(paths[0], paths[1], str(label), attributes, words or {}, columns).source(sizes)
+    return read(paths[0], paths[1], str(label), attributes, words or {}, columns, classes).source(sizes)
 
 
 def generate(people: int, fields: Mapping[str, int]) -> Network:
@@ -168,7 +192,7 @@ def generate(people: int, fields: Mapping[str, int]) -> Network:
         values.append(start + (rank + labels * max(1, require_count(f"data.fields.{name}", width) // 4)) % width)
         start += width
     note = "This social network is generated, and holds no real people."
-    return Network(graph, np.stack(values, 1).tolist(), torch.from_numpy(labels), dict(fields), (), [note])
+    return Network(graph, np.stack(values, 1).tolist(), torch.from_numpy(labels), dict(fields), (), [note], 4)
 
 
 def generated(people: int, fields: Mapping[str, int], sizes: Sequence[int], root: str | None = None) -> Source:

@@ -87,6 +87,8 @@ class Source:
     schema: "FeatureSchema | None" = None
     elements: Sequence[str] = ()
     notes: Sequence[str] = ()
+    unprotected: str = ""  # why no guarantee can be given for this data, if none can
+    advice: str = ""  # for when there are too few records
 
     @cached_property
     def fingerprint(self) -> str:

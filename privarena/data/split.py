@@ -49,6 +49,7 @@ class Split:
             raise UsageError(
                 f"The data set has {len(source.records)} records, and the split needs {sum(sizes) + wanted}. "
                 "Lower data.train_size, data.test_size, data.held_out or data.planted (which counts twice)."
+                f"{source.advice}"
             )
         pieces = np.split(random.permutation(len(source.records)), np.cumsum([*sizes, wanted]))
         inside, outside, held_out, test, ordinary = (source.records.take(piece.tolist()) for piece in pieces[:-1])

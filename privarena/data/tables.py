@@ -47,10 +47,10 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
 
 
-def read_table(path: Path, needed: Sequence[str]) -> Table:
+def read_table(path: Path, needed: Sequence[str], advice: str = "") -> Table:
     """The header is the first line that holds all the `needed` names, in any letter case and with any separator."""
     text = read_text(path)
-    start, separator, header = _header(path, text, needed)
+    start, separator, header = _header(path, text, needed, advice)
     table, size = Table(path, header, [], [], [], separator), len(header)
     reader = csv.reader(
         itertools.islice(io.StringIO(text), start, None), delimiter=separator, skipinitialspace=True, strict=True
@@ -76,7 +76,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def _header(path: Path, text: str, needed: Sequence[str]) -> tuple[int, str, list[str]]:
+def _header(path: Path, text: str, needed: Sequence[str], advice: str) -> tuple[int, str, list[str]]:
     def readings() -> Iterator[tuple[int, str, list[str]]]:
         for number, line in enumerate(itertools.islice(io.StringIO(text), _TITLE_LINES), 1):
             if len(line) < csv.field_size_limit():
@@ -99,6 +99,6 @@ def _header(path: Path, text: str, needed: Sequence[str]) -> tuple[int, str, lis
     if absent := missing(best):
         raise UsageError(
             f"{path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."
-            f"{suggestion(absent[0], best[2])}"
+            f"{suggestion(absent[0], best[2])}{advice}"
         )
     return best

@@ -14,7 +14,7 @@ _CAPTION = (
 )
 _EPSILONS = (
     "Training's ε gains from sampling. A server that knows who sent an update gets none of that, so one client's "
-    "updates have an ε of their own. Below σ = 1e-6 nothing is proved."
+    "updates have an ε of their own. Each point is the highest of its runs. Below σ = 1e-6 nothing is proved."
 )
 
 
@@ -29,7 +29,12 @@ def findings(rows: list[Row]) -> list[str]:
         )
     if not found:
         return []
-    failed = [row for row in rows if row.leak and row.noise and not row.leak["exact"]]
+    wins = {row.attack_title for row in rows if row.leak.get("exact")}  # or the noise may not be why it fails
+    failed = [
+        row
+        for row in rows
+        if row.leak and row.attack_title in wins and row.noise and not row.leak["exact"] and not row.is_cut_short
+    ]
     early = min(failed, key=lambda row: row.noise or 0, default=None)
     if early and ((epsilon := early.leak["update_epsilon"]) is None or epsilon > 100):
         proved = "nothing is proved" if epsilon is None else f"the updates that it saw have ε = {epsilon:.2g}"
@@ -60,7 +65,7 @@ def figures(rows: list[Row]) -> list[tuple[str, str]]:
 def _curves(rows: list[Row]) -> tuple[plots.Curves, plots.Curves]:
     points: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        result, attack = row.result, f"{row.result.name('attack')} {row.attack_settings}".strip()
+        result, attack = row.result, row.attack_title
         audit = result.attack.get("audit", {})
         values = {
             f"{attack}: exact": row.leak.get("exact"),
@@ -73,7 +78,10 @@ def _curves(rows: list[Row]) -> tuple[plots.Curves, plots.Curves]:
         for name, value in values.items():
             if value is not None:
                 points[name][row.noise or 0].append(value)
-    curves = {name: {noise: fmean(own[noise]) for noise in sorted(own)} for name, own in points.items()}
+    curves = {
+        name: {noise: max(own[noise]) if name.startswith("ε") else fmean(own[noise]) for noise in sorted(own)}
+        for name, own in points.items()
+    }
     rates = {name: curves.pop(name) for name in sorted(curves, reverse=True) if not name.startswith("ε")}
     return rates, curves
 

@@ -72,7 +72,8 @@ def rates_by_noise(defense: str, curves: Curves) -> str:
         _against_noise(axes, defense, curves)
         exact = [own for name, own in curves.items() if name.endswith("exact")]
         wins = [noise for noise, value in curves.get("canary", {}).items() if value > 0.9]
-        if gap := [noise for noise in wins if all(own.get(noise) == 0 for own in exact)]:
+        gap = [noise for noise in wins if all(own.get(noise) == 0 and any(own.values()) for own in exact)]
+        if gap:
             axes.axvspan(gap[0] / 1.5, gap[-1] * 1.5, color=_UNDEFENDED, alpha=0.1, linewidth=0)
         axes.set(ylim=(-0.03, 1.03))
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -12,7 +12,7 @@ from privarena.results import GROUPS, Result
 _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
 _NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
 _PLACES = ("data.offline", "data.root", "data.url")
-_CUT_SHORT = ("time_limit", "memory_limit")
+_CUT_SHORT = ("time_limit", "memory_limit", "too_narrow")
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,16 @@ class Row:
         return self.label if self.epsilon is None else f"{self.label}, ε = {self.epsilon:g}"
 
     @property
-    def attack_settings(self) -> str:
-        return " ".join(word for word in self.settings.split() if word.startswith("attack."))
+    def attack_title(self) -> str:
+        return " ".join(
+            [self.result.name("attack"), *(one for one in self.settings.split() if one.startswith("attack."))]
+        )
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether something other than the defense stopped the attack on most clients."""
+        stopped = self.leak.get("stopped", {})
+        return 2 * sum(stopped.get(reason, 0) for reason in _CUT_SHORT) > sum(stopped.values())
 
     @property
     def noise(self) -> float | None:
@@ -77,9 +85,9 @@ class Row:
                 return "REFUTED" if found["refuted"] else "consistent"
             return "attack wins" if found["mu"] > 0.2 else "near chance"
         if leak := self.leak:
-            if leak["exact"] or leak["feature_leakage_interval"][0] > 0.1:
+            if leak["exact"] or leak["feature_leakage"] > 0.3 or leak["feature_leakage_interval"][0] > 0.1:
                 return "graphs recovered" if leak["exact"] else "features leak"
-            return "cut short" if any(reason in leak["stopped"] for reason in _CUT_SHORT) else "attack fails"
+            return "inconclusive" if self.is_cut_short or self.result.privacy is None else "attack fails"
         if not self.score():
             return ""
         lows = [score["auc_interval"][0] for records in ("ordinary", "planted") if (score := self.score(records))]
@@ -105,7 +113,7 @@ class Row:
             "AUC ordinary": number(self.score("ordinary").get("auc")),
             "AUC planted": number(self.score("planted").get("auc")),
             "AUC bound": number(self.bound and round_up(self.bound)),
-            "exact": number(self.leak.get("exact"), ".0%"),
+            "exact": f"{self.leak['exact'] * self.leak['graphs']:.0f} of {self.leak['graphs']}" if self.leak else "–",
             "node recall": number(self.leak.get("node_recall"), ".0%"),
             "edge recall": number(self.leak.get("edge_recall"), ".0%"),
             "feature leakage": number(self.leak.get("feature_leakage"), ".0%"),

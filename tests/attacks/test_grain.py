@@ -116,6 +116,33 @@ def test_node_classification():
     assert same(found.graph, truth)
 
 
+@pytest.mark.parametrize("kind", [pyg.GCN, pyg.GraphSAGE, pyg.GAT])
+def test_pygs_own_models_with_no_last_activation(kind):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = kind(W, 128, 3, 128 if kind is pyg.GAT else 3), nn.Linear(128, 2)
+
+        def forward(self, data):
+            nodes = self.body(data.x, data.edge_index)
+            return self.head(pyg.global_mean_pool(nodes, data.batch)) if kind is pyg.GAT else nodes
+
+    model, truth = Model(), molecule(NICOTINE)
+    logits = model(truth)
+    F.cross_entropy(logits, torch.randint(2, [len(logits)])).backward()
+    found = grain(
+        model, {name: one.grad for name, one in model.named_parameters()}, SCHEMA, prior=MOLECULES, time_limit=120
+    )
+    assert found.stopped == "uncounted"
+    assert same(found.graph, truth)
+
+
+class TwoHeads(Stack):
+    def forward(self, x, edge_index, batch):
+        x = self.convs[1](self.convs[0](x, edge_index).relu(), edge_index).relu()
+        return self.head(pyg.global_mean_pool(x, batch)) + self.between(pyg.global_max_pool(x, batch))
+
+
 @pytest.mark.parametrize("has_degree", [True, False])
 def test_bags_of_words(has_degree):
     schema = WORDS if has_degree else FeatureSchema({"words": 900}, multi_hot=["words"])
@@ -178,6 +205,7 @@ def test_a_narrow_layer_is_named():
         (lambda: gcn(pool=pyg.global_max_pool), "mean or a sum"),
         (lambda: gcn(between=nn.BatchNorm1d(128)), r"mixes nodes.*between \(BatchNorm1d\)"),
         (lambda: gcn(between=nn.Dropout()), "dropout"),
+        (lambda: TwoHeads(pair(pyg.GCNConv), nn.Linear(128, 2), between=nn.Linear(128, 2)), "another way"),
         (lambda: gcn(last=False), "linear maps"),
         (lambda: Stack([pyg.GCNConv(W, 128)], nn.Linear(128, 2)), "one convolution"),
         (lambda: Stack([pyg.GCNConv(W, 128), pyg.GCNConv(128, 4)], nn.Linear(4, 2)), "4 outputs"),

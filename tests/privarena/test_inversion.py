@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.graphs import ASPIRIN, CAFFEINE, NICOTINE, gcn, gradient, molecule
 
 from privacy import DiSK, PrivacyEngine
@@ -109,3 +110,21 @@ def test_mistakes_are_refused_before_training(cli, words, cause):
     Path("données (1).smi").write_text("\n".join(SMILES))
     done = cli("run", *words, "out=o")
     assert (done.status, cause in done.err, Path("o").exists()) == (2, True, False)
+
+
+def test_a_private_defense_needs_a_networks_values_stated(cli):
+    Path("n.csv").write_text("node,label,town\n" + "".join(f"{n},{n % 2},t{n % 3}\n" for n in range(40)))
+    Path("e.csv").write_text("source,target\n" + "".join(f"{n},{n + 1}\n" for n in range(0, 40, 2)))
+    words = ["run", "data=network", "data.nodes=n.csv", "data.edges=e.csv", "data.sizes=[2,2]", "data.test_size=4"]
+    words += ["epochs=1", "attack=none", "model.width=8", "out=o"]
+    assert "shape would give them away" in cli(*words).err
+    assert cli(*words, "data.attributes={town:[t0]}", "data.classes=[0,1]").status == 0
+    assert load_file("o/release/model.safetensors")["convs.0.lin.weight"].shape == (8, 2 + 2)
+    assert "cut from one network" in Path("o/release/privacy.html").read_text()
+
+
+def test_a_fixed_noise_is_neither_tuned_over_nor_started_beyond_the_budget(cli):
+    words = ["epochs=6", "attack=none", "defense=dp_sgd"]
+    assert "same noise_multiplier" in cli("run", "-m", *words, "noise_multiplier=1,5", "tuning_runs=4", "out=a").err
+    assert cli("run", *words, "noise_multiplier=1", "ledger=l.json", "budget=5", "out=b").status == 1
+    assert json.loads(Path("l.json").read_text())["entries"] == []
