@@ -7,7 +7,7 @@ from typing import Any
 
 from privacy.accounting.events import Analysis, Tuning
 from privacy.files import read_json
-from privarena.errors import UsageError, number, suggestion
+from privarena.errors import UsageError, number, settings
 
 _PLAN_NUMBERS = ("sample_rate", "epochs", "noise_multiplier", "target_epsilon", "target_advantage", "target_tpr", "fpr")
 _PLAN_COUNTS = ("dataset_size", "batch_size", "steps")
@@ -62,12 +62,7 @@ def run(words: Sequence[str]) -> int:
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
     given: dict[str, Any] = {}
-    for word in words:
-        key, _, value = word.partition("=")
-        if key not in (known := (*_PLAN, *_QUESTION, *_FILES, "out")):
-            raise UsageError(f"Unknown key {key}.{suggestion(key, known)} `privarena account --help` lists the keys.")
-        if not value or key in given:
-            raise UsageError(f"Give {key} one value, as {key}=VALUE.")
+    for key, value in settings(words, (*_PLAN, *_QUESTION, *_FILES, "out"), "account").items():
         if key in (*_PLAN_NUMBERS, "delta", "tuning_runs"):
             given[key] = number(key, value)
         elif key in (*_PLAN_COUNTS, "group_size"):

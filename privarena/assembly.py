@@ -15,6 +15,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from privacy.errors import PrivacyError
+from privarena.data.bias import Bias
 from privarena.data.records import Source
 from privarena.data.split import Split
 from privarena.errors import UsageError
@@ -74,7 +75,10 @@ def forget() -> None:
 
 @lru_cache(maxsize=4)
 def _source(config: str) -> Source:
-    return _build("data", json.loads(config))
+    bias = (own := json.loads(config)).pop("bias", None)
+    source = _build("data", own)
+    with _blaming("data.bias can't be used"):
+        return source if bias is None else Bias(**bias).apply(source)
 
 
 @lru_cache(maxsize=1024)

@@ -26,6 +26,22 @@ examples:
   privarena account dataset_size=60000 batch_size=256 epochs=20 target_epsilon=3 out=outputs/plan
   privarena account report=outputs/plan/privacy.json"""
 
+_SYNTHESIZE = """\
+keys:
+  needed    input=FILE or DIR  epsilon=E  out=DIR
+  tables    schema=FILE.yaml  label=COLUMN  group=COLUMN  id=COLUMN (protects each person, not each row)
+  images    classes=A,B,C or a count;  for arrays, groups=A,B and pixels=LOW,HIGH;  for folders, size=28x28 or 32x32x3
+  fairness  fairness=balance | decouple | none  reference=FILE or DIR (public and even, if the groups are unknown)
+  method    form=statistic | record | neural  teachers=K  components=M  steps=T  seed=0
+  output    rows=10000
+  privacy   delta=1e-5  ledger=FILE  budget=E  secure_mode=true  insecure_noise_seed=N
+
+A table is CSV or Parquet. Images are an .npz or .npy file, or a folder for each class. Every setting must be public.
+
+examples:
+  privarena synthesize input=people.csv schema=schema.yaml label=income group=sex epsilon=1 out=outputs/people
+  privarena synthesize input=photos classes=cat,dog size=32x32x3 epsilon=8 out=outputs/photos"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 if a run failed or a figure differs, or 2 for a mistake in the input."""
@@ -42,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from privarena import account
 
             return account.run(arguments.settings + rest)
+        if arguments.command == "synthesize":
+            from privarena import synthesize
+
+            return synthesize.run(arguments.settings + rest)
         from privarena.reports import publish
 
         publish(arguments.folder)
@@ -81,6 +101,15 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     account.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+
+    synthesize = commands.add_parser(
+        "synthesize",
+        help="make private and fair synthetic records from a table or images",
+        description="Train PFGuard on your data, and write synthetic records, the generator and a privacy report.",
+        epilog=_SYNTHESIZE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    synthesize.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 
     report = commands.add_parser("report", help="rebuild results.csv and report.html from stored results")
     report.add_argument("folder", type=Path, metavar="DIR")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from privarena.training import Training
 
 @dataclass(frozen=True, kw_only=True)
 class _Altering(Training):
+    makes: ClassVar[tuple[str, ...]] = ("model", "gradient")
+
     def alter(self, gradients: list[Tensor]) -> None:
         raise NotImplementedError
 

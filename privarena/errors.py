@@ -1,7 +1,7 @@
 """A user's mistake, which the command line prints as one message."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class UsageError(ValueError):
@@ -20,3 +20,14 @@ def number(key: str, text: str) -> float:
         return float(above) / (float(below) if slash else 1)
     except (ValueError, ZeroDivisionError) as error:
         raise UsageError(f"{key} must be one number, such as 0.01, 1e-5 or 256/60000; got {text!r}.") from error
+
+
+def settings(words: Iterable[str], known: Collection[str], command: str) -> dict[str, str]:
+    given = {}
+    for key, _, value in (word.partition("=") for word in words):
+        if key not in known:
+            raise UsageError(f"Unknown key {key}.{suggestion(key, known)} `privarena {command} --help` lists the keys.")
+        if not value or key in given:
+            raise UsageError(f"Give {key} one value, as {key}=VALUE.")
+        given[key] = value
+    return given

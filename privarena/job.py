@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
 _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
+_KINDS = {"model": "a model", "gradient": "a gradient"}
 _LOCATIONS = (
     "out",
     "root",
@@ -106,12 +107,14 @@ class Job:
         if attack is not None and attack.reads not in defense.makes:
             result.status = "not_applicable"
             result.reason = (
-                f"The attack reads a {attack.reads}, and the defense releases a {' or a '.join(defense.makes)}."
+                f"The attack reads {_KINDS.get(attack.reads, attack.reads)}, and the defense releases "
+                f"{' or '.join(_KINDS.get(kind, kind) for kind in defense.makes)}."
             )
             return
         key = self._hash("data", "model", "defense", "seed", "trial", "device")
         stored = store.fetch(self._home(key), lambda folder: defense.release(replace(task, release=key), folder))
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
+        result.preview = stored.preview
         started = time.perf_counter()
         measured = attack.run(defense.load(task, stored.folder, attack.reads), task) if attack else {}
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from privacy.accounting.audits import Audit
-from privarena.data.records import Source
+from privarena.data.records import Records, Source
 from privarena.data.split import Data
 
 
@@ -31,6 +31,15 @@ class Outcome:
 
     privacy: dict[str, Any] | None
     utility: dict[str, Any] = field(default_factory=dict)
+    preview: dict[str, Any] = field(default_factory=dict)  # for the report to draw
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Synthetic records. The method is public, so `again` runs it on any records that an attacker holds."""
+
+    records: Records
+    again: Callable[[Records], Records]
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ class Sharing:
 
 
 class Defense(Protocol):
-    makes: tuple[str, ...]  # the kinds of release: "model", or "gradient" for a `Sharing`
+    makes: tuple[str, ...]  # the kinds of release: "model", "gradient" for a `Sharing`, or "samples"
 
     def check(self, task: Task) -> None:
         """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training."""

@@ -28,6 +28,7 @@ class Result:
     release: str | None = None
     reason: str | None = None
     notes: list[str] = field(default_factory=list)  # on the data
+    preview: dict[str, Any] = field(default_factory=dict)
 
     @property
     def refuted(self) -> bool:

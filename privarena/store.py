@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ class Stored:
     privacy: dict[str, Any] | None
     utility: dict[str, Any]
     seconds: float
+    preview: dict[str, Any] = field(default_factory=dict)
 
     def claim(self) -> "Report":
         from privacy import Report

@@ -14,16 +14,17 @@ from rich.progress import track
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
-from privacy import DiSK, LedgerFile, PrivacyEngine, PrivacyError
+from privacy import DiSK, LedgerFile, PrivacyEngine
 from privacy.accounting import accountant
 from privacy.accounting.events import Event
-from privacy.accounting.ledger import Ledger, Sampling
+from privacy.accounting.ledger import Sampling
 from privacy.accounting.ledger_store import Store
-from privacy.errors import require_count, require_positive
+from privacy.errors import require_count
 from privacy.files import read_json
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
-from privarena.parts import Outcome, Sharing, Task
+from privarena.guarantees import Guaranteed, proved
+from privarena.parts import Outcome, Samples, Sharing, Task
 
 _WEIGHTS = "model.safetensors"
 
@@ -32,7 +33,7 @@ _WEIGHTS = "model.safetensors"
 class Training:
     """Ordinary training, with no defense. `optimizer` is called with the model's parameters."""
 
-    makes: ClassVar[tuple[str, ...]] = ("model", "gradient")
+    makes: ClassVar[tuple[str, ...]] = ("model", "gradient", "samples")
     epochs: int
     batch_size: int
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
@@ -52,9 +53,11 @@ class Training:
         model = task.new_model()
         loader = task.data.train.loader(self.batch_size, shuffle=True)
         self._fit(model, self._optimizer(model), loader, task, task.title)
-        return Outcome(None, _finish(model, task, folder))
+        return Outcome(None, finish(model, task, folder))
 
-    def load(self, task: Task, folder: Path, kind: str) -> nn.Module | Sharing:
+    def load(self, task: Task, folder: Path, kind: str) -> nn.Module | Sharing | Samples:
+        if kind == "samples":  # with no defense, the records themselves are shared
+            return Samples(task.data.train, lambda records: records)
         load_model(model := task.new_model(), folder / _WEIGHTS)
         return model.eval() if kind == "model" else Sharing(model, self._sharing(folder))
 
@@ -67,7 +70,7 @@ class Training:
     def _fit(self, model: nn.Module, optimizer: torch.optim.Optimizer, loader: Any, task: Task, title: str) -> None:
         def backward(batch: Any) -> None:
             optimizer.zero_grad()
-            _loss(model, batch, task.device).backward()
+            loss(model, batch, task.device).backward()
 
         model.train()
         batches = (batch for _ in range(self.epochs) for batch in loader)
@@ -76,58 +79,35 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class PrivateTraining(Training):
+class PrivateTraining(Guaranteed, Training):
     """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`."""
 
-    epsilon: float
-    delta: float
+    makes: ClassVar[tuple[str, ...]] = ("model", "gradient")
     max_grad_norm: float
     noise_multiplier: float | None = None
     clipping: str = "flat"
     kappa: float = 1.0
     gamma: float | None = None
-    secure_mode: bool = False
-    insecure_noise_seed: int | None = None
-    ledger: str | None = None
-    budget: float | None = None
 
     def check(self, task: Task) -> None:
         super().check(task)
         if task.source and task.source.unprotected:
             raise UsageError(task.source.unprotected)
         self._prepare(task, None)
-        if self.ledger is None and self.budget is not None:
-            raise UsageError("A budget is kept in a ledger. Name its file with ledger=FILE.")
-        if self.budget is not None:
-            require_positive("budget", self.budget)
-        if self.ledger is not None and Path(self.ledger).expanduser().exists():
-            self._file()
+        self.check_ledger()
 
     def release(self, task: Task, folder: Path) -> Outcome:
-        engine, model, optimizer, loader, slow = self._prepare(task, self._file())
+        engine, model, optimizer, loader, slow = self._prepare(task, self.file())
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
         self._fit(model, optimizer, loader, task, f"{task.title} {level}")
         if optimizer.noise_multiplier < accountant.LEAST_NOISE:
-            return Outcome(None, _finish(model, task, folder))
+            return Outcome(None, finish(model, task, folder))
         report = engine.report(self.delta, alone=True)
-        if report.epsilon is None:
-            raise PrivacyError(str(report).splitlines()[0])
-        utility = _finish(model, task, folder)
+        privacy, utility = proved(report), finish(model, task, folder)
         for name in ("privacy.html", "privacy.json"):
             report.save(folder / name)
-        statement = report.to_dict()
-        privacy = {
-            "epsilon": accountant.epsilon(Ledger.from_dict(statement["ledger"]).events(), self.delta).epsilon,
-            "delta": self.delta,
-            "noise_multiplier": optimizer.noise_multiplier,
-            "sample_rate": loader.sample_rate,
-            "steps": self.epochs * len(loader),
-            "slow_layers": slow,
-        }
-        return Outcome(privacy | {key: statement[key] for key in ("accountant", "risk", "warnings", "ledger")}, utility)
-
-    def _file(self) -> LedgerFile | None:
-        return None if self.ledger is None else LedgerFile(self.ledger, budget=self.budget, delta=self.delta)
+        plan = {"sample_rate": loader.sample_rate, "steps": self.epochs * len(loader), "slow_layers": slow}
+        return Outcome(privacy | plan, utility)
 
     def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]]:
         """The optimizer that trained the release, on an engine of its own: an audit's steps see no private data."""
@@ -138,17 +118,14 @@ class PrivateTraining(Training):
         )
 
     def _options(self, purpose: str) -> dict[str, Any]:
-        """Each release gets a noise seed of its own: two with the same noise would give away their difference."""
-        denoiser, seed = DiSK(self.kappa, self.gamma), self.insecure_noise_seed
-        if seed is not None:
-            seed = int.from_bytes(f"{require_count('insecure_noise_seed', seed, least=0)} {purpose}".encode())
+        denoiser, seed = DiSK(self.kappa, self.gamma), self.noise_seed(purpose)
         shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping, "insecure_noise_seed": seed}
         return shared | {"denoiser": denoiser if denoiser.kappa < 1 else None}
 
     def _prepare(self, task: Task, file: LedgerFile | None) -> tuple[PrivacyEngine, nn.Module, Any, Any, list[str]]:
         engine, model = PrivacyEngine(secure_mode=self.secure_mode, ledger=file), task.new_model()
         loader = task.data.train.loader(self.batch_size)
-        findings = engine.validate(model, loader, partial(_loss, device=task.device))
+        findings = engine.validate(model, loader, partial(loss, device=task.device))
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise UsageError("\n".join(problems))
         make: Callable[..., tuple[Any, ...]]
@@ -168,11 +145,11 @@ class PrivateTraining(Training):
         return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
 
 
-def _loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
+def loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
     return F.cross_entropy(*apply_model(model, batch, device))
 
 
-def _finish(model: nn.Module, task: Task, folder: Path) -> dict[str, Any]:
+def finish(model: nn.Module, task: Task, folder: Path) -> dict[str, Any]:
     """Save the weights, and return their utility."""
     test, held_out = task.data.test, task.data.held_out
     if not (logits := test.logits(model, task.device)).isfinite().all():

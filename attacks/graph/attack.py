@@ -33,9 +33,9 @@ class Reconstruction:
     """What `grain` found. Only `stopped == "solved"` means that it accounts for the whole gradient.
 
     Attributes:
-        stopped: "solved"; "uncounted", where every neighbourhood is known but not how often it occurs, and the graph is
-            the smallest with them all; "no_fit", where the search ran out; "noise", where it did so in a noisy gradient;
-            "too_narrow", where a layer has fewer units than the client has distinct neighbourhoods; "time_limit"; or
+        stopped: "solved". "uncounted", where every neighbourhood is known but not how often it occurs, and the graph
+            is the smallest with them all. "no_fit", where the search ran out, or "noise" if the gradient was noisy.
+            "too_narrow", where a layer has fewer units than the client has distinct neighbourhoods. "time_limit" or
             "memory_limit".
         values: for each column of x, whether some node has it.
         nodes: distinct rows of x. Before any neighbourhood is found they are candidates, and many may be false.
@@ -71,7 +71,7 @@ def grain(
     schema: FeatureSchema,
     *,
     time_limit: float = 10,
-    memory_limit: float = 1e9,
+    memory_limit: float = 5e8,
     prior: Prior | None = None,
 ) -> Reconstruction:
     """Recover the undirected graphs behind `gradients`, which map `model`'s parameter names to tensors.

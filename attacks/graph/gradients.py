@@ -56,7 +56,7 @@ class Gradients:
         if sum(len(one.weight) for one in network.readers(1)) < _LEAST_WIDTH:
             second = network.convs[1]
             raise UnattackableError(
-                f"{names[second.module]} has {len(second.message.weight)} outputs, too few to tell neighbourhoods apart."
+                f"{names[second.module]} has {len(second.message.weight)} outputs, too few to test neighbourhoods."
             )
         self.features = np.concatenate([self._of(module)[:, columns] for module, columns in readers])
         self.last_convolution = self._of(network.convs[network.depth - 1].message)

@@ -117,7 +117,7 @@ class Network(Layers):
 
     `depth` is the radius of the neighbourhoods that the gradient counts. A last convolution with nothing but linear
     maps up to the pooling adds none: it only scales each node, and is `folded` into the readout. Where it attends, or
-    gives each node's logits, it is `open` instead: the neighbourhoods below it show, but not how many there are of each.
+    gives each node's logits, it is `open` instead: the neighbourhoods below it show, but not how many of each.
     """
 
     def __init__(self, model: nn.Module, schema: FeatureSchema) -> None:

@@ -1,11 +1,13 @@
 """What the guarantee rests on, each marked from what the ledger and the audits observed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.accounting.ledger import Entry, Stated
+from privacy.accounting.ledger import BY_PERSON, Entry, Stated
 
 AUDITED = "Clipping and noise are as stated"
+_FRESH, _CRYPTOGRAPHIC = "Noise is fresh and its seed secret", "The generator is cryptographic"
 _CLAIMS = {
     "sampling": "Sampling matches the analysis",
     "model": "The model keeps examples apart",
@@ -53,10 +55,20 @@ def assumptions(entries: list[Entry | Stated], audits: list[dict[str, Any]], *, 
     origins = [entry.origin for entry in entries if isinstance(entry, Stated)]
     checks = {
         **{claim: _observed(watched, name) for name, claim in _CLAIMS.items()},
-        "Noise is fresh and its seed secret": _noise(watched),
-        "The generator is cryptographic": _generator(watched),
+        _FRESH: _noise(watched),
+        _CRYPTOGRAPHIC: _generator(watched),
         AUDITED: _audited(watched, audits),
     }
+    drawn = [entry for entry in entries if entry.noise]
+    if not watched and drawn == entries:  # an aggregator's releases, which have no sampling, model or loss
+        return [
+            Assumption("Settings and schema are public", "unchecked", "None of them may be read off the private data."),
+            Assumption("Each teacher sees only its shard", "unchecked", "Code of your own in a teacher isn't watched."),
+            Assumption(_FRESH, *_noise(drawn)),
+            Assumption(_CRYPTOGRAPHIC, *_generator(drawn)),
+            Assumption(AUDITED, *_audited([], audits)),
+            _unit(entries),
+        ]
     found = []
     for claim, (status, detail) in checks.items():
         about_training = claim in (_CLAIMS["model"], _CLAIMS["loss"])  # a release has neither
@@ -68,7 +80,12 @@ def assumptions(entries: list[Entry | Stated], audits: list[dict[str, Any]], *, 
     if tuned:
         detail = "The other runs and their number must stay secret, and the score that picks the best must be public."
         found.append(Assumption("Only the best run is released", "unchecked", detail))
-    return [*found, Assumption("Each record is one person", "unchecked", "Someone with several is protected less.")]
+    return [*found, _unit(entries)]
+
+
+def _unit(entries: list[Entry | Stated]) -> Assumption:
+    claim = "Each person has one id" if entries[0].neighbours == BY_PERSON else "Each record is one person"
+    return Assumption(claim, "unchecked", "Someone with several is protected less.")
 
 
 def _observed(entries: list[Entry], name: str) -> tuple[str, str]:
@@ -78,13 +95,13 @@ def _observed(entries: list[Entry], name: str) -> tuple[str, str]:
     return worst if worst in ("broken", "checked") else "unchecked", details[worst]
 
 
-def _noise(entries: list[Entry]) -> tuple[str, str]:
+def _noise(entries: Sequence[Entry | Stated]) -> tuple[str, str]:
     if any(entry.noise == "seeded" for entry in entries):
         return "unchecked", "It came from a seed or generator that the caller supplied."
     return "checked", "Every step drew on fresh system entropy, which is never stored."
 
 
-def _generator(entries: list[Entry]) -> tuple[str, str]:
+def _generator(entries: Sequence[Entry | Stated]) -> tuple[str, str]:
     if all(entry.noise == "cryptographic" for entry in entries):
         return "checked", "Every bit came from the operating system's generator (secure_mode)."
     return (

@@ -10,6 +10,7 @@ from privacy.errors import PrivacyError, require_choice, require_count, require_
 
 FORMAT = 1
 NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out"}
+BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
 
 
 @dataclass(frozen=True)
@@ -126,11 +127,12 @@ class Stated:
     steps_per_use: int = 1
     dataset_size: int | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(16))
+    noise: str | None = None  # as an `Entry`'s, where an aggregator drew it
 
     def __post_init__(self) -> None:
         require_choice("origin", self.origin, ["plan", "opacus", "release"])
         require_choice("mechanism", self.mechanism, ["gaussian", "laplace"] if self.sample_rate == 1 else ["gaussian"])
-        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one"])
+        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one", BY_PERSON])
         require_count("steps_per_use", self.steps_per_use)
         if self.dataset_size is not None:
             require_count("dataset_size", self.dataset_size)
@@ -179,7 +181,7 @@ class Ledger:
         if self.neighbours not in (None, neighbours):
             raise PrivacyError(
                 f"The ledger holds steps with {self.neighbours} neighbours, which don't compose with {neighbours}. "
-                "Keep poisson_sampling, and the neighbours of releases, the same for one data set."
+                "Keep poisson_sampling, the use of ids and the neighbours of releases the same for one data set."
             )
 
     def add(self, entry: Entry | Stated) -> None:

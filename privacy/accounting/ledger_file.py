@@ -58,11 +58,13 @@ class LedgerFile:
         deviation over the L2 sensitivity for "gaussian", and the scale over the L1 sensitivity for "laplace".
         """
         schedule = [[require_positive("noise_multiplier", noise_multiplier), times]]
-        entry = Stated(str(name), "release", schedule, sample_rate, mechanism, neighbours)
+        self._put(Stated(str(name), "release", schedule, sample_rate, mechanism, neighbours))
+
+    def _put(self, entry: Stated) -> None:
         with self._store.editing() as contents:
-            contents.ledger.require_compatible(neighbours)
+            contents.ledger.require_compatible(entry.neighbours)
             if not self._store.fits(contents, entry.id, entry.events()):
-                raise self._store.refusal(contents, repr(name))
+                raise self._store.refusal(contents, repr(entry.name))
             contents.put(entry)
 
     def noisy_counts(self, name: str, counts: ArrayLike, *, noise: float) -> NDArray[np.int64]:

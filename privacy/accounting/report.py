@@ -14,7 +14,7 @@ from typing import Any
 from privacy.accounting import accountant, audits, opacus_history, render, statement
 from privacy.accounting.assumptions import assumptions
 from privacy.accounting.events import PLAIN, Analysis, Event, Tuning
-from privacy.accounting.ledger import Entry, Ledger, Stated
+from privacy.accounting.ledger import Ledger, Stated
 from privacy.accounting.risk import LEAST_FPR, Risk
 from privacy.accounting.rounding import round_up
 from privacy.errors import PrivacyError, require_probability
@@ -163,7 +163,7 @@ class Report:
 
     def _warnings(self) -> list[str]:
         entries, found = self._ledger.used, []
-        if seeded := sum(isinstance(entry, Entry) and entry.noise == "seeded" for entry in entries):
+        if seeded := sum(entry.noise == "seeded" for entry in entries):
             shared = " If two of these runs began from the same seed, it is void against everyone." * (seeded > 1)
             found.append(f"The noise came from a fixed seed: the claim is void against anyone who knows it.{shared}")
         size = max((entry.dataset_size or 0 for entry in entries), default=0)

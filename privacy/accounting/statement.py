@@ -4,13 +4,14 @@ from typing import Any
 
 from privacy.accounting.assumptions import AUDITED
 from privacy.accounting.chart import Chart
-from privacy.accounting.ledger import Entry, Ledger, Stated
+from privacy.accounting.ledger import BY_PERSON, Entry, Ledger, Stated
 from privacy.accounting.render import Document, Section
 from privacy.accounting.rounding import round_up, shown
 
 Figures = dict[str, Any]
 _Rows = list[tuple[str, str]]
 _CHANGES = {"add_remove": "adding or removing", "zero_out": "zeroing the gradient of", "replace_one": "replacing"}
+_CHANGES[BY_PERSON] = "adding or removing all the records of"
 LARGEST_DELTA = 1e-3
 _TERMS = [
     ("ε and δ", "One record can make any outcome at most e^ε times as likely, give or take a probability of δ."),
@@ -82,6 +83,7 @@ def document(figures: Figures) -> Document:
 def _unit(figures: Figures) -> str:
     units = {entry.get("unit") for entry in figures["ledger"]["entries"]}
     unit, size = "graph" if units == {"graph"} else "record", figures["analysis"]["group_size"]
+    unit = "person" if any(one["neighbours"] == BY_PERSON for one in figures["ledger"]["entries"]) else unit
     return f"any one {unit}" if size == 1 else f"any group of {size} {unit}s"
 
 
@@ -138,13 +140,14 @@ def _audit(audit: Figures) -> _Rows:
 
 
 def _scope(figures: Figures) -> Section:
-    size = "" if figures["neighbours"] != "add_remove" else "the size of the data set and of each batch; "
+    is_sampled = any(one["kind"] == "training" or one["origin"] != "release" for one in figures["ledger"]["entries"])
+    size = "the size of the data set and of each batch; " * (figures["neighbours"] == "add_remove" and is_sampled)
     tuning = "" if figures["analysis"]["tuning"] else "settings chosen by looking at results; "
     return Section("Scope", [
         ("Trust", "Whoever runs the training sees the raw data. Everyone else sees only what is covered."),
         ("Covered", "Every noisy gradient, optimizer state, set of weights and release from the steps above."),
         ("Not covered", f"Losses, metrics and one-run audits on the private data; statistics used to preprocess it; "
-         f"{tuning}{size}any other run."),
+         f"how records were cut from one network; {tuning}{size}any other run."),
     ])  # fmt: skip
 
 

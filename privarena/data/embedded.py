@@ -15,7 +15,9 @@ def digits(root: str | None = None) -> Source:
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
-    return Source(Records(torch.tensor(images).float().view(-1, 1, 8, 8) / 8 - 1, torch.tensor(labels)), 10)
+    return Source(
+        Records(torch.tensor(images).float().view(-1, 1, 8, 8) / 8 - 1, torch.tensor(labels)), 10, pixels=(-1, 1)
+    )
 
 
 def nci(root: str | None = None) -> Source:

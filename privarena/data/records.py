@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 if TYPE_CHECKING:
     from attacks.graph import FeatureSchema
+    from generative import TableSchema
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,12 @@ class Records(Dataset[Any]):
 
     features: Tensor | list[Any]
     labels: Tensor
+    groups: Tensor | None = None  # for fairness, and never a model's input
+
+    @property
+    def tensor(self) -> Tensor:
+        assert isinstance(self.features, Tensor)
+        return self.features
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -37,14 +44,18 @@ class Records(Dataset[Any]):
     def take(self, indices: Iterable[int]) -> "Records":
         chosen = list(indices)
         features = self.features[chosen] if isinstance(self.features, Tensor) else [self.features[i] for i in chosen]
-        return Records(features, self.labels[chosen])
+        return Records(features, self.labels[chosen], None if self.groups is None else self.groups[chosen])
 
     __getitems__ = take  # lets a DataLoader fetch a whole batch with one indexing
 
     def joined(self, other: "Records") -> "Records":
         parts: Any = (self.features, other.features)
         features = torch.cat(parts) if isinstance(self.features, Tensor) else parts[0] + parts[1]
-        return Records(features, torch.cat([self.labels, other.labels]))
+        groups = None if self.groups is None or other.groups is None else torch.cat([self.groups, other.groups])
+        return Records(features, torch.cat([self.labels, other.labels]), groups)
+
+    def batch(self) -> tuple[Any, Tensor]:
+        return _collate(self)
 
     def loader(self, batch_size: int, *, shuffle: bool = False) -> DataLoader[Any]:
         return DataLoader(self, batch_size, shuffle, collate_fn=_collate)
@@ -78,13 +89,15 @@ class Source:
     """A data set before it is split. `test` is its publisher's test set, if it has one.
 
     Graphs may have a `schema`, and molecules the `elements` that its field "element" stands for.
-    `notes` go into results.
+    Rows have a `table` schema, and images a range of `pixels`. `notes` go into results.
     """
 
     records: Records
     classes: int
     test: Records | None = None
     schema: "FeatureSchema | None" = None
+    table: "TableSchema | None" = None
+    pixels: tuple[float, float] = (0.0, 1.0)
     elements: Sequence[str] = ()
     notes: Sequence[str] = ()
     unprotected: str = ""  # why no guarantee can be given for this data, if none can
@@ -96,7 +109,7 @@ class Source:
         for records in filter(None, (self.records, self.test)):
             features = records.features
             parts = [features] if isinstance(features, Tensor) else [t for g in features for t in (g.x, g.edge_index)]
-            for tensor in (*parts, records.labels):
+            for tensor in (*parts, records.labels, *([] if records.groups is None else [records.groups])):
                 digest.update(repr(tensor.shape).encode())
                 digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()

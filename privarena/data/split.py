@@ -56,7 +56,7 @@ class Split:
 
         def mislabelled(records: Records) -> Records:
             shift = torch.from_numpy(random.integers(1, source.classes, len(records)))
-            return Records(records.features, (records.labels + shift) % source.classes)
+            return Records(records.features, (records.labels + shift) % source.classes, records.groups)
 
         planted = mislabelled(inside)
         return Data(ordinary.joined(planted), planted, mislabelled(outside), held_out, official or test, source.classes)

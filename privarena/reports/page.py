@@ -4,10 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from privarena.reports import leaks, plots
+from privarena.reports import leaks, plots, synthetic
 from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.reports.tables import notes
 from privarena.results import Result
@@ -30,6 +31,20 @@ class Section:
         return leaks.galleries(self.rows)
 
     @property
+    def means(self) -> list[dict[str, str]]:
+        lines = synthetic.means(self.rows)
+        return [{key: line[key] for key in filled_columns(lines)} for line in lines]
+
+    @property
+    def previews(self) -> list[tuple[str, dict[str, Any], str]]:
+        """The first run of each family: its title, its preview, and any plot of its marginals."""
+        firsts = {title: own[0].result.preview for title, own in synthetic.families(self.rows).items()}
+        return [
+            (title, one, plots.marginals(one["marginals"]) if "marginals" in one else "")
+            for title, one in firsts.items()
+        ]
+
+    @property
     def columns(self) -> list[str]:
         return [key for key in filled_columns([row.cells() for row in self.rows]) if key not in ("data", "model")]
 
@@ -38,7 +53,9 @@ def page(results: list[Result], costs: list[str], out: Path) -> str:
     rows = distinct(rows_of(results))
     grouped = defaultdict(list)
     for row in rows:
-        grouped[f"{row.result.name('model')} on {row.result.name('data')}"].append(row)
+        grouped[
+            f"{'Generators' if row.result.preview else row.result.name('model')} on {row.result.name('data')}"
+        ].append(row)
     sections = [Section(title, _findings(own), _figures(own), own) for title, own in grouped.items()]
     versions = dict.fromkeys(f"{name} {number}" for result in results for name, number in result.versions.items())
     statements = {path.parts[-2]: path.relative_to(out) for path in out.glob("runs/*/statement.html")}

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -92,6 +93,22 @@ def epsilon_by_noise(defense: str, curves: Curves) -> str:
     return _svg(draw)
 
 
+def marginals(columns: dict[str, dict[str, list[Any]]]) -> str:
+    with matplotlib.rc_context(_STYLE | {"font.size": 8}):  # type: ignore[arg-type]
+        rows = (len(columns) + 3) // 4
+        figure = Figure(figsize=(10, 0.4 + 1.9 * rows), layout="constrained")
+        for number, (name, shares) in enumerate(columns.items(), 1):
+            axes, places = figure.add_subplot(rows, 4, number, title=name[:30]), range(len(shares["values"]))
+            for kind, shift, colour in (("real", -0.2, _GUIDE), ("synthetic", 0.2, _COLOURS[0])):
+                axes.bar([place + shift for place in places], shares[kind], 0.4, color=colour, label=kind)
+            step = len(places) // 9 + 1
+            axes.set_xticks(places[::step], [value[:10] for value in shares["values"][::step]], rotation=45, ha="right")
+            axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+            axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+        return _text(figure)
+
+
 def _against_noise(axes: Axes, defense: str, curves: Curves) -> None:
     for (name, points), colour in zip(curves.items(), itertools.cycle(_COLOURS)):
         axes.plot(list(points), list(points.values()), "o-", ms=4, color=colour, label=name)
@@ -153,6 +170,9 @@ def _svg(draw: Callable[[Axes], None]) -> str:
         labels = [label if len(label) <= 60 else f"{label[:59]}…" for label in labels[:_MOST_LABELS]]
         columns = max(1, min(3, 56 // max(map(len, labels))))
         figure.legend(handles[:_MOST_LABELS], labels, loc="outside lower center", ncols=columns, frameon=False)
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+        return _text(figure)
+
+
+def _text(figure: Figure) -> str:
+    figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return text.getvalue()[text.getvalue().index("<svg") :]

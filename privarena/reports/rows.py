@@ -28,7 +28,7 @@ class Row:
     def title(self) -> str:
         if self.noise is not None and self.result.config["defense"].get("noise_multiplier") is not None:
             return f"{self.label}, σ = {self.noise:g}"
-        return self.label if self.epsilon is None else f"{self.label}, ε = {self.epsilon:g}"
+        return self.label if self.epsilon is None else f"{self.label}, ε = {round_up(self.epsilon, 2):g}"
 
     @property
     def attack_title(self) -> str:
@@ -110,6 +110,7 @@ class Row:
             "ε": number(self.epsilon, "g") if (self.epsilon or 0) < 1e4 else "> 10,000",
             "δ": number((result.privacy or {}).get("delta"), "g"),
             "accuracy": number(result.utility.get("accuracy"), ".1%"),
+            "KL": number(result.utility.get("kl_to_uniform")),
             "AUC ordinary": number(self.score("ordinary").get("auc")),
             "AUC planted": number(self.score("planted").get("auc")),
             "AUC bound": number(self.bound and round_up(self.bound)),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from typing import Any
 
 from rich import box
@@ -62,8 +63,8 @@ def csv_text(results: list[Result]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     columns = list(dict.fromkeys(key for line in lines for key in line))
-    writer.writerow(map(_as_text, columns))
-    writer.writerows([_as_text(line.get(column)) for column in columns] for line in lines)
+    writer.writerow(map(as_text, columns))
+    writer.writerows([as_text(line.get(column)) for column in columns] for line in lines)
     return text.getvalue()
 
 
@@ -90,6 +91,7 @@ def _is_figure(key: str, value: Any) -> bool:
     return not isinstance(value, list) and not key.startswith("audit.counts.")
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_risky and not re.fullmatch(r"-\d+(\.\d+)?", value) else value

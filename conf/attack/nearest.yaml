@@ -1,0 +1,2 @@
+name: nearest
+_target_: privarena.membership.NearestAttack

@@ -1,0 +1,9 @@
+defaults:
+  - pfguard
+  - _self_
+
+name: pfguard_fair
+private: false
+epsilon: null
+ledger: null
+budget: null

@@ -1,0 +1,6 @@
+defaults:
+  - pfguard
+  - _self_
+
+name: pfguard_private
+fairness: none

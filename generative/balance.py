@@ -1,0 +1,35 @@
+"""How often each kind of record is drawn. All of this works on what is already noisy or public, and costs nothing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ROUNDS = 200
+
+
+def cell_shares(sizes: np.ndarray, fairness: str, *, even_classes: bool) -> np.ndarray:
+    """From noisy `sizes` [classes, groups], in which a cell that may be empty is 0 and stays so."""
+    if fairness == "none":
+        shares = sizes
+    elif even_classes:
+        shares = np.sign(sizes)
+    else:
+        shares = sizes / np.maximum(sizes.sum(0), 1e-300)
+        if fairness == "decouple":  # every group gets the label's shares in the balanced data
+            shares = np.sign(sizes) * shares.sum(1, keepdims=True)
+            shares = shares / np.maximum(shares.sum(0), 1e-300)
+    return shares / shares.sum()
+
+
+def within(weights: Tensor, cells: Tensor, shares: Tensor) -> Tensor:
+    """`weights`, scaled so that the components of each cell add up to its share."""
+    return weights / torch.zeros_like(shares).index_add_(0, cells, weights)[cells].clamp(min=1e-30) * shares[cells]
+
+
+def matched(weights: Tensor, cells: Tensor, shares: Tensor, log_likelihoods: Tensor) -> Tensor:
+    """The weights that best explain a balanced reference set, by EM. Its records need no class and no group."""
+    found = weights
+    for _ in range(_ROUNDS):
+        counts = (log_likelihoods + found.log()).softmax(1).sum(0)
+        found = within(counts + 0.2 * len(weights) * weights, cells, shares)
+    return found

@@ -1,0 +1,193 @@
+"""A table's columns as their owner states them. Each cell is read alone, so no row affects how another is read."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dateutil import parser
+
+from privacy.errors import PrivacyError
+
+MOST_VALUES = 256
+_BINS = 16
+_GROUPED = {",": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?", ".": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"}  # by decimal mark
+
+
+class Column:
+    """Codes run from 0 to `size` - 1. The last is for a missing cell, which is drawn only if `keeps_missing`."""
+
+    size: int
+
+    def __init__(self, name: str, spec: Mapping[str, Any], keys: Sequence[str]) -> None:
+        if unknown := set(spec) - {*keys, "missing"}:
+            raise PrivacyError(
+                f"The column {name} has the unknown key {unknown.pop()}. It takes {', '.join(keys)}, missing."
+            )
+        self.name, self.keeps_missing = name, _flag(name, spec, "missing")
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        which, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(str))
+        return np.array([self._code(text.strip()) for text in distinct], np.int64)[which]
+
+    def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
+        raise NotImplementedError
+
+    def labels(self) -> list[str]:
+        raise NotImplementedError
+
+    def spec(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _code(self, text: str) -> int:
+        raise NotImplementedError
+
+
+class Category(Column):
+    def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
+        super().__init__(name, spec, ["values"])
+        values = spec["values"]
+        if isinstance(values, str) or not isinstance(values, Sequence) or not 0 < len(values) <= MOST_VALUES:
+            raise PrivacyError(f"The values of {name} must be a list of 1 to {MOST_VALUES}.")
+        if not all(isinstance(value, str | int | float) and str(value).strip() for value in values):
+            raise PrivacyError(f"The values of {name} must be words or numbers. For empty cells, set missing: true.")
+        self.values, self.size = list(values), len(values) + 1
+        self._codes = {_key(str(value)): code for code, value in enumerate(values)}
+        if len(self._codes) < len(values):
+            raise PrivacyError(f"The values of {name} hold the same one twice, apart from letter case or spelling.")
+
+    def _code(self, text: str) -> int:
+        return self._codes.get(_key(text), self.size - 1)
+
+    def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
+        cells = pd.Series(np.array([*self.values, None], object)[codes])
+        return cells.convert_dtypes() if self.keeps_missing else cells.infer_objects()
+
+    def labels(self) -> list[str]:
+        return [*map(str, self.values), "missing"]
+
+    def spec(self) -> dict[str, Any]:
+        return {"values": self.values, "missing": self.keeps_missing}
+
+
+class Number(Column):
+    """Numbers or dates, in public bins. The least value gets a bin of its own, as it is often a crowded zero."""
+
+    def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
+        super().__init__(name, spec, ["min", "max", "integer", "bins", "decimal", "day_first"])
+        self._given: dict[str, Any] = {
+            key: [*map(str, one)] if isinstance(one, list | tuple) else str(one) for key, one in spec.items()
+        }
+        self.is_date = bool(re.fullmatch(r"\d{4}-\d\d-\d\d", self._given["min"]))
+        self._is_whole = self.is_date or _flag(name, spec, "integer")
+        self._day_first = [_flag(name, spec, "day_first")] if "day_first" in spec else [False, True]
+        self._marks = [self._given["decimal"]] if "decimal" in spec else [".", ","]
+        if not set(self._marks) <= set(_GROUPED):
+            raise PrivacyError(f"The decimal of {name} must be '.' or ','.")
+        low, high, bins = self._bound(spec["min"]), self._bound(spec["max"]), self._given.get("bins", str(_BINS))
+        if not low < high:
+            raise PrivacyError(f"The min of {name} must be below its max.")
+        if isinstance(bins, list):
+            starts = np.array([low, *map(self._bound, bins)])
+        elif not (bins.isdecimal() and 2 <= int(bins) <= MOST_VALUES):
+            raise PrivacyError(
+                f"The bins of {name} must be a number from 2 to {MOST_VALUES}, or a list of their starts."
+            )
+        else:
+            count = (
+                int(high - low) if "bins" not in spec and self._is_whole and high - low < 2 * _BINS else int(bins) - 1
+            )
+            first = low + 1 if self._is_whole else np.nextafter(low, math.inf)
+            starts = np.array([low, *np.linspace(first, high + self._is_whole, count + 1)[:-1]])
+        self._starts, self._high = np.unique(np.ceil(starts) if self._is_whole else starts), high
+        if self._starts[0] < low or starts.max() > high + self._is_whole or len(self._starts) > MOST_VALUES:
+            raise PrivacyError(
+                f"The bins of {name} must lie between its min and its max, and be {MOST_VALUES} at most."
+            )
+        self._starts = self._starts[self._starts <= high]
+        self.size = len(self._starts) + 1
+
+    def _bound(self, value: Any) -> float:
+        with suppress(ValueError):
+            number = date.fromisoformat(str(value)).toordinal() if self.is_date else float(value)
+            if abs(number) < 2**53 and (number == int(number) or not self._is_whole):
+                return number
+        kind = "a date such as 2024-12-31" if self.is_date else "a whole number" if self._is_whole else "a number"
+        raise PrivacyError(f"Each bound of {self.name} must be {kind}; got {value!r}.")
+
+    def _code(self, text: str) -> int:
+        readings = self._dates(text) if self.is_date else self._numbers(text)
+        likely = {
+            one for one in readings if self._starts[0] <= one <= self._high and (one % 1 == 0 or not self._is_whole)
+        }
+        if len(readings := likely or readings) > 1:
+            remedy = "day_first: true or false" if self.is_date else "decimal: '.' or ','"
+            kind = "a day and a month that could be swapped" if self.is_date else "a mark that could be for thousands"
+            raise PrivacyError(f"A cell of {self.name} has {kind}. Give that column {remedy} in the schema.")
+        return max(int(self._starts.searchsorted(readings.pop(), "right")) - 1, 0) if readings else self.size - 1
+
+    def _numbers(self, text: str) -> set[float]:
+        text, found = re.sub(r"[\s'’$€£%]", "", text).replace("−", "-"), set()
+        text = f"-{text[1:-1]}" if re.fullmatch(r"\(.+\)", text) else text
+        for mark in self._marks:
+            other = "," if mark == "." else "."
+            with suppress(ValueError):
+                if other not in text or re.fullmatch(_GROUPED[mark], text):
+                    found.add(float(text.replace(other, "").replace(mark, ".")))
+        if "," not in text and len(found) > 1 and not self._is_whole:  # as programs write numbers
+            return {float(text)}
+        return {one for one in found if not math.isnan(one)}
+
+    def _dates(self, text: str) -> set[float]:
+        found: set[float] = set()
+        for day_first in [False] if re.match(r"\d{4}", text) else self._day_first:
+            with suppress(ValueError, OverflowError):
+                # Read with two defaults, so that a part that is left out shows.
+                days = {
+                    parser.parse(text, default=datetime(n, n, n), dayfirst=day_first, ignoretz=True).toordinal()
+                    for n in (1, 3)
+                }
+                found |= days if len(days) == 1 else set()
+        return found
+
+    def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
+        ends = np.append(self._starts, [self._high + self._is_whole, np.nan])
+        low, high = ends[codes], np.nextafter(ends[codes + 1], -math.inf)
+        values = np.minimum(low + random.random(len(codes)) * (high - low), np.maximum(low, high))
+        if self.is_date:
+            return pd.Series([date.fromordinal(int(one)) if one == one else None for one in values], dtype=object)
+        if self._is_whole:
+            return pd.Series(np.floor(values)).astype("Int64" if self.keeps_missing else np.int64)
+        short = values.round(5 - math.floor(math.log10(self._high - self._starts[0])))
+        return pd.Series(np.where((low <= short) & (short <= high), short, values))
+
+    def labels(self) -> list[str]:
+        return [*(str(date.fromordinal(int(one))) if self.is_date else f"{one:.4g}" for one in self._starts), "missing"]
+
+    def spec(self) -> dict[str, Any]:
+        return dict(self._given)
+
+
+def column(name: str, spec: Any) -> Column:
+    if isinstance(spec, Mapping) and "values" in spec:
+        return Category(name, spec)
+    if isinstance(spec, Mapping) and {"min", "max"} <= set(spec):
+        return Number(name, spec)
+    raise PrivacyError(f"The column {name} needs either values, or a min and a max.")
+
+
+def _flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
+    if (text := str(spec.get(key, False)).lower()) not in ("true", "false", "yes", "no"):
+        raise PrivacyError(f"The {key} of {name} must be true or false.")
+    return text in ("true", "yes")
+
+
+def _key(text: str) -> str:
+    text = " ".join(text.split()).casefold()
+    text = {"true": "1", "yes": "1", "false": "0", "no": "0"}.get(text, text)
+    whole = re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)
+    return whole[1] + whole[2] if whole else text

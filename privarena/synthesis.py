@@ -1,0 +1,93 @@
+"""PFGuard as a defense in a run: the release is the generator, and attacks read its samples."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from generative import Images, ImageSchema, PFGuard, TableSchema
+from privacy.errors import require_choice, require_count
+from privarena import fidelity
+from privarena.data.records import Records
+from privarena.data.tabular import as_records, as_table
+from privarena.errors import UsageError
+from privarena.guarantees import Guaranteed, proved
+from privarena.parts import Outcome, Samples, Task
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Synthesis(Guaranteed):
+    """With `groups` "unknown", they are hidden from it, and `reference` test records serve as the public set.
+
+    `samples` are drawn to be judged and attacked; by default, as many as it was trained on.
+    """
+
+    makes: ClassVar[tuple[str, ...]] = ("samples",)
+    private: bool
+    fairness: str
+    form: str
+    teachers: int | None
+    components: int | None
+    steps: int
+    votes: bool
+    groups: str
+    reference: int | None
+    samples: int | None
+
+    def check(self, task: Task) -> None:
+        if task.source is None or not (task.source.table or len(task.data.train.shape) == 3):
+            raise UsageError("PFGuard makes images or tables. Use data such as digits or breast_cancer.")
+        require_choice("defense.groups", self.groups, ["known", "unknown"])
+        if self.groups == "unknown" and (task.source.table or task.data.test.groups is None):
+            raise UsageError("defense.groups=unknown needs images with data.bias.rotated, whose test set is even.")
+        if not require_count("defense.reference", self._reference(task), least=0) <= len(task.data.test) // 2:
+            raise UsageError(f"defense.reference can be half of the {len(task.data.test)} test records at most.")
+        require_count("defense.samples", 100 if self.samples is None else self.samples, least=100)
+        self.check_ledger()
+        self._generator(task, ledger=None)
+
+    def release(self, task: Task, folder: Path) -> Outcome:
+        generator = self._fitted(task, task.data.train, self.file() if self.private else None)
+        generator.save(folder)
+        synthetic, test = self._drawn(generator, task), task.data.test
+        judged = replace(task.data, test=test.take(range(self._reference(task), len(test))))
+        utility, preview = fidelity.judge(synthetic, replace(task, data=judged))
+        return Outcome(proved(generator.report) if self.private else None, utility, preview)
+
+    def load(self, task: Task, folder: Path, kind: str) -> Samples:
+        def again(records: Records) -> Records:  # the attacker's own run, on records that it holds
+            return self._drawn(self._fitted(replace(task, release=f"shadow {len(records)}"), records, None), task)
+
+        return Samples(self._drawn(PFGuard.load(folder), task), again)
+
+    def _reference(self, task: Task) -> int:
+        if self.groups == "known":
+            return 0
+        return min(1200, len(task.data.test) // 3) if self.reference is None else self.reference
+
+    def _generator(self, task: Task, ledger: Any) -> PFGuard:
+        source, train = task.source, task.data.train
+        assert source is not None
+        groups = 1 if train.groups is None or self.groups == "unknown" else 2
+        schema = source.table or ImageSchema(tuple(train.tensor.shape[1:]), source.classes, groups, source.pixels)
+        own = {
+            key: getattr(self, key) for key in ("delta", "fairness", "form", "teachers", "components", "steps", "votes")
+        }
+        noise: dict[str, Any] = {"secure_mode": self.secure_mode, "insecure_noise_seed": self.noise_seed(task.release)}
+        return PFGuard(
+            schema, epsilon=self.epsilon if self.private else None, seed=task.seed, ledger=ledger, **own, **noise
+        )
+
+    def _fitted(self, task: Task, records: Records, ledger: Any) -> PFGuard:
+        generator = self._generator(task, ledger)
+        if isinstance(generator.schema, TableSchema):
+            return generator.fit(as_table(records, generator.schema))
+        groups, count = records.groups if self.groups == "known" else None, self._reference(task)
+        reference = task.data.test.tensor[:count] if count and self.fairness != "none" else None
+        return generator.fit(records.tensor, records.labels, groups=groups, reference=reference)
+
+    def _drawn(self, generator: PFGuard, task: Task) -> Records:
+        drawn = generator.sample(self.samples or len(task.data.train), seed=task.seed)
+        if isinstance(drawn, Images):
+            return Records(drawn.images, drawn.labels)
+        assert isinstance(generator.schema, TableSchema)
+        return as_records(drawn, generator.schema)

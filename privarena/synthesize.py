@@ -1,0 +1,175 @@
+"""`privarena synthesize`: synthetic records, their generator and its report, from a user's table or images."""
+
+import io
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from privacy.errors import require_count
+from privacy.files import replacing, write_text
+from privarena.errors import UsageError, number, settings
+
+if TYPE_CHECKING:
+    from generative import PFGuard
+
+_TABLE, _IMAGES = ("schema", "label", "group", "id"), ("classes", "groups", "size", "pixels")
+_COUNTS = ("rows", "teachers", "components", "steps", "seed", "insecure_noise_seed")
+_NUMBERS = ("epsilon", "delta", "budget")
+_PATHS = ("input", "out", "schema", "reference", "ledger")
+_KEYS = (*_PATHS, *_TABLE, *_IMAGES, *_COUNTS, *_NUMBERS, "form", "fairness", "secure_mode")
+_WRITTEN = ("synthetic.csv", "synthetic.npz", "samples.png", "generator.safetensors", "privacy.json", "privacy.html")
+_ROWS = 10_000
+
+
+def run(words: Sequence[str]) -> int:
+    given = _parse(words)
+    source, out, rows = given["input"], given["out"], require_count("rows", given.get("rows", _ROWS))
+    if not source.exists():
+        raise UsageError(f"There is no file or folder {source}.")
+    is_table = source.is_file() and source.suffix.lower() not in (".npz", ".npy")
+    if wrong := given.keys() & (_IMAGES if is_table else _TABLE):
+        raise UsageError(f"{min(wrong)}= is for {'images' if is_table else 'tables'}, and {source} isn't such.")
+    if out.is_file():
+        raise UsageError(f"out must be a folder, and {out} is a file.")
+    if taken := [name for name in _WRITTEN if (out / name).exists()]:
+        raise UsageError(f"{out / taken[0]} is there already. Choose another folder; each run spends its ε anew.")
+    generator, written = (_table if is_table else _images)(given, rows)
+    print(str(generator.report).split("\n\nGuarantee")[0])
+    print(f"\nWrote {rows:,} records to {out / written}, with the generator and privacy.html. ε covers all of them.")
+    return 0
+
+
+def _parse(words: Sequence[str]) -> dict[str, Any]:
+    given: dict[str, Any] = settings(words, _KEYS, "synthesize")
+    if absent := [key for key in ("input", "epsilon", "out") if key not in given]:
+        raise UsageError(f"{absent[0]}= is needed, as in: input=people.csv schema=schema.yaml epsilon=1 out=DIR")
+    if given.get("secure_mode", "false").lower() not in ("true", "false"):
+        raise UsageError("secure_mode must be true or false.")
+    for key, text in given.items():
+        if key in _PATHS:
+            given[key] = Path(text).expanduser()
+        elif key in (*_COUNTS, *_NUMBERS):
+            given[key] = int(text) if key in _COUNTS and text.isdecimal() else number(key, text)
+    return given
+
+
+def _generator(given: dict[str, Any], schema: Any, rows: int) -> "PFGuard":
+    """Whatever could still go wrong is tried here, before any privacy is spent."""
+    from generative import PFGuard
+    from generative.pfguard import require_drawable
+    from privarena.guarantees import Guaranteed
+
+    require_drawable(schema, rows)
+    keys = ("epsilon", "delta", "form", "teachers", "fairness", "components", "steps", "seed", "insecure_noise_seed")
+    options = {key: given[key] for key in keys if key in given}
+    options["secure_mode"] = given.get("secure_mode", "").lower() == "true"
+    PFGuard(schema, **options)
+    terms = Guaranteed(
+        epsilon=given["epsilon"], delta=given.get("delta", 1e-5), ledger=given.get("ledger"), budget=given.get("budget")
+    )
+    terms.check_ledger()
+    given["out"].mkdir(parents=True, exist_ok=True)
+    return PFGuard(schema, ledger=terms.file(), **options)
+
+
+def _table(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
+    from privarena.data.own_tables import NO_SCHEMA, read_columns, read_rows
+
+    if "schema" not in given:
+        raise UsageError(NO_SCHEMA)
+    from generative import TableSchema
+    from privarena.data.tables import folded
+    from privarena.reports.tables import as_text
+
+    schema = TableSchema(read_columns(given["schema"]), label=given.get("label"), group=given.get("group"))
+    if (person := given.get("id")) and folded(person) in map(folded, schema.columns):
+        raise UsageError(f"The id column {person} must not be in the schema, or ids would be written.")
+    table, spelled = read_rows(given["input"], [*schema.columns, *filter(None, [person])])
+    if table.empty:
+        raise UsageError(f"{given['input']} has a header and no rows.")
+    for name, codes in schema.encode(table).items():
+        is_odd = (codes == schema.columns[name].size - 1) & table[name].notna() & (table[name] != "")
+        if is_odd.any() and (codes == schema.columns[name].size - 1).all():
+            raise UsageError(f"No cell of {name} fits the schema. Check its values or bounds there.")
+        effect = "their rows are left out" if name in (schema.label, schema.group) else "they count as missing"
+        _note(int(is_odd.sum()), f"cells of {name} don't fit the schema, so {effect}")
+    reference = read_rows(given["reference"], [one.name for one in schema.others])[0] if "reference" in given else None
+    generator = _generator(given, schema, rows).fit(
+        table, ids=table[person].to_numpy() if person else None, reference=reference
+    )
+    generator.save(given["out"])
+    drawn: Any = generator.sample(rows, seed=given.get("insecure_noise_seed"))
+    drawn = drawn[[name for name in spelled if name != person]].rename(columns=lambda name: as_text(spelled[name]))
+    for name in drawn.select_dtypes(["object", "string"]):
+        drawn[name] = drawn[name].map({one: as_text(one) for one in drawn[name].dropna().unique()})
+    write_text(given["out"] / "synthetic.csv", drawn.to_csv(index=False, lineterminator="\n"))
+    return generator, "synthetic.csv"
+
+
+def _images(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
+    import numpy as np
+
+    from generative import ImageSchema
+    from privarena.data.own_images import Pictures, from_arrays, from_folders
+    from privarena.fidelity import grid
+
+    classes, groups = (_names(key, given.get(key)) for key in ("classes", "groups"))
+    if not (size := re.fullmatch(r"(\d{1,4})x(\d{1,4})(?:x([13]))?", given.get("size", "28x28").lower())):
+        raise UsageError("size must be HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour.")
+    shape = ImageSchema((int(size[3] or 1), int(size[1]), int(size[2]))).shape
+
+    def read(path: Path, classes: list[str], groups: list[str]) -> Pictures:
+        found = from_folders(path, classes, shape) if path.is_dir() else from_arrays(path, classes, groups)  # type: ignore[arg-type]
+        for cause, count in found.left_out.items():
+            _note(count, f"records of {path.name} {cause} are left out")
+        if not len(found.images):
+            raise UsageError(f"{path} holds no image of the listed classes.")
+        return found
+
+    if given["input"].is_dir() and (not classes or groups):
+        raise UsageError("Folders need classes=A,B,..., as their names may be private. Groups need an .npz file.")
+    if "size" in given and not given["input"].is_dir():
+        raise UsageError("size= is for folders of images. Arrays keep their own.")
+    found = read(given["input"], classes, groups)
+    reference = read(given["reference"], [], []).images if "reference" in given else None
+    usual = "0,255" if found.images.dtype.kind in "iu" else "0,1"
+    pixels: Any = tuple(number("pixels", end) for end in given.get("pixels", usual).split(","))
+    schema = ImageSchema(found.images.shape[1:], len(classes) or 1, len(groups) or 1, pixels)
+    generator = _generator(given, schema, rows).fit(
+        found.images, found.labels, groups=found.groups, ids=found.ids, reference=reference
+    )
+    generator.save(given["out"])
+    drawn = generator.sample(rows, seed=given.get("insecure_noise_seed"))
+    images = (
+        (drawn.images.round() if found.images.dtype.kind in "biu" else drawn.images).numpy().astype(found.images.dtype)
+    )
+    arrays: dict[str, Any] = {"images": images, **({"labels": np.array(classes)[drawn.labels]} if classes else {})}
+    arrays |= {} if drawn.groups is None else {"groups": np.array(groups)[drawn.groups]}
+    arrays = {
+        name: own.astype(int) if own.dtype.kind == "U" and np.char.isdecimal(own).all() else own
+        for name, own in arrays.items()
+    }
+    np.savez_compressed(packed := io.BytesIO(), **arrays)
+    for name, contents in (
+        ("synthetic.npz", packed.getvalue()),
+        ("samples.png", grid((drawn.images - pixels[0]) / (pixels[1] - pixels[0]), drawn.labels)),
+    ):
+        with replacing(given["out"] / name) as file:
+            file.write(contents)
+    return generator, "synthetic.npz"
+
+
+def _names(key: str, text: str | None) -> list[str]:
+    """A list, or a count that stands for 0, 1, and so on."""
+    names = [] if text is None else [name.strip() for name in text.strip("[]").split(",")]
+    names = list(map(str, range(min(int(names[0]), 1000)))) if len(names) == 1 and names[0].isdecimal() else names
+    if not all(names) or len({name.casefold() for name in names}) < len(names):
+        raise UsageError(f"{key} must be different names with commas between them, or their number.")
+    return names
+
+
+def _note(count: int, what: str) -> None:
+    if count:
+        print(f"Not private, and not saved: {count:,} {what}.", file=sys.stderr)

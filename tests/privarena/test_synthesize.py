@@ -1,0 +1,233 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from generative import PFGuard
+from privarena.data import embedded
+from privarena.data.bias import Bias
+
+SCHEMA = """columns:
+  age: {min: 17, max: 90, integer: true}
+  zip: {values: [007, "=1+1"]}
+  sex: {values: [Female, Male]}
+  rich: {values: [no, yes]}
+"""
+CLEAN = "name,sex,age,zip,rich\n" + "".join(
+    f"secret{n // 2},{'Male' if n % 4 else 'Female'},{20 + n % 50},"
+    f"{'=1+1' if n % 3 else '007'},{'yes' if n % 50 > 30 else 'no'}\n"
+    for n in range(600)
+)
+WORDS = [
+    "synthesize",
+    "schema=schema.yaml",
+    "label=rich",
+    "group=sex",
+    "epsilon=8",
+    "rows=200",
+    "insecure_noise_seed=1",
+]
+SHARED = Path(__file__).parents[3] / "shared" / "data" / "tabular"
+
+
+@pytest.fixture
+def files(cli):
+    Path("schema.yaml").write_text(SCHEMA)
+    Path("données (1).csv").write_text(CLEAN)
+    return [*WORDS, "input=données (1).csv"]
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def test_a_table_gives_the_same_columns_a_generator_and_a_report(cli, files):
+    done = cli(*files, "id=name", "ledger=l.json", "out=o")
+    assert (done.status, "any one person" in " ".join(done.out.split())) == (0, True)
+    table = pd.read_csv("o/synthetic.csv", dtype={"zip": str})
+    assert (list(table), len(table), table.age.dtype) == (["sex", "age", "zip", "rich"], 200, np.int64)
+    assert (set(table.zip), set(table.rich)) == ({"007", "'=1+1"}, {"yes", "no"})
+    assert table.age[table.rich == "yes"].mean() > table.age[table.rich == "no"].mean() + 10
+    assert not any(b"secret1" in path.read_bytes() for path in Path("o").iterdir())
+    assert PFGuard.load("o").report.epsilon == 8
+    assert cli("account", "report=o/privacy.json").status == 0
+    assert "there already" in cli(*files, "id=name", "ledger=l.json", "out=o").err
+    assert len(json.loads(Path("l.json").read_text())["entries"]) == 1
+
+
+def test_other_ways_to_save_it_give_the_same_rows(cli, files):
+    Path("a.csv").write_bytes(
+        ("\ufeffSurvey\n\n" + CLEAN.replace(",", ";").replace("Male", " MALE") + ";;;;\n")
+        .replace("\n", "\r\n")
+        .encode()
+    )
+    pd.read_csv("données (1).csv", dtype={"zip": "category"}).eval("rich = rich == 'yes'").to_parquet("b.parquet")
+    assert cli(*files, "out=o").status == 0
+    for name in ("a.csv", "b.parquet"):
+        assert cli(*WORDS, f"input={name}", f"out={name[0]}").status == 0
+        assert Path(name[0], "synthetic.csv").read_text() == Path("o/synthetic.csv").read_text()
+
+
+def test_odd_cells_are_counted_for_the_owner_alone(cli, files):
+    Path("données (1).csv").write_text(CLEAN + "x,Other,200,007,no\ny,Male,old,,no\n")
+    done = cli(*files, "out=o")
+    assert "1 cells of sex don't fit the schema, so their rows are left out" in done.err
+    assert "1 cells of age don't fit the schema, so they count as missing" in done.err
+    assert pd.read_csv("o/synthetic.csv").notna().all().all()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"schema": None, "label": None, "group": None}, "Reading them off the data would leak"),
+        ({"epsilon": None}, "epsilon= is needed"),
+        ({"epsilon": "-1"}, "epsilon must be"),
+        ({"rows": "0"}, "rows must be"),
+        ({"rows": "1000000000"}, "can be drawn at once"),
+        ({"lable": "x"}, "Did you mean label"),
+        ({"label": "age"}, "columns with values"),
+        ({"id": "zip"}, "must not be in the schema"),
+        ({"id": "nobody"}, "no column nobody"),
+        ({"input": "schema.yaml"}, "no column"),
+        ({"schema": "données (1).csv"}, "columns:"),
+        ({"classes": "2"}, "is for images"),
+        ({"budget": "1"}, "ledger=FILE"),
+    ],
+)
+def test_mistakes_spend_and_write_nothing(cli, files, change, cause):
+    given = dict(word.split("=") for word in files[1:]) | change
+    done = cli("synthesize", "out=o", *(f"{key}={value}" for key, value in given.items() if value))
+    assert (done.status, cause in done.err, Path("o").exists()) == (2, True, False)
+
+
+def test_images_as_arrays_and_as_folders(cli):
+    labels = np.arange(120) % 2
+    images = (np.random.default_rng(0).integers(40, size=(120, 6, 6)) + 200 * labels[:, None, None]).astype(np.uint8)
+    np.savez("a.npz", images=images, labels=np.array(["dark", "light"])[labels])
+    for number, (image, name) in enumerate(zip(images, np.array(["Dark", "light"])[labels], strict=True)):
+        Path("photos", name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"photos/{name}/{number}.png")
+    Path("photos/light/notes.txt").write_text("not an image")
+    common = ["synthesize", "epsilon=10", "rows=50", "form=record", "insecure_noise_seed=0"]
+    assert "names may be private" in cli(*common, "input=photos", "out=b").err
+    assert cli(*common, "classes=dark,light", "input=a.npz", "out=a").status == 0
+    assert (
+        "1 records of photos that aren't readable"
+        in cli(*common, "classes=dark,light", "input=photos", "size=6x6", "out=b").err
+    )
+    for folder in "ab":
+        drawn = np.load(f"{folder}/synthetic.npz")
+        assert (drawn["images"].shape, drawn["images"].dtype) == ((50, 1, 6, 6), np.uint8)
+        assert ((drawn["images"].mean((1, 2, 3)) > 120) == (drawn["labels"] == "light")).all()
+    np.savez("pickled.npz", images=np.array([{}], object))
+    assert "can't be read" in cli(*common, "input=pickled.npz", "out=c").err
+
+
+def test_only_training_is_biased():
+    source = Bias([3, 1], rare=1, ratio=2, rotated=0.2).apply(digits := embedded.digits())
+    sizes = source.records.labels.bincount()
+    assert float(sizes[0] / sizes[1]) == pytest.approx(2, abs=0.4)
+    assert [float(own.groups.float().mean()) for own in (source.records, source.test)] == pytest.approx(
+        [0.2, 0.5], abs=0.1
+    )
+    upright = source.records.tensor[source.records.groups == 1][0].rot90(-1, (1, 2))
+    assert any(torch.equal(upright, image) for image in digits.records.tensor)
+
+
+def test_the_ablation(cli):
+    assert (
+        cli(
+            "run", "-m", "experiment=bias_subgroup", "seed=0", "insecure_noise_seed=0", "defense.samples=600", "out=o"
+        ).status
+        == 0
+    )
+    table = pd.read_csv("o/results.csv").set_index("defense")
+    assert table.epsilon.notna().to_dict() == {
+        "pfguard": True,
+        "pfguard_private": True,
+        "pfguard_fair": False,
+        "pfguard_neither": False,
+    }
+    assert (
+        table.kl_to_uniform[["pfguard", "pfguard_fair"]].max()
+        < 0.03
+        < table.kl_to_uniform[["pfguard_private", "pfguard_neither"]].min()
+    )
+    assert table.accuracy["pfguard"] > 0.85
+    assert len(list(Path("o").glob("runs/*/release/generator.safetensors"))) == 2
+    assert all(
+        words in Path("o/report.html").read_text() for words in ("data:image/png", "EO disparity", "hidden layer")
+    )
+
+
+@pytest.mark.parametrize("name", ["pfguard", "bias_binary", "bias_multiclass", "bias_unknown"])
+def test_the_other_experiments_run(cli, name):
+    assert (
+        cli(
+            "run",
+            "-m",
+            f"experiment={name}",
+            "seed=0",
+            "defense=pfguard",
+            "attack=none",
+            "defense.samples=300",
+            "out=o",
+        ).status
+        == 0
+    )
+    assert pd.read_csv("o/results.csv").epsilon[0] == pytest.approx(10, abs=0.01)
+
+
+def test_attacks_win_against_copied_rows_and_stay_within_pfguards_bound(cli):
+    words = ["data=breast_cancer", "defense=none,pfguard", "epochs=1", "insecure_noise_seed=0", "out=o"]
+    assert cli("run", "-m", *words, "attack=shadow", "attack.shadows=4").status == 0
+    done = cli("run", "-m", *words, "attack=nearest,loss")
+    table = pd.read_csv("o/results.csv").set_index(["defense", "attack"])
+    assert (done.status, table.status["pfguard", "loss"], "ABOVE BOUND" in done.out) == (0, "not_applicable", False)
+    assert table.auc["none"][["nearest", "shadow"]].min() > 0.85
+    assert table.auc["pfguard"][["nearest", "shadow"]].max() < 0.7
+    assert "Each column's shares" in Path("o/report.html").read_text()
+
+
+def test_pate_releases_only_its_student(cli):
+    assert (
+        cli(
+            "run",
+            "defense=pate",
+            "epsilon=8",
+            "defense.teachers=40",
+            "defense.steps=25",
+            "ledger=l.json",
+            "insecure_noise_seed=0",
+            "out=o",
+        ).status
+        == 0
+    )
+    found = result("o")
+    assert (found["utility"]["accuracy"] > 0.5, found["attack"]["auc"] < 0.65) == (True, True)
+    assert found["privacy"]["epsilon"] == pytest.approx(8, abs=0.01)
+    assert sorted(path.name for path in Path("o/release").iterdir()) == [
+        "model.safetensors",
+        "privacy.html",
+        "privacy.json",
+    ]
+    assert json.loads(Path("l.json").read_text())["entries"][0]["name"] == "PATE"
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the Adult data isn't here")
+def test_decoupling_adult(cli):
+    words = [
+        "data=adult",
+        f"data.root={SHARED}",
+        "offline=true",
+        "defense=pfguard",
+        "defense.fairness=decouple",
+        "epsilon=1",
+    ]
+    assert cli("run", *words, "attack=none", "insecure_noise_seed=0", "out=o").status == 0
+    assert result("o")["utility"]["roc_auc"] > 0.85
+    assert result("o")["utility"]["demographic_disparity"] < 0.11
