@@ -1,10 +1,26 @@
-"""How often each kind of record is drawn. All of this works on what is already noisy or public, and costs nothing."""
+"""How often each kind of record is drawn. Only the counting costs privacy."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from privacy.teachers import Aggregator, Shards
+
 _ROUNDS = 200
+_COUNTS = (0.02, 0.18)  # shares of the budget
+
+
+def counted(
+    aggregator: Aggregator, alone: Shards, cells: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each cell's noisy size, whether it stands out of the noise, and the share spent. Small cells get a recount."""
+    total, spent = np.zeros(count), 0.0
+    for share in _COUNTS:
+        total += share * aggregator.histograms(alone, [(cells, count)], np.ones(len(cells)), share)[0]
+        spent += share
+        if (sizes := total / spent).min() >= 4 * (noise := aggregator.deviation(spent, 1)):
+            break
+    return sizes, sizes > 1.5 * noise, spent
 
 
 def cell_shares(sizes: np.ndarray, fairness: str, *, even_classes: bool) -> np.ndarray:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,12 @@ class Column:
         self.name, self.keeps_missing = name, _flag(name, spec, "missing")
 
     def encode(self, cells: pd.Series) -> np.ndarray:
-        which, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(str))
+        which, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(self._text))
         return np.array([self._code(text.strip()) for text in distinct], np.int64)[which]
+
+    def _text(self, cell: Any) -> str:
+        """One empty cell turns a column of integers into floats, which must not change how the others are read."""
+        return str(int(cell)) if isinstance(cell, float | np.floating) and cell.is_integer() else str(cell)
 
     def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
         raise NotImplementedError
@@ -55,6 +60,8 @@ class Category(Column):
             raise PrivacyError(f"The values of {name} must be a list of 1 to {MOST_VALUES}.")
         if not all(isinstance(value, str | int | float) and str(value).strip() for value in values):
             raise PrivacyError(f"The values of {name} must be words or numbers. For empty cells, set missing: true.")
+        if any(re.fullmatch(r"-?\d{16,}", str(value)) for value in values):
+            raise PrivacyError(f"The values of {name} can have 15 digits at most, as floats would blur longer ones.")
         self.values, self.size = list(values), len(values) + 1
         self._codes = {_key(str(value)): code for code, value in enumerate(values)}
         if len(self._codes) < len(values):
@@ -75,10 +82,10 @@ class Category(Column):
 
 
 class Number(Column):
-    """Numbers or dates, in public bins. The least value gets a bin of its own, as it is often a crowded zero."""
+    """Numbers or dates, in public bins. The least number gets a bin of its own, as it is often a crowded zero."""
 
     def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
-        super().__init__(name, spec, ["min", "max", "integer", "bins", "decimal", "day_first"])
+        super().__init__(name, spec, ["min", "max", "integer", "bins", "places", "decimal", "day_first"])
         self._given: dict[str, Any] = {
             key: [*map(str, one)] if isinstance(one, list | tuple) else str(one) for key, one in spec.items()
         }
@@ -91,6 +98,10 @@ class Number(Column):
         low, high, bins = self._bound(spec["min"]), self._bound(spec["max"]), self._given.get("bins", str(_BINS))
         if not low < high:
             raise PrivacyError(f"The min of {name} must be below its max.")
+        places = self._given.get("places", str(max(2, 3 - math.floor(math.log10(high - low)))))
+        if not (str(places).isdecimal() and int(places) <= 300):
+            raise PrivacyError(f"The places of {name} must be the number of digits after the point.")
+        self._places = int(places)
         if isinstance(bins, list):
             starts = np.array([low, *map(self._bound, bins)])
         elif not (bins.isdecimal() and 2 <= int(bins) <= MOST_VALUES):
@@ -103,6 +114,7 @@ class Number(Column):
             )
             first = low + 1 if self._is_whole else np.nextafter(low, math.inf)
             starts = np.array([low, *np.linspace(first, high + self._is_whole, count + 1)[:-1]])
+            starts = np.delete(starts, 1) if self.is_date and high - low >= 2 * _BINS else starts
         self._starts, self._high = np.unique(np.ceil(starts) if self._is_whole else starts), high
         if self._starts[0] < low or starts.max() > high + self._is_whole or len(self._starts) > MOST_VALUES:
             raise PrivacyError(
@@ -130,6 +142,10 @@ class Number(Column):
             raise PrivacyError(f"A cell of {self.name} has {kind}. Give that column {remedy} in the schema.")
         return max(int(self._starts.searchsorted(readings.pop(), "right")) - 1, 0) if readings else self.size - 1
 
+    def _text(self, cell: Any) -> str:
+        is_fraction = isinstance(cell, float | np.floating | Decimal) and math.isfinite(cell) and cell % 1
+        return f"{cell:.17e}".replace(".", self._marks[0]) if is_fraction else super()._text(cell)
+
     def _numbers(self, text: str) -> set[float]:
         text, found = re.sub(r"[\s'’$€£%]", "", text).replace("−", "-"), set()
         text = f"-{text[1:-1]}" if re.fullmatch(r"\(.+\)", text) else text
@@ -144,6 +160,9 @@ class Number(Column):
 
     def _dates(self, text: str) -> set[float]:
         found: set[float] = set()
+        parts = re.match(r"(\d\d?)[-./](\d\d?)[-./]", text)
+        if parts and len(self._day_first) == 1 and int(parts[1 + self._day_first[0]]) > 12:  # dateutil would swap them
+            raise PrivacyError(f"A cell of {self.name} has a month above 12. Check that column's day_first.")
         for day_first in [False] if re.match(r"\d{4}", text) else self._day_first:
             with suppress(ValueError, OverflowError):
                 # Read with two defaults, so that a part that is left out shows.
@@ -162,8 +181,9 @@ class Number(Column):
             return pd.Series([date.fromordinal(int(one)) if one == one else None for one in values], dtype=object)
         if self._is_whole:
             return pd.Series(np.floor(values)).astype("Int64" if self.keeps_missing else np.int64)
-        short = values.round(5 - math.floor(math.log10(self._high - self._starts[0])))
-        return pd.Series(np.where((low <= short) & (short <= high), short, values))
+        short, unit = values.round(self._places), 10.0**-self._places
+        short = (short + unit * (short < low) - unit * (short > np.maximum(low, high))).round(self._places)
+        return pd.Series(np.where((low <= short) & (short <= high), short, values))  # a bin may be too narrow for it
 
     def labels(self) -> list[str]:
         return [*(str(date.fromordinal(int(one))) if self.is_date else f"{one:.4g}" for one in self._starts), "missing"]

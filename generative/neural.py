@@ -161,6 +161,7 @@ def fit(
         torch.optim.Adam(module.parameters(), _GENERATOR_RATE, (0.5, 0.99)),
         basis.decode(torch.eye(width)).flatten(1).T,
     )
+    slowing = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)  # or the two sides circle each other
     for _ in range(steps):
         labels = torch.randint(classes, [_QUERIES + _FAKE], generator=generator)
         with torch.enable_grad():
@@ -175,5 +176,6 @@ def fit(
         optimizer.zero_grad()
         queries.backward(-total.float() / shards.count)
         optimizer.step()
+        slowing.step()
         average.update_parameters(module)
     return Network(torch.arange(classes), torch.ones(classes), means, average.module)

@@ -1,6 +1,7 @@
 """PFGuard (Kim et al., ICLR 2025, arXiv 2410.02246): balance inside the teachers, and noise outside them."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from privacy.teachers import Aggregator
 from privacy.teachers.shards import MOST_TEACHERS
 
 MOST_SAMPLED = 250_000_000  # pixels, or a fifth as many cells
-_COUNTING, _RATIO = 0.02, 0.15  # shares of the budget
+_RATIO = 0.1  # the share of the budget that finds weights for unknown groups, in the neural form
 _SHARD = {"table": 2, "statistic": 5, "neural": 25}  # records for each teacher, unless their number is given
 
 
@@ -119,6 +120,8 @@ class PFGuard:
         public = None if reference is None else self._values(reference, partial=True)[0]
         if not len(kept) or (public is not None and not len(public)):
             raise PrivacyError("There are no records.")
+        if public is not None and public.shape == values.shape and torch.equal(public, values):
+            raise PrivacyError("The reference set is the private data itself. It gets no noise, so it must be public.")
         if ids is not None:
             if len(ids) != len(kept):
                 raise PrivacyError(f"There are {len(ids)} ids for {len(kept)} records.")
@@ -181,6 +184,8 @@ class PFGuard:
         if isinstance(self.schema, ImageSchema):
             return self._basis.encode(self.schema.encode(data)), {}
         codes = self.schema.encode(data, partial=partial)
+        for name in (name for name, own in codes.items() if (own == self.schema.columns[name].size - 1).all()):
+            warnings.warn(f"No cell of {name} fits the schema. (This warning is not private.)", stacklevel=4)
         return torch.from_numpy(np.stack([codes[one.name] for one in self.schema.others], 1)), codes
 
     def _records(self, data: Any, labels: Any, groups: Any) -> tuple[Tensor, np.ndarray, np.ndarray]:
@@ -204,11 +209,13 @@ class PFGuard:
     ) -> tuple[storage.Model, int]:
         schema, is_fair, ones = self.schema, self._fairness != "none", np.ones(len(cells))
         groups = schema.groups if is_fair or isinstance(schema, TableSchema) else 1
-        cells, shards = cells // (schema.groups // groups), aggregator.shards(len(cells), None, ids)
-        (sizes,) = aggregator.histograms(shards, [(cells, schema.classes * groups)], ones, _COUNTING)
-        is_seen = sizes > 2 * aggregator.deviation(_COUNTING, 1)
+        cells, alone = cells // (schema.groups // groups), aggregator.shards(len(cells), None, ids)
+        sizes, is_seen, spent = balance.counted(aggregator, alone, cells, schema.classes * groups)
+        if not is_seen.all():
+            warnings.warn(_lost(schema, np.flatnonzero(~is_seen), groups, bool(is_seen.any())), stacklevel=3)
         seen = (sizes * is_seen if is_seen.any() else np.ones_like(sizes)).reshape(-1, groups)
         shares = balance.cell_shares(seen, self._fairness, even_classes=isinstance(schema, ImageSchema))
+        shards = alone
         if self._form != "record":
             each = _SHARD["table" if isinstance(schema, TableSchema) else self._form]
             usual = int(
@@ -216,14 +223,14 @@ class PFGuard:
             )
             shards = aggregator.shards(len(cells), self._teachers or usual, ids)
         weights = shards.balanced(cells) if is_fair else ones
-        data = Private(values, cells, weights, shards, sizes.clip(1), aggregator, 1 - _COUNTING)
+        data = Private(values, cells, weights, shards, sizes.clip(1), aggregator, 1 - spent)
         if self._form != "neural":
             return self._mixture(data, shares.ravel(), public), groups
 
         assert isinstance(schema, ImageSchema)
         weights = (shares.ravel() / data.sizes).clip(1e-12)[cells] if is_fair else ones
         if public is not None:  # the ratio of two mixtures' densities: with weights to match the reference, and without
-            plain = self._mixture(replace(data, budget=_RATIO), shares.ravel(), None)
+            plain = self._mixture(replace(data, shards=alone, weights=ones, budget=_RATIO), shares.ravel(), None)
             fair = balance.matched(
                 plain.weights, plain.cells, torch.from_numpy(shares.ravel()).float(), plain.log_likelihoods(public)
             )
@@ -254,6 +261,25 @@ class PFGuard:
         if public is not None:
             weights = balance.matched(weights, model.cells, wanted, model.log_likelihoods(public))
         return replace(model, weights=weights)
+
+
+def _lost(schema: ImageSchema | TableSchema, cells: np.ndarray, groups: int, are_others_seen: bool) -> str:
+    """It follows from the noisy counts, so it may be shown."""
+    names = []
+    for pair in zip(*np.divmod(cells[:6], groups), strict=True):
+        if isinstance(schema, TableSchema):
+            parts = [
+                f"{key}={schema.columns[key].labels()[n]}"
+                for key, n in zip((schema.label, schema.group), pair, strict=True)
+                if key
+            ]
+        else:
+            parts = [f"class {pair[0]}", *[f"group {pair[1]}"] * (groups > 1)]
+        names.append(" with ".join(parts))
+    effect = (
+        f"none is drawn of: {'; '.join(names)}{'; …' * (len(cells) > 6)}" if are_others_seen else "the output is noise"
+    )
+    return f"There are too few records to stand out of the noise, so {effect}. More records or a higher ε would help."
 
 
 def require_drawable(schema: ImageSchema | TableSchema, count: int) -> None:

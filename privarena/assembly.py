@@ -49,6 +49,10 @@ class Assembly:
         with _blaming(f"device={config['device']} can't be used"):
             device = torch.zeros(1, device=config["device"]).device
         title = " ".join(name_of(config[group]) for group in ("data", "model", "defense"))
+        if config["data"].get("bias") and split.held_out < 2:
+            raise UsageError(
+                "data.bias needs data.held_out: the test set isn't biased, so it can't supply non-members."
+            )
         data = split.apply(self.source, config["seed"])
         return Task(data, self._new_model, config["seed"], device, title, source=self.source)
 

@@ -30,7 +30,8 @@ _SYNTHESIZE = """\
 keys:
   needed    input=FILE or DIR  epsilon=E  out=DIR
   tables    schema=FILE.yaml  label=COLUMN  group=COLUMN  id=COLUMN (protects each person, not each row)
-  images    classes=A,B,C or a count;  for arrays, groups=A,B and pixels=LOW,HIGH;  for folders, size=28x28 or 32x32x3
+  images    classes=A,B,C or a count;  for arrays, groups=A,B and pixels=LOW,HIGH
+            for folders, size=28x28 (grey, the default) or 32x32x3
   fairness  fairness=balance | decouple | none  reference=FILE or DIR (public and even, if the groups are unknown)
   method    form=statistic | record | neural  teachers=K  components=M  steps=T  seed=0
   output    rows=10000

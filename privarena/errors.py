@@ -9,7 +9,9 @@ class UsageError(ValueError):
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(given, list(known), n=1)
+    names = {name.casefold(): name for name in known}
+    close = [name for key, name in names.items() if len(given) > 1 and key.startswith(given.casefold())]
+    close = close or [names[key] for key in difflib.get_close_matches(given.casefold(), names, n=1)]
     return f" Did you mean {close[0]}?" if close else ""
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+import torch.nn.functional as F
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from generative import TableSchema, disparities, evenness, frechet_distance
@@ -51,10 +52,11 @@ def judge(synthetic: Records, task: Task) -> tuple[dict[str, Any], dict[str, Any
 def grid(images: Tensor, labels: Tensor) -> bytes:
     """A PNG with a row of samples for each of the first classes. Pixels are from 0 to 1."""
     rows = [images[labels == label][:16] for label in labels.unique()[:12]]
-    rows = [torch.cat([row, row.new_zeros(16 - len(row), *row.shape[1:])]) for row in rows]
+    rows = [F.pad(row, (0, 1, 0, 1, 0, 0, 0, 16 - len(row)), value=1) for row in rows]
     whole = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
     whole = whole if len(whole) == 3 else whole[:1].expand(3, -1, -1)
-    Image.fromarray(whole.permute(1, 2, 0).mul(255).round().byte().numpy()).save(file := io.BytesIO(), "png")
+    picture = Image.fromarray(whole.permute(1, 2, 0).mul(255).round().byte().numpy())
+    ImageOps.scale(picture, max(1, 900 // picture.width), Image.Resampling.NEAREST).save(file := io.BytesIO(), "png")
     return file.getvalue()
 
 

@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ _COUNTS = ("rows", "teachers", "components", "steps", "seed", "insecure_noise_se
 _NUMBERS = ("epsilon", "delta", "budget")
 _PATHS = ("input", "out", "schema", "reference", "ledger")
 _KEYS = (*_PATHS, *_TABLE, *_IMAGES, *_COUNTS, *_NUMBERS, "form", "fairness", "secure_mode")
-_WRITTEN = ("synthetic.csv", "synthetic.npz", "samples.png", "generator.safetensors", "privacy.json", "privacy.html")
+_WRITTEN = ("synthetic.*", "samples.png", "generator.safetensors", "privacy.json", "privacy.html")
 _ROWS = 10_000
 
 
@@ -33,11 +34,19 @@ def run(words: Sequence[str]) -> int:
         raise UsageError(f"{min(wrong)}= is for {'images' if is_table else 'tables'}, and {source} isn't such.")
     if out.is_file():
         raise UsageError(f"out must be a folder, and {out} is a file.")
-    if taken := [name for name in _WRITTEN if (out / name).exists()]:
-        raise UsageError(f"{out / taken[0]} is there already. Choose another folder; each run spends its ε anew.")
-    generator, written = (_table if is_table else _images)(given, rows)
+    if taken := [path for name in _WRITTEN for path in out.glob(name)]:
+        raise UsageError(f"{taken[0]} is there already. Choose another folder; each run spends its ε anew.")
+    if (public := given.get("reference")) and any(
+        a.resolve().is_relative_to(b.resolve()) for a, b in ((public, source), (source, public))
+    ):
+        raise UsageError("reference must be apart from input: it gets no noise, so it must be public.")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        generator, written = (_table if is_table else _images)(given, rows)
     print(str(generator.report).split("\n\nGuarantee")[0])
     print(f"\nWrote {rows:,} records to {out / written}, with the generator and privacy.html. ε covers all of them.")
+    for warning in caught:
+        print(f"Warning: {warning.message}", file=sys.stderr)
     return 0
 
 
@@ -75,12 +84,12 @@ def _generator(given: dict[str, Any], schema: Any, rows: int) -> "PFGuard":
 
 
 def _table(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
-    from privarena.data.own_tables import NO_SCHEMA, read_columns, read_rows
+    from privarena.data.own_tables import NO_SCHEMA, is_parquet, read_columns, read_rows, write_like
 
     if "schema" not in given:
         raise UsageError(NO_SCHEMA)
     from generative import TableSchema
-    from privarena.data.tables import folded
+    from privarena.data.tables import folded, require_no_typo
     from privarena.reports.tables import as_text
 
     schema = TableSchema(read_columns(given["schema"]), label=given.get("label"), group=given.get("group"))
@@ -93,15 +102,21 @@ def _table(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
         is_odd = (codes == schema.columns[name].size - 1) & table[name].notna() & (table[name] != "")
         if is_odd.any() and (codes == schema.columns[name].size - 1).all():
             raise UsageError(f"No cell of {name} fits the schema. Check its values or bounds there.")
+        if name in (schema.label, schema.group):
+            unused = [value for code, value in enumerate(schema.columns[name].labels()[:-1]) if code not in codes]
+            require_no_typo(unused, table[name][is_odd].astype(str).unique())
         effect = "their rows are left out" if name in (schema.label, schema.group) else "they count as missing"
-        _note(int(is_odd.sum()), f"cells of {name} don't fit the schema, so {effect}")
+        _note(int(is_odd.sum()), f"some cells of {name} don't fit the schema, so {effect}")
     reference = read_rows(given["reference"], [one.name for one in schema.others])[0] if "reference" in given else None
     generator = _generator(given, schema, rows).fit(
         table, ids=table[person].to_numpy() if person else None, reference=reference
     )
     generator.save(given["out"])
-    drawn: Any = generator.sample(rows, seed=given.get("insecure_noise_seed"))
-    drawn = drawn[[name for name in spelled if name != person]].rename(columns=lambda name: as_text(spelled[name]))
+    drawn: Any = generator.sample(rows, seed=given.get("seed", 0))
+    drawn = drawn[[name for name in spelled if name != person]].rename(columns=spelled)
+    if is_parquet(given["input"]):
+        write_like(given["input"], drawn, given["out"] / "synthetic.parquet")
+    drawn = drawn.rename(columns=as_text)
     for name in drawn.select_dtypes(["object", "string"]):
         drawn[name] = drawn[name].map({one: as_text(one) for one in drawn[name].dropna().unique()})
     write_text(given["out"] / "synthetic.csv", drawn.to_csv(index=False, lineterminator="\n"))
@@ -112,20 +127,22 @@ def _images(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
     import numpy as np
 
     from generative import ImageSchema
+    from generative.schema import MOST_PIXELS
     from privarena.data.own_images import Pictures, from_arrays, from_folders
     from privarena.fidelity import grid
 
     classes, groups = (_names(key, given.get(key)) for key in ("classes", "groups"))
     if not (size := re.fullmatch(r"(\d{1,4})x(\d{1,4})(?:x([13]))?", given.get("size", "28x28").lower())):
         raise UsageError("size must be HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour.")
-    shape = ImageSchema((int(size[3] or 1), int(size[1]), int(size[2]))).shape
+    if not 4 <= np.prod(shape := (int(size[3] or 1), int(size[1]), int(size[2]))) <= MOST_PIXELS:
+        raise UsageError(f"size can give 4 to {MOST_PIXELS:,} values, as 64x64x3 does.")
 
     def read(path: Path, classes: list[str], groups: list[str]) -> Pictures:
-        found = from_folders(path, classes, shape) if path.is_dir() else from_arrays(path, classes, groups)  # type: ignore[arg-type]
+        found = from_folders(path, classes, shape) if path.is_dir() else from_arrays(path, classes, groups)
         for cause, count in found.left_out.items():
-            _note(count, f"records of {path.name} {cause} are left out")
+            _note(count, f"some records of {path.name} {cause} are left out")
         if not len(found.images):
-            raise UsageError(f"{path} holds no image of the listed classes.")
+            raise UsageError(f"{path} holds no image of the listed classes{' and groups' * bool(groups)}.")
         return found
 
     if given["input"].is_dir() and (not classes or groups):
@@ -141,7 +158,7 @@ def _images(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
         found.images, found.labels, groups=found.groups, ids=found.ids, reference=reference
     )
     generator.save(given["out"])
-    drawn = generator.sample(rows, seed=given.get("insecure_noise_seed"))
+    drawn = generator.sample(rows, seed=given.get("seed", 0))
     images = (
         (drawn.images.round() if found.images.dtype.kind in "biu" else drawn.images).numpy().astype(found.images.dtype)
     )
@@ -172,4 +189,4 @@ def _names(key: str, text: str | None) -> list[str]:
 
 def _note(count: int, what: str) -> None:
     if count:
-        print(f"Not private, and not saved: {count:,} {what}.", file=sys.stderr)
+        print(f"Note, for you alone as it has no noise: {what} ({count:,}).", file=sys.stderr)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.linalg import null_space
 from scipy.optimize import linprog
+from scipy.sparse.csgraph import shortest_path
 from torch_geometric.data import Data
 
 from attacks.graph.assembly import Edges
@@ -25,13 +26,15 @@ def labelled(labels: list[int], edges: Edges) -> nx.Graph:
 
 def isomorphic(one: nx.Graph, other: nx.Graph) -> bool:
     """Nodes are first told apart by what lies at each distance from them, which keeps the matching from stalling."""
-    names: dict[object, int] = {}
+    if len(one) != len(other) or not len(one):
+        return len(one) == len(other)
+    names: dict[bytes, int] = {}
     for graph in (one, other):
-        labels = dict(graph.nodes(data="label"))
-        for node, distances in nx.all_pairs_shortest_path_length(graph):
-            view = tuple(sorted((far, labels[seen], len(graph[seen])) for seen, far in distances.items()))
-            graph.nodes[node]["view"] = names.setdefault(view, len(names))
-    return len(one) == len(other) and (not len(one) or nx.vf2pp_is_isomorphic(one, other, node_label="view"))
+        kinds = np.array([label * len(graph) + len(graph[node]) for node, label in graph.nodes(data="label")])
+        distances = shortest_path(nx.to_numpy_array(graph), unweighted=True).clip(max=len(graph))
+        for node, view in zip(graph, np.sort(distances + kinds * (len(graph) + 1), axis=1), strict=True):
+            graph.nodes[node]["view"] = names.setdefault(view.tobytes(), len(names))
+    return nx.vf2pp_is_isomorphic(one, other, node_label="view")
 
 
 def rewired(stars: list[Star], labels: list[int], edges: Edges, limits: Limits) -> Edges | None:

@@ -8,6 +8,7 @@ from privacy.accounting.ledger import BY_PERSON, Entry, Stated
 
 AUDITED = "Clipping and noise are as stated"
 _FRESH, _CRYPTOGRAPHIC = "Noise is fresh and its seed secret", "The generator is cryptographic"
+_INPUTS = "The settings, the schema, and any reference set or queries get no noise, and must owe nothing to the data."
 _CLAIMS = {
     "sampling": "Sampling matches the analysis",
     "model": "The model keeps examples apart",
@@ -62,7 +63,7 @@ def assumptions(entries: list[Entry | Stated], audits: list[dict[str, Any]], *, 
     drawn = [entry for entry in entries if entry.noise]
     if not watched and drawn == entries:  # an aggregator's releases, which have no sampling, model or loss
         return [
-            Assumption("Settings and schema are public", "unchecked", "None of them may be read off the private data."),
+            Assumption("All other inputs are public", "unchecked", _INPUTS),
             Assumption("Each teacher sees only its shard", "unchecked", "Code of your own in a teacher isn't watched."),
             Assumption(_FRESH, *_noise(drawn)),
             Assumption(_CRYPTOGRAPHIC, *_generator(drawn)),
@@ -84,8 +85,11 @@ def assumptions(entries: list[Entry | Stated], audits: list[dict[str, Any]], *, 
 
 
 def _unit(entries: list[Entry | Stated]) -> Assumption:
-    claim = "Each person has one id" if entries[0].neighbours == BY_PERSON else "Each record is one person"
-    return Assumption(claim, "unchecked", "Someone with several is protected less.")
+    if entries[0].neighbours == BY_PERSON:
+        return Assumption(
+            "Each id is one person", "unchecked", "Whoever has several, or shares one, is protected less."
+        )
+    return Assumption("Each record is one person", "unchecked", "Someone with several is protected less.")
 
 
 def _observed(entries: list[Entry], name: str) -> tuple[str, str]:

@@ -1,7 +1,9 @@
 """Who sees which record, and how often."""
 
 import hashlib
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +43,7 @@ class Shards:
             raise PrivacyError(f"There are {len(ids)} ids for {records} records.")
         places: dict[str, int] = {}
         owner = np.array([places.setdefault(_name(one), len(places)) for one in np.asarray(ids, object)], np.int64)
+        _require_distinct(places)
         if teachers is None:
             return cls(owner, len(places), False, True)
         key = source.words(4).tobytes()
@@ -60,11 +63,18 @@ class Shards:
 
 
 def _name(value: Any) -> str:
-    """7, 7.0 and "7 " are one person. Merging two ids is safe, and splitting one is not."""
-    text = str(value.item() if hasattr(value, "item") else value).strip().casefold()
-    if text in ("", "nan", "none", "<na>"):
+    return str(int(value)) if isinstance(value, float | np.floating) and value.is_integer() else str(value).strip()
+
+
+def _require_distinct(names: Collection[str]) -> None:
+    """Taking one person for two, or two for one, would each make the claim wrong. So nothing is guessed."""
+    plain = {re.sub(r"^\+?0*(?=\d)|\.0+$|\s", "", unicodedata.normalize("NFKC", name).casefold()) for name in names}
+    if plain & {"", "nan", "nat", "none", "null", "<na>", "n/a"}:
         raise PrivacyError("A record has no id, so its person can't be protected. Give it one, or leave it out.")
-    return text.removesuffix(".0").lstrip("0")
+    if len(plain) < len(names):
+        raise PrivacyError(
+            "Some ids differ only in letter case, spaces or zeros, and may be one person or two. Number the people."
+        )
 
 
 class Resampler:

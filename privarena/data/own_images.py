@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from privarena.data.files import MOST_BYTES
-from privarena.data.tables import folded
+from privarena.data.tables import folded, require_no_typo
 from privarena.errors import UsageError
 
 
@@ -88,6 +88,8 @@ def from_folders(root: Path, classes: list[str], shape: tuple[int, int, int]) ->
     )
     if len(paths) * np.prod(shape) > MOST_BYTES:
         raise UsageError(f"{root} would give over the limit of {MOST_BYTES:,} pixels. Choose a smaller size.")
+    present = {folded(path.relative_to(root).parts[0]) for path in paths}
+    require_no_typo(set(places) - present, present - set(places))
     for path in paths:
         if classes and folded(path.relative_to(root).parts[0]) not in places:
             left_out["outside the folders of the listed classes"] += 1

@@ -1,5 +1,6 @@
 """A user's table and its public schema."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import yaml
 from pyarrow import parquet
 
+from privacy.files import replacing
 from privarena.data.files import MOST_BYTES
 from privarena.data.tables import folded, read_table, read_text
 from privarena.errors import UsageError, suggestion
@@ -42,7 +44,7 @@ def read_rows(path: Path, names: list[str]) -> tuple[pd.DataFrame, dict[str, str
     """The columns `names`; and, in the file's order, how the file spells each."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UsageError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8'.")
-    if path.suffix.lower() not in (".parquet", ".pq"):
+    if not is_parquet(path):
         table = read_table(path, names)
         if table.ragged:
             raise UsageError(f"Line {table.ragged[0]} of {path} has more cells than its header. Check its quotes.")
@@ -60,6 +62,24 @@ def read_rows(path: Path, names: list[str]) -> tuple[pd.DataFrame, dict[str, str
         ), spelled
     except pa.ArrowException as error:
         raise UsageError(f"{path} can't be read as Parquet: {error}") from error
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+def write_like(original: Path, table: pd.DataFrame, path: Path) -> None:
+    """With the columns' types in `original`, where they can hold the values, and none of its metadata."""
+    kinds, columns = parquet.read_schema(original), {}
+    for name, cells in table.items():
+        kind = getattr(kind := kinds.field(name).type, "value_type", kind)  # a dictionary's width follows the data
+        if pa.types.is_boolean(kind):
+            cells = cells.map(lambda cell: {"yes": "1", "no": "0"}.get(folded(str(cell)), cell), na_action="ignore")
+        columns[name] = pa.array(cells, from_pandas=True)
+        with suppress(pa.ArrowException):
+            columns[name] = columns[name].cast(kind)
+    with replacing(path) as file:
+        parquet.write_table(pa.table(columns), file)
 
 
 def _spelled(path: Path, header: list[str], names: list[str]) -> dict[str, str]:

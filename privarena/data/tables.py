@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,14 @@ class Table:
 
 def folded(text: str) -> str:
     return " ".join(text.split()).casefold()
+
+
+def require_no_typo(unused: Iterable[str], unlisted: Iterable[str]) -> None:
+    """A listed class may well have no record. But not while one that is spelled almost alike isn't listed."""
+    found = [folded(one) for one in itertools.islice(unlisted, 1000)]
+    for name in unused:
+        if hint := suggestion(folded(name), found):
+            raise UsageError(f"No record has the listed value {name}.{hint}")
 
 
 def read_text(path: Path) -> str:

@@ -16,6 +16,8 @@ from privarena.data.files import located
 from privarena.data.records import Records, Source
 from privarena.errors import UsageError
 
+_BIOPSY = {"radius": 40, "texture": 50, "perimeter": 300, "area": 5000, "smoothness": 0.3, "compactness": 1.2}
+_BIOPSY |= {"concavity": 1.5, "concave points": 0.3, "symmetry": 0.7, "fractal dimension": 0.25}  # round upper bounds
 _ADULT = "age workclass fnlwgt education education-num marital-status occupation relationship race sex"
 _ADULT += " capital-gain capital-loss hours-per-week native-country income"
 
@@ -58,12 +60,10 @@ def adult(columns: Mapping[str, Any], group: str | None, url: str, root: str | N
 
 
 def breast_cancer(root: str | None = None) -> Source:
-    """scikit-learn's 569 biopsies (Wolberg, Street and Mangasarian, UCI). Its description publishes the bounds."""
+    """scikit-learn's 569 biopsies (Wolberg, Street and Mangasarian, UCI)."""
     from sklearn.datasets import load_breast_cancer
 
     table = load_breast_cancer(as_frame=True).frame
-    columns: dict[str, Any] = {
-        name: {"min": own.min(), "max": own.max(), "bins": 7} for name, own in table.items() if "worst" in name
-    }
+    columns: dict[str, Any] = {f"worst {name}": {"min": 0, "max": most, "bins": 9} for name, most in _BIOPSY.items()}
     schema = TableSchema(columns | {"target": {"values": [0, 1]}}, label="target")
     return Source(as_records(table, schema), 2, table=schema)

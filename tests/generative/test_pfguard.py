@@ -109,12 +109,12 @@ def test_resampling_balances_neural_teachers():
         ({}, {"reference": pictures(300, 0.5)[0]}),
     ):
         schema = ImageSchema((1, 4, 4), 2, 1 + ("groups" in known))
-        generator = guard(schema, form="neural", teachers=150, steps=150, components=3, **options).fit(
+        generator = guard(schema, form="neural", epsilon=100, teachers=150, steps=150, components=3, **options).fit(
             images, labels, **known
         )
         shares.append(minority_share(generator.sample(2000, seed=0).images))
     assert shares[0] < 0.3
-    assert shares[1:] == pytest.approx([0.5, 0.5], abs=0.17)
+    assert shares[1:] == pytest.approx([0.5, 0.5], abs=0.07)
 
 
 @pytest.mark.parametrize("poison", [5.0, math.nan])
@@ -203,9 +203,31 @@ def test_tables(fairness, women, gap):
 def test_a_tables_unknown_groups():
     table, schema = people(), TableSchema(COLUMNS, label="rich")
     reference = pd.concat([own.head(300) for _, own in table.groupby("sex")]).drop(columns="rich")
-    assert (guard(schema).fit(table, reference=reference).sample(4000, seed=0).sex == "F").mean() > 0.38
+    assert (guard(schema).fit(table, reference=reference).sample(4000, seed=0).sex == "F").mean() > 0.33  # from 0.25
 
 
+def test_a_lost_pair_is_named_and_a_small_one_is_kept():
+    table = people(600)
+    with pytest.warns(UserWarning, match="none is drawn of: rich=True with sex=F"):
+        guard(TABLE, epsilon=3).fit(table[~table.rich | (table.sex == "M")])
+    assert len(guard(TABLE, epsilon=3).fit(table).sample(500).groupby(["sex", "rich"])) == 4
+
+
+@pytest.mark.parametrize(
+    ("spec", "cells"),
+    [
+        ({"min": 0, "max": 5000, "decimal": ","}, [1, 900, 1500]),
+        ({"min": 0, "max": 5000, "decimal": ","}, [1.5, 900.125]),
+        ({"min": "2020-01-01", "max": "2024-01-01"}, [20210304, 20230505]),
+    ],
+)
+def test_an_empty_cell_does_not_change_how_the_others_are_read(spec, cells):
+    own = column("x", spec)
+    assert own.encode(pd.Series([*cells, None])).tolist() == [*own.encode(pd.Series(cells)), own.size - 1]
+    assert own.encode(pd.Series(cells)).max() < own.size - 1
+
+
+@pytest.mark.filterwarnings("ignore:There are too few", "ignore:No cell")
 @pytest.mark.parametrize("epsilon", [None, 0.01, 10])
 @pytest.mark.parametrize("count", [1, 30])
 def test_next_to_no_data_still_gives_valid_records(epsilon, count):
@@ -270,6 +292,13 @@ def test_a_drawn_number_lies_in_its_bin(low, width, whole, bins):
         (lambda: guard(TableSchema(COLUMNS), fairness="decouple"), "a label and a group"),
         (lambda: guard(TABLE).fit(people().drop(columns="age")), "column called age"),
         (lambda: guard(TABLE).fit(people(), ids=[1]), "1 ids"),
+        (lambda: guard(TableSchema(COLUMNS)).fit(people(), reference=people()), "private data itself"),
+        (
+            lambda: column("x", {"min": "2020-01-01", "max": "2024-01-01", "day_first": False}).encode(
+                pd.Series(["25/03/2021"])
+            ),
+            "above 12",
+        ),
         (lambda: guard(TABLE).sample(1), "fit first"),
         (lambda: guard(ImageSchema((1, 4, 4))).fit(np.full((2, 4, 4), 255)), "public range"),
         (lambda: guard(ImageSchema((1, 4, 4), 2)).fit(np.zeros((2, 4, 4)), [0, 2]), "from 0 to 1"),

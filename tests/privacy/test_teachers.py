@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 
 import numpy as np
 import pytest
@@ -59,12 +60,12 @@ def test_the_noise_is_what_was_charged_and_no_more_can_be_spent(teachers, secure
 
 @given(st.integers(0, 10**6), st.sampled_from([None, 1, 3]), st.booleans())
 def test_no_neighbour_moves_a_sum_by_more_than_its_sensitivity(seed, teachers, by_person):
-    random = np.random.default_rng(seed)
-    ids = random.integers(4, size=12) if by_person else np.arange(12)
-    owner = ids if teachers is None else random.integers(teachers, size=12)[ids]
-    vectors = torch.from_numpy(random.normal(size=(12, 3)) * 10.0 ** random.integers(-3, 4, size=(12, 1)))
-    vectors[random.integers(12)] = random.choice([math.nan, math.inf, 1e200, 0])
-    cells, found = random.integers(3, size=12), []
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(4, size=12) if by_person else np.arange(12)
+    owner = ids if teachers is None else rng.integers(teachers, size=12)[ids]
+    vectors = torch.from_numpy(rng.normal(size=(12, 3)) * 10.0 ** rng.integers(-3, 4, size=(12, 1)))
+    vectors[rng.integers(12)] = rng.choice([math.nan, math.inf, 1e200, 0])
+    cells, found = rng.integers(3, size=12), []
     for kept in (ids >= 0, ids != ids[0]):
         shards, aggregator = (
             Shards(owner[kept], 12, teachers is not None, by_person),
@@ -141,11 +142,14 @@ def test_balance_in_shards_of_ten(kind, share):
 
 def test_trap_5_a_persons_records_and_their_variants_share_a_teacher():
     aggregator = seeded(by_person=True)
-    owner = aggregator.shards(6, 10**6, [7, 7.0, "7 ", "007", "Ann", "ann"]).owner
+    owner = aggregator.shards(6, 10**6, [7, 7.0, "7 ", "7", "Ann", "Ann"]).owner
     assert (len(set(owner[:4])), len(set(owner[4:])), len(set(owner))) == (1, 1, 2)
     assert "all the records of any one person" in str(aggregator.report())
     with pytest.raises(PrivacyError, match="no id"):
         aggregator.shards(2, 5, [1, math.nan])
+    for ids in (["aB", "Ab"], ["007", 7], ["a b", "a  b"]):
+        with pytest.raises(PrivacyError, match="one person or two"):
+            aggregator.shards(2, None, ids)
     with pytest.raises(PrivacyError, match="claim would be wrong"):
         aggregator.shards(2, 5)
 
@@ -193,3 +197,20 @@ def test_pate_gives_each_record_to_one_teacher_and_learns():
     labels = pate_labels(teach, seeded(3), records=2000, teachers=200, queries=20, classes=2)
     assert sorted(seen) == list(range(2000))
     assert (labels == (queries > 0)).mean() >= 0.95
+
+
+def test_trap_8_no_global_generator_carries_a_shard_to_the_next_teacher_or_the_student():
+    draws = (random.random, np.random.random, lambda: torch.rand(1).item())
+    found = []
+    for records in (40, 41):
+        for reseed in (random.seed, np.random.seed, torch.manual_seed):
+            reseed(0)
+        found.append(seen := [])
+
+        def teach(indices, seen=seen):
+            seen.append([[draw() for _ in indices][0] for draw in draws])  # noqa: RUF015
+            return [0]
+
+        pate_labels(teach, seeded(), records=records, teachers=3, queries=1, classes=2)
+        seen.append([draw() for draw in draws])
+    assert found[0] == found[1]

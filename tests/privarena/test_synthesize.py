@@ -70,13 +70,15 @@ def test_other_ways_to_save_it_give_the_same_rows(cli, files):
     for name in ("a.csv", "b.parquet"):
         assert cli(*WORDS, f"input={name}", f"out={name[0]}").status == 0
         assert Path(name[0], "synthetic.csv").read_text() == Path("o/synthetic.csv").read_text()
+    typed = pd.read_parquet("b/synthetic.parquet")
+    assert (typed.rich.dtype, typed.age.dtype, set(typed.zip)) == (bool, np.int64, {"007", "=1+1"})
 
 
 def test_odd_cells_are_counted_for_the_owner_alone(cli, files):
     Path("données (1).csv").write_text(CLEAN + "x,Other,200,007,no\ny,Male,old,,no\n")
     done = cli(*files, "out=o")
-    assert "1 cells of sex don't fit the schema, so their rows are left out" in done.err
-    assert "1 cells of age don't fit the schema, so they count as missing" in done.err
+    assert "cells of sex don't fit the schema, so their rows are left out (1)" in done.err
+    assert "cells of age don't fit the schema, so they count as missing (1)" in done.err
     assert pd.read_csv("o/synthetic.csv").notna().all().all()
 
 
@@ -94,6 +96,7 @@ def test_odd_cells_are_counted_for_the_owner_alone(cli, files):
         ({"id": "nobody"}, "no column nobody"),
         ({"input": "schema.yaml"}, "no column"),
         ({"schema": "données (1).csv"}, "columns:"),
+        ({"reference": "données (1).csv"}, "must be public"),
         ({"classes": "2"}, "is for images"),
         ({"budget": "1"}, "ledger=FILE"),
     ],
@@ -114,9 +117,10 @@ def test_images_as_arrays_and_as_folders(cli):
     Path("photos/light/notes.txt").write_text("not an image")
     common = ["synthesize", "epsilon=10", "rows=50", "form=record", "insecure_noise_seed=0"]
     assert "names may be private" in cli(*common, "input=photos", "out=b").err
+    assert "Did you mean light?" in cli(*common, "classes=dark,lights", "input=photos", "out=b").err
     assert cli(*common, "classes=dark,light", "input=a.npz", "out=a").status == 0
     assert (
-        "1 records of photos that aren't readable"
+        "records of photos that aren't readable"
         in cli(*common, "classes=dark,light", "input=photos", "size=6x6", "out=b").err
     )
     for folder in "ab":
