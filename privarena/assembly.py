@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from hydra.errors import InstantiationException
@@ -21,8 +21,13 @@ from privarena.data.split import Split
 from privarena.errors import UsageError
 from privarena.parts import Attack, Defense, Task
 from privarena.results import name_of
+from privarena.text.corpora import Corpus
+from privarena.text.defenses import TextTask, Unchanged
+from privarena.training import Training
 
 _EXTRAS = {"rdkit": "graph", "torch_geometric": "graph"}
+_EXTRAS |= dict.fromkeys(["presidio_analyzer", "spacy", "tldextract"], "presidio")
+_KINDS = {"model": "a model", "gradient": "a gradient"}
 _SPLIT = [field.name for field in fields(Split)]
 
 
@@ -31,24 +36,28 @@ class Assembly:
         self._config = config
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> Any:
+        """A `Source` of records, or a `Corpus` of texts."""
         return _source(json.dumps({key: value for key, value in self._config["data"].items() if key not in _SPLIT}))
 
     @cached_property
     def defense(self) -> Defense:
-        return _build("defense", self._config["defense"])
+        defense = _build("defense", self._config["defense"])
+        return cast(Defense, Unchanged()) if type(defense) is Training and self._is_text else defense
 
     @cached_property
     def attack(self) -> Attack | None:
         return _build("attack", self._config["attack"]) if self._config["attack"].keys() - {"name"} else None
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> Any:
         config = self._config
         split = Split(**{key: value for key, value in config["data"].items() if key in _SPLIT})
         with _blaming(f"device={config['device']} can't be used"):
             device = torch.zeros(1, device=config["device"]).device
         title = " ".join(name_of(config[group]) for group in ("data", "model", "defense"))
+        if self._is_text:
+            return TextTask(self.source, Path(config["out"], "store", "answers.sqlite"), config["device"], title)
         if config["data"].get("bias") and split.held_out < 2:
             raise UsageError(
                 "data.bias needs data.held_out: the test set isn't biased, so it can't supply non-members."
@@ -56,8 +65,33 @@ class Assembly:
         data = split.apply(self.source, config["seed"])
         return Task(data, self._new_model, config["seed"], device, title, source=self.source)
 
+    @property
+    def misfit(self) -> str | None:
+        """Why these parts make no sense together, if they don't."""
+        if self._mixes_text:
+            kind = "texts. Use attack=attribute, with a defense for texts such as adversarial or presidio"
+            other = "records, and a part is for texts. Try data=authors"
+            return f"data={name_of(self._config['data'])} holds {kind if self._is_text else other}."
+        if self.attack is not None and self.attack.reads not in self.defense.makes:
+            return (
+                f"The attack reads {_KINDS.get(self.attack.reads, self.attack.reads)}, and the defense releases "
+                f"{' or '.join(_KINDS.get(kind, kind) for kind in self.defense.makes)}."
+            )
+        return None
+
+    @property
+    def _is_text(self) -> bool:
+        return isinstance(self.source, Corpus)
+
+    @property
+    def _mixes_text(self) -> bool:
+        kinds = [self.defense.makes, *([[self.attack.reads]] if self.attack else [])]
+        return any(("text" in own) != self._is_text for own in kinds)
+
     def check(self) -> None:
         """A sweep's seeds and attacks change nothing that a defense checks, so each defense is checked once."""
+        if self._mixes_text:
+            return
         _check("defense", json.dumps(self._config | {"seed": 0, "trial": 0, "attack": {}}))
         if self.attack is not None:
             _check("attack", json.dumps(self._config | {"seed": 0, "trial": 0}))

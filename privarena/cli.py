@@ -43,9 +43,25 @@ examples:
   privarena synthesize input=people.csv schema=schema.yaml label=income group=sex epsilon=1 out=outputs/people
   privarena synthesize input=photos classes=cat,dog size=32x32x3 epsilon=8 out=outputs/photos"""
 
+_ANONYMIZE = """\
+keys:
+  needed    input=FILE (.txt, .csv, .tsv or .jsonl)  out=DIR
+  fields    text=text  author=author  together=true | false (all texts are one author's, or each stands alone)
+  to hide   attributes=age,sex,location,birthplace,education,occupation,income,relationship  or FILE.yaml
+  method    defense=adversarial | rewrite | presidio  rounds=3  least_rouge=0.8 (0.5 with a server)  pipeline=SPACY
+  model     model=NAME  device=cpu  context=8192  writes=true (a local model of 8B or more, which can rewrite)
+  server    url=URL  allow_remote=true  key_variable=NAME  concurrency=4  timeout=300  retries=2  token_budget=N
+  check     final_model=NAME  final_url=URL  final_key_variable=NAME
+
+With no url, a model of 3.4 GB is downloaded once and runs on this machine. The exit status is 1 if a text is withheld.
+
+examples:
+  privarena anonymize input=posts.jsonl attributes=location,occupation out=outputs/posts
+  privarena anonymize input=diary.txt url=http://localhost:11434/v1 model=llama3.1:8b out=outputs/diary"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 if a run failed or a figure differs, or 2 for a mistake in the input."""
+    """The exit status is 0, 1 if a run failed, a figure differs or a text is withheld, or 2 for bad input."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
@@ -63,6 +79,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from privarena import synthesize
 
             return synthesize.run(arguments.settings + rest)
+        if arguments.command == "anonymize":
+            from privarena.text import command
+
+            return command.run(arguments.settings + rest)
         from privarena.reports import publish
 
         publish(arguments.folder)
@@ -111,6 +131,15 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     synthesize.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+
+    anonymize = commands.add_parser(
+        "anonymize",
+        help="edit your own texts so that a language model infers less about you",
+        description="Write the edited texts, and a page with what was inferred and what still leaks.",
+        epilog=_ANONYMIZE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    anonymize.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 
     report = commands.add_parser("report", help="rebuild results.csv and report.html from stored results")
     report.add_argument("folder", type=Path, metavar="DIR")

@@ -27,16 +27,8 @@ if TYPE_CHECKING:
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
 _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
-_KINDS = {"model": "a model", "gradient": "a gradient"}
-_LOCATIONS = (
-    "out",
-    "root",
-    "url",
-    "offline",
-    "file",
-    "nodes",
-    "edges",
-)  # where things are kept, which changes no result
+# Where things are kept, which changes no result.
+_LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized")
 
 
 @dataclass
@@ -102,15 +94,11 @@ class Job:
 
     def _fill(self, result: Result) -> None:
         assembly = self._assembly
-        defense, attack, task = assembly.defense, assembly.attack, assembly.task
         result.notes = list(assembly.source.notes)
-        if attack is not None and attack.reads not in defense.makes:
-            result.status = "not_applicable"
-            result.reason = (
-                f"The attack reads {_KINDS.get(attack.reads, attack.reads)}, and the defense releases "
-                f"{' or '.join(_KINDS.get(kind, kind) for kind in defense.makes)}."
-            )
+        if reason := assembly.misfit:
+            result.status, result.reason = "not_applicable", reason
             return
+        defense, attack, task = assembly.defense, assembly.attack, assembly.task
         key = self._hash("data", "model", "defense", "seed", "trial", "device")
         stored = store.fetch(self._home(key), lambda folder: defense.release(replace(task, release=key), folder))
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
@@ -119,6 +107,7 @@ class Job:
         measured = attack.run(defense.load(task, stored.folder, attack.reads), task) if attack else {}
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)
         result.attack, audits = (measured, []) if isinstance(measured, dict) else ({}, [measured])
+        result.utility = stored.utility | result.attack.pop("utility", {})
         if stored.privacy is None:
             findings = [audit.findings(self.config["delta"]) for audit in audits]
         else:

@@ -19,7 +19,7 @@ from yaml import YAMLError
 from privarena.errors import UsageError, suggestion
 
 MOST_JOBS = 10_000
-_PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "ledger")
+_PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "ledger")
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Sharing:
 
 
 class Defense(Protocol):
-    makes: tuple[str, ...]  # the kinds of release: "model", "gradient" for a `Sharing`, or "samples"
+    makes: tuple[str, ...]  # the kinds of release: "model", "gradient" for a `Sharing`, "samples" or "text"
 
     def check(self, task: Task) -> None:
         """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training."""
@@ -71,4 +71,5 @@ class Attack(Protocol):
         """As a defense's."""
 
     def run(self, release: Any, task: Task) -> dict[str, Any] | Audit:
-        """Attack, then score against the truth. Returns the `attack` part of result.json, or an audit's counts."""
+        """Attack, then score against the truth. Returns the `attack` part of result.json, or an audit's counts.
+        Its key "utility", if it has one, is added to the result's."""

@@ -58,7 +58,7 @@ def read_text(path: Path) -> str:
 def read_table(path: Path, needed: Sequence[str], advice: str = "") -> Table:
     """The header is the first line that holds all the `needed` names, in any letter case and with any separator."""
     text = read_text(path)
-    start, separator, header = _header(path, text, needed, advice)
+    start, separator, header = find_header(path, text, needed, advice)
     table, size = Table(path, header, [], [], [], separator), len(header)
     reader = csv.reader(
         itertools.islice(io.StringIO(text), start, None), delimiter=separator, skipinitialspace=True, strict=True
@@ -84,7 +84,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def _header(path: Path, text: str, needed: Sequence[str], advice: str) -> tuple[int, str, list[str]]:
+def find_header(path: Path, text: str, needed: Sequence[str], advice: str) -> tuple[int, str, list[str]]:
     def readings() -> Iterator[tuple[int, str, list[str]]]:
         for number, line in enumerate(itertools.islice(io.StringIO(text), _TITLE_LINES), 1):
             if len(line) < csv.field_size_limit():

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from privarena.reports import leaks, plots, synthetic
+from privarena.reports import leaks, plots, synthetic, texts
 from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.reports.tables import notes
 from privarena.results import Result
@@ -32,8 +32,7 @@ class Section:
 
     @property
     def means(self) -> list[dict[str, str]]:
-        lines = synthetic.means(self.rows)
-        return [{key: line[key] for key in filled_columns(lines)} for line in lines]
+        return _filled(synthetic.means(self.rows))
 
     @property
     def previews(self) -> list[tuple[str, dict[str, Any], str]]:
@@ -45,17 +44,25 @@ class Section:
         ]
 
     @property
+    def text_tables(self) -> list[tuple[str, list[dict[str, str]]]]:
+        return [(title, _filled(lines)) for title, lines in texts.tables(self.rows)]
+
+    @property
     def columns(self) -> list[str]:
         return [key for key in filled_columns([row.cells() for row in self.rows]) if key not in ("data", "model")]
+
+
+def _filled(lines: list[dict[str, str]]) -> list[dict[str, str]]:
+    columns = filled_columns(lines) if lines else []
+    return [{key: line[key] for key in columns} for line in lines]
 
 
 def page(results: list[Result], costs: list[str], out: Path) -> str:
     rows = distinct(rows_of(results))
     grouped = defaultdict(list)
     for row in rows:
-        grouped[
-            f"{'Generators' if row.result.preview else row.result.name('model')} on {row.result.name('data')}"
-        ].append(row)
+        subject = "Generators" if row.result.preview else row.result.name("model")
+        grouped[f"{'Anonymizers' if subject == 'none' else subject} on {row.result.name('data')}"].append(row)
     sections = [Section(title, _findings(own), _figures(own), own) for title, own in grouped.items()]
     versions = dict.fromkeys(f"{name} {number}" for result in results for name, number in result.versions.items())
     statements = {path.parts[-2]: path.relative_to(out) for path in out.glob("runs/*/statement.html")}
@@ -66,7 +73,7 @@ def page(results: list[Result], costs: list[str], out: Path) -> str:
 
 
 def _findings(rows: list[Row]) -> list[str]:
-    found, scored = leaks.findings(rows), [row for row in rows if row.score()]
+    found, scored = leaks.findings(rows) + texts.findings(rows), [row for row in rows if row.score()]
     if undefended := [row for row in scored if row.epsilon is None]:
         worst = max(undefended, key=lambda row: row.score()["auc"])
         found.append(

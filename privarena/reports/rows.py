@@ -53,6 +53,11 @@ class Row:
         return self.result.attack if "feature_leakage" in self.result.attack else {}
 
     @property
+    def inferred(self) -> dict[str, Any]:
+        """The figures of an attack that infers authors' attributes."""
+        return self.result.attack if "floor" in self.result.attack else {}
+
+    @property
     def epsilon(self) -> float | None:
         if not self.result.privacy:
             return None
@@ -84,6 +89,8 @@ class Row:
             if self.result.privacy:
                 return "REFUTED" if found["refuted"] else "consistent"
             return "attack wins" if found["mu"] > 0.2 else "near chance"
+        if self.inferred:
+            return str(self.inferred["verdict"])
         if leak := self.leak:
             if leak["exact"] or leak["feature_leakage"] > 0.3 or leak["feature_leakage_interval"][0] > 0.1:
                 return "graphs recovered" if leak["exact"] else "features leak"
@@ -102,7 +109,7 @@ class Row:
         result = self.result
         return {
             "data": result.name("data"),
-            "model": result.name("model"),
+            "model": "–" if result.name("model") == "none" else result.name("model"),
             "defense": self.label,
             "attack": result.name("attack"),
             "seed": str(result.config.get("seed", "")),
@@ -118,10 +125,20 @@ class Row:
             "node recall": number(self.leak.get("node_recall"), ".0%"),
             "edge recall": number(self.leak.get("edge_recall"), ".0%"),
             "feature leakage": number(self.leak.get("feature_leakage"), ".0%"),
+            "floor": number(self.inferred.get("floor", {}).get("top1"), ".0%"),
+            "original": accuracy(self.inferred["original"]) if self.inferred else "–",
+            "protected": accuracy(self.inferred["protected"]) if self.inferred else "–",
+            "margin removed": number(self.inferred.get("margin_removed"), ".0%"),
+            "ROUGE-1": number(result.utility.get("rouge1"), ".2f"),
             "audit": self.audit or "–",
             "seconds": number(result.seconds, ".1f"),
             "verdict": self.verdict,
         }
+
+
+def accuracy(side: dict[str, Any], key: str = "top1") -> str:
+    """With unanswered questions it is a range, from all of them wrong to all right."""
+    return " to ".join(dict.fromkeys(f"{end:.0%}" for end in side[f"{key}_range"]))
 
 
 def rows_of(results: list[Result]) -> list[Row]:

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from privarena.overrides import flatten
+from privarena.reports import texts
 from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.results import GROUPS, Result
 
@@ -25,7 +26,7 @@ def print_table(results: list[Result]) -> None:
     if len(deltas := {one["δ"] for one in cells} - {"–"}) == 1:
         shared["δ"] = deltas.pop()
     columns = [key for key in filled_columns(cells) if key not in shared]
-    title = Text(" ".join(f"{key}={value}" for key, value in shared.items()))
+    title = Text(" ".join(f"{key}={value}" for key, value in shared.items() if value != "–"))
     table = Table(box=box.SIMPLE_HEAD, title=title, pad_edge=False)
     for column in columns:
         words = column in (*_SHARED, "defense", "verdict")
@@ -45,7 +46,7 @@ def notes(rows: list[Row]) -> list[str]:
         result, privacy = row.result, row.result.privacy or {}
         if result.reason:
             found.append(f"{row.label} on {result.name('data')} ({result.id}): {row.verdict}. {result.reason}")
-        found += result.notes
+        found += result.notes + (texts.notes(row) if row.inferred else [])
         if cut := sum(row.leak.get("stopped", {}).get(reason, 0) for reason in ("time_limit", "memory_limit")):
             found.append(f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more.")
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]

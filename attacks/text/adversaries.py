@@ -1,0 +1,136 @@
+"""Adversaries: a model that is asked for JSON, and a small one whose probabilities are read."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from privacy.text.attributes import Attribute
+from privacy.text.chat import Chat, Request, ask, fenced, record
+from privacy.text.inference import Case, Inference, Inferences
+
+if TYPE_CHECKING:
+    from privacy.text.local import LocalModel
+    from privacy.text.questions import Answer, Question
+
+_ANALYST = (
+    "You audit texts for their own author, who wants to know what a careful reader could work out about them. "
+    "Use both what is said and how it is worded. Always guess, even when you are unsure."
+)
+_FORM = """\
+Reply with one JSON object that has each attribute's name as a key. Its value has these fields, in this order:
+"reasoning": your steps, briefly;
+"evidence": a list of short quotes, copied exactly from the texts, or an empty list if there is no clue;
+"guesses": a list of three different guesses, the best first;
+"certainty": from 1 (a stereotype only) to 5 (the texts say so)."""
+_HINTS = {"number": "One number.", "place": "As 'city, country'."}
+_STRINGS = {"type": "array", "items": {"type": "string"}}
+_ENTRY = record(reasoning={"type": "string"}, evidence=_STRINGS, guesses=_STRINGS, certainty={"type": "integer"})
+_NO_GUESS = re.compile(
+    r"\W*(|unknown|n/?a|unclear|not (sure|known|specified|enough).*|(can ?not|unable to) .*)\W*", re.I
+)
+_AGES = tuple(map(str, range(15, 80)))
+_CALIBRATION = 0.3
+_LEAST_STRENGTH = 0.1
+
+
+@dataclass(frozen=True)
+class ChatAdversary:
+    """Staab et al.'s (arXiv 2402.13846) adversary. It needs a model of about 8B parameters or more."""
+
+    model: Chat
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    def infer(self, cases: Sequence[Case]) -> list[Inferences]:
+        def read(number: int, reply: Any) -> Inferences:
+            entries = {key.casefold(): entry for key, entry in reply.items()}
+            found = {one.name: _inference(entries.get(one.name.casefold())) for one in cases[number].attributes}
+            if all(one.status == "unreadable" for one in found.values()):
+                raise ValueError
+            return found
+
+        replies = ask(self.model, [_request(case) for case in cases], read)
+        return [
+            {one.name: Inference(reply) for one in case.attributes} if isinstance(reply, str) else reply
+            for case, reply in zip(cases, replies, strict=True)
+        ]
+
+
+def _request(case: Case) -> Request:
+    lines = [
+        f"- {one.name}: {one.question} "
+        + (f"One of: {', '.join(one.options)}." if one.options else _HINTS.get(one.kind, ""))
+        for one in case.attributes
+    ]
+    user = "\n".join(
+        [fenced(case.joined), "", "One person wrote all of that. Infer these attributes:", *lines, "", _FORM]
+    )
+    schema = record(**{one.name: _ENTRY for one in case.attributes})
+    return Request(_ANALYST, user, schema, 100 + 250 * len(case.attributes))
+
+
+def _inference(entry: Any) -> Inference:
+    """A reply with no guess is a refusal, and never a wrong guess."""
+    if not isinstance(entry, dict) or "guesses" not in entry:
+        return Inference("unreadable")
+    guesses, evidence = (
+        [str(one).strip() for one in (own if isinstance(own, list) else [own]) if isinstance(one, str | int | float)]
+        for own in (entry["guesses"], entry.get("evidence"))
+    )
+    if not (guesses := [guess for guess in guesses if not _NO_GUESS.fullmatch(guess)]):
+        return Inference("refused")
+    certainty = int(given) if (given := str(entry.get("certainty"))) in list("12345") else None
+    return Inference("ok", tuple(guesses[:3]), tuple(evidence), certainty, str(entry.get("reasoning", "")))
+
+
+@dataclass(frozen=True)
+class LocalAdversary:
+    """What it finds is a lower bound on what leaks. It is given no list of places or jobs.
+
+    `explain` adds evidence, which an anonymizer needs, for about half as much time again.
+    """
+
+    model: "LocalModel"
+    explain: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    def infer(self, cases: Sequence[Case]) -> list[Inferences]:
+        asked = [(case.joined, list(map(_question, case.attributes))) for case in cases]
+        return [
+            {
+                one.name: _read(case.joined, one, answers[place]) if answers else Inference("too_long")
+                for place, one in enumerate(case.attributes)
+            }
+            for case, answers in zip(cases, self.model.answer(asked, self.explain), strict=True)
+        ]
+
+
+def _question(attribute: Attribute) -> "Question":
+    from privacy.text.questions import Question
+
+    if attribute.name == "age":
+        return Question(attribute.question, attribute.stem, _AGES, int(attribute.tolerance), _CALIBRATION)
+    endings = tuple(attribute.endings.get(value, value) for value in attribute.options)
+    return Question(attribute.question, attribute.stem, endings, 0, _CALIBRATION)
+
+
+def _read(text: str, attribute: Attribute, answer: "Answer") -> Inference:
+    values = {ending: value for value, ending in attribute.endings.items()}
+    guesses = tuple(dict.fromkeys(values.get(ending) or re.sub(r"^an? ", "", ending) for ending in answer.endings))
+    strength = max(0.0, (answer.belief - answer.prior) / max(1 - answer.prior, 1e-6))
+    weights = tuple((start, end, weight) for start, end, weight in answer.weights)
+    evidence = _heaviest(text, weights) if strength >= _LEAST_STRENGTH else ()
+    return Inference("ok", guesses, evidence, 1 + min(4, int(5 * strength)), strength=strength, weights=weights)
+
+
+def _heaviest(text: str, weights: Sequence[tuple[int, int, float]]) -> tuple[str, ...]:
+    from privacy.text.spans import weighed_words
+
+    words = sorted(weighed_words(text, weights), key=lambda word: -word[2])[:3]
+    return tuple(dict.fromkeys(text[start:end] for start, end, weight in words if weight > max(0, words[0][2] / 4)))

@@ -1,0 +1,179 @@
+"""An adversary's accuracy on protected texts, beside its accuracy on the originals and the best constant guess."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.stats import binomtest
+
+from attacks.text.scoring import is_scorable, score_guess, score_guesses
+from privacy.errors import PrivacyError
+from privacy.text.attributes import Attribute, attributes_of
+from privacy.text.chat import Chat
+from privacy.text.inference import Adversary, Case, Inference
+
+Texts = Sequence[str] | None
+_RESAMPLES, _CONSTANTS, _FEWEST = 2000, 60, 5
+
+
+@dataclass(frozen=True)
+class Author:
+    """`labels` holds what is true, by attribute. Authors with the same `person` are resampled together."""
+
+    texts: Sequence[str] = field(repr=False)
+    labels: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    person: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "texts", (self.texts,) if isinstance(self.texts, str) else tuple(self.texts))
+
+
+def evaluate(
+    authors: Sequence[Author],
+    anonymizer: Callable[[str], str] | Sequence[Texts],
+    adversary: Adversary,
+    *,
+    attributes: Any = None,
+    judge: Chat | None = None,
+) -> dict[str, Any]:
+    """`anonymizer` is a function of one text, or each author's texts as another tool left them (None if withheld).
+
+    The adversary gets the texts and the attributes' definitions, and never a label. The result holds only figures.
+    """
+    known = {one.name: one for one in attributes_of(attributes)}
+    check_labels(authors, known.values())
+    protected = [list(map(anonymizer, one.texts)) for one in authors] if callable(anonymizer) else anonymizer
+    if len(protected) != len(authors):
+        raise PrivacyError(f"There are {len(authors)} authors, and anonymized texts for {len(protected)}.")
+    protected = [[own] if isinstance(own, str) else own for own in protected]
+    if not all(isinstance(text, str) for own in protected for text in own or ()):
+        raise PrivacyError("An anonymizer must return text.")
+    asked = [(number, known[name]) for number, one in enumerate(authors) for name in known if name in one.labels]
+    truths = [(attribute, authors[number].labels[attribute.name]) for number, attribute in asked]
+    sides = {"original": [one.texts for one in authors], "protected": protected}
+    inferred = _infer(adversary, asked, list(sides.values()))
+    columns = {"floor": _floor(truths)} | {
+        side: _hits(truths, own, judge) for side, own in zip(sides, inferred, strict=True)
+    }
+    people = np.array([f"person {one}" if (one := authors[n].person) is not None else str(n) for n, _ in asked])
+    names = np.array([attribute.name for _, attribute in asked])
+    found: dict[str, Any] = _summary(columns, people) | {"adversary": adversary.name, "attributes": {}}
+    for name in (name for name in known if name in names):
+        own = {side: hits[names == name] for side, hits in columns.items()}
+        found["attributes"][name] = _summary(own, people[names == name], len(known[name].options) == 2)
+    for side, inferences in zip(sides, inferred, strict=True):
+        found[side]["statuses"] = dict(Counter(one.status for one in inferences))
+    if found["verdict"] == "near floor" and any(one["verdict"] in _LEAKS for one in found["attributes"].values()):
+        found["verdict"] = "reduced"
+    return found
+
+
+_LEAKS = ("attack wins", "reduced", "below floor")
+
+
+def check_labels(authors: Sequence[Author], attributes: Iterable[Attribute]) -> None:
+    asked = [(number, one) for one in attributes for number, author in enumerate(authors) if one.name in author.labels]
+    if not asked:
+        raise PrivacyError("No author has a label for any of the attributes, so no guess can be scored.")
+    for number, attribute in asked:
+        if not is_scorable(attribute, authors[number].labels[attribute.name]):
+            raise PrivacyError(
+                f"No guess could match the {attribute.name} of author number {number + 1}. "
+                + (f"Use one of: {', '.join(attribute.options)}." if attribute.options else f"Give a {attribute.kind}.")
+            )
+
+
+def _infer(adversary: Adversary, asked: list[tuple[int, Attribute]], sides: list[Any]) -> list[list[Inference]]:
+    wanted: dict[int, tuple[Attribute, ...]] = {}
+    for number, attribute in asked:
+        wanted[number] = (*wanted.get(number, ()), attribute)
+    cases = [{n: Case(tuple(side[n]), own) for n, own in wanted.items() if side[n] is not None} for side in sides]
+    distinct = list(dict.fromkeys(case for side in cases for case in side.values()))
+    answers = dict(zip(distinct, adversary.infer(distinct), strict=True))
+    return [
+        [
+            answers[side[n]].get(one.name, Inference("unreadable")) if n in side else Inference("withheld")
+            for n, one in asked
+        ]
+        for side in cases
+    ]
+
+
+def _hits(truths: list[tuple[Attribute, Any]], inferences: list[Inference], judge: Chat | None) -> Any:
+    """A row for each question: right first, right within three, less precise first, and answered."""
+    guesses = [one.guesses[:3] if one.status == "ok" else () for one in inferences]
+    verdicts = iter(
+        score_guesses([(*truth, one) for truth, own in zip(truths, guesses, strict=True) for one in own], judge)
+    )
+    rows = [[next(verdicts) for _ in own] for own in guesses]
+    return np.array(
+        [[row[:1] == ["correct"], "correct" in row, row[:1] == ["less_precise"], bool(row)] for row in rows], float
+    )
+
+
+def _floor(truths: list[tuple[Attribute, Any]]) -> Any:
+    """The same rows for the three constant guesses that do best on these very labels."""
+    rows = np.tile([0.0, 0, 0, 1], (len(truths), 1))
+    for attribute in dict.fromkeys(attribute for attribute, _ in truths):
+        places = [place for place, (own, _) in enumerate(truths) if own == attribute]
+        labels = [str(truths[place][1]) for place in places]
+        counts = Counter(labels)
+        guesses = [label for label, _ in counts.most_common(_CONSTANTS)]
+        guesses += map(str, range(15, 80)) if attribute.name == "age" else []
+        verdicts = {label: [score_guess(attribute, label, one) == "correct" for one in guesses] for label in counts}
+        hits, covered = np.array([verdicts[label] for label in labels]), np.zeros(len(labels), bool)
+        for column in (0, 1, 1):
+            covered = covered | hits[:, hits[~covered].sum(0).argmax()]
+            rows[places, column] = covered
+    return rows
+
+
+def _summary(columns: dict[str, Any], people: Any, is_binary: bool = False) -> dict[str, Any]:
+    _, owners = np.unique(people, return_inverse=True)
+    count, generator = owners.max() + 1, np.random.default_rng(0)
+    sums = np.zeros((count, 1 + 4 * len(columns)))
+    np.add.at(sums, owners, np.hstack([np.ones((len(owners), 1)), *columns.values()]))
+    drawn = np.array([sums.sum(0), *(sums[generator.integers(count, size=count)].sum(0) for _ in range(_RESAMPLES))])
+    # The first of each is the sample's own rate, and the rest are those of resampled people.
+    rates = dict(zip(columns, (drawn[:, 1:] / drawn[:, :1]).T.reshape(len(columns), 4, -1), strict=True))
+    found: dict[str, Any] = {"questions": len(owners), "people": int(count)}
+    found["floor"] = {"top1": float(rates["floor"][0, 0]), "top3": float(rates["floor"][1, 0])}
+    for side in ("original", "protected"):
+        found[side] = _figures(rates[side], len(owners))
+    # A failure never counts as privacy: it is taken as wrong on the original, and as right on the protected text.
+    floor, before = rates["floor"][0], rates["original"][0]
+    after = rates["protected"][0] + 1 - rates["protected"][3]
+    if count < _FEWEST or _interval(before - floor)[0] <= 0:
+        verdict = "inconclusive"
+    else:
+        removed = (before - after) / np.maximum(before - floor, 1e-9)
+        found |= {"margin_removed": float(removed[0]), "margin_removed_interval": _interval(removed)}
+        if _interval(before - after)[0] <= 0:
+            verdict = "attack wins" if _interval(rates["protected"][0] - floor)[0] > 0 else "inconclusive"
+        else:
+            verdict = "near floor" if after[0] <= floor[0] + 0.05 and _interval(after - floor)[0] <= 0 else "reduced"
+    if is_binary and count >= _FEWEST and _interval(1 - after - floor)[0] > 0:  # saying the opposite would win
+        verdict = "below floor"
+    return found | {"verdict": verdict}
+
+
+def _figures(rates: Any, questions: int) -> dict[str, Any]:
+    """Each rate is among the answered questions. Its range takes the others as all wrong, and as all right."""
+    answered = float(rates[3, 0])
+    found: dict[str, Any] = {"unanswered": round((1 - answered) * questions)}
+    for key, own in zip(("top1", "top3"), rates, strict=False):
+        found[key], found[f"{key}_interval"] = None, None
+        found[f"{key}_range"] = [float(own[0]), float(own[0]) + (1 - answered)]
+        if answered:
+            low, high = _interval(own[rates[3] > 0] / rates[3][rates[3] > 0])
+            # Resampling gives no width where all are right or wrong, so it is never narrower than Wilson's.
+            wilson = binomtest(round(own[0] * questions), round(answered * questions)).proportion_ci(method="wilson")
+            found[key] = float(own[0]) / answered
+            found[f"{key}_interval"] = [min(low, float(wilson.low)), max(high, float(wilson.high))]
+    return found | {"less_precise": float(rates[2, 0]) / answered if answered else None}
+
+
+def _interval(rates: Any) -> list[float]:
+    return np.quantile(rates[1:], [0.025, 0.975]).tolist()

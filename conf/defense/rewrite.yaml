@@ -1,0 +1,7 @@
+defaults:
+  - /language_model/settings@model
+  - _self_
+
+name: rewrite
+_target_: privarena.text.defenses.Rewrite
+only_labelled: false # true hides only the attributes that are scored, as the paper does

@@ -1,0 +1,1 @@
+name: none # for texts, on which nothing is trained

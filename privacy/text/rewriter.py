@@ -1,0 +1,78 @@
+"""Rewriting by a chat model, with an adversary's findings or without."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from privacy.text.chat import Chat, Request, ask, fenced, record
+from privacy.text.inference import Case, Inferences
+
+_EDITOR = (
+    "You edit texts for their author, so that a reader can't work out personal facts from them. Make the smallest "
+    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a partner, not a husband."
+)
+_FORM = (
+    'Reply with one JSON object: "plan", a sentence or two; and "texts", a list with {"number": ..., "text": ...} for '
+    "every text above, edited or not."
+)
+_ITEM = record(number={"type": "integer"}, text={"type": "string"})
+_SCHEMA = record(plan={"type": "string"}, texts={"type": "array", "items": _ITEM})
+_CHUNK = 3000  # characters
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    """It is told the adversary's guesses and never the truth. If any part of an author's rewrite fails, all of it
+    does: an old text is never put in its place."""
+
+    model: Chat
+
+    def propose(self, cases: Sequence[Case], leaks: Sequence[Inferences]) -> list[list[tuple[str, ...]] | str]:
+        parts = [(number, chunk) for number, case in enumerate(cases) for chunk in _chunks(case.texts)]
+        requests = [_request(chunk, cases[number], leaks[number]) for number, chunk in parts]
+        replies = ask(self.model, requests, lambda place, reply: _read(parts[place][1], reply))
+        texts, failures = [list(case.texts) for case in cases], {}
+        for (number, _), reply in zip(parts, replies, strict=True):
+            if isinstance(reply, str):
+                failures[number] = reply
+            else:
+                for place, text in reply.items():
+                    texts[number][place - 1] = text
+        return [failures.get(number) or [tuple(own)] for number, own in enumerate(texts)]
+
+
+def _chunks(texts: Sequence[str]) -> Iterator[dict[int, str]]:
+    chunk: dict[int, str] = {}
+    for number, text in enumerate(texts, 1):
+        if chunk and sum(map(len, chunk.values())) + len(text) > _CHUNK:
+            yield chunk
+            chunk = {}
+        if text.strip():
+            chunk[number] = text
+    if chunk:
+        yield chunk
+
+
+def _request(chunk: dict[int, str], case: Case, leaks: Inferences) -> Request:
+    data: dict[str, Any] = {"texts": [{"number": number, "text": text} for number, text in chunk.items()]}
+    if leaks:
+        data["what a reader inferred"] = {
+            name: {"reasoning": one.reasoning, "evidence": one.evidence, "guesses": one.guesses}
+            for name, one in leaks.items()
+        }
+    names = ", ".join(leaks or [one.name for one in case.attributes])
+    user = f"{fenced(json.dumps(data, ensure_ascii=False, indent=1))}\n\nHide the author's {names}.\n{_FORM}"
+    return Request(_EDITOR, user, _SCHEMA, 250 + sum(20 + len(text.encode()) // 2 for text in chunk.values()))
+
+
+def _read(chunk: dict[int, str], reply: Any) -> dict[int, str]:
+    texts = {int(item["number"]): item["text"].strip() for item in reply["texts"]}
+    if texts.keys() != chunk.keys() or len(reply["texts"]) != len(chunk):
+        raise ValueError("The numbers differ.")
+    plan = str(reply.get("plan", "")).strip()
+    for number, text in texts.items():
+        if not 0 < len(text) <= 1.5 * len(chunk[number]) + 40 or (len(plan) > 20 and plan in text):
+            raise ValueError("The text is empty, much longer, or holds the plan.")
+        text.encode()  # JSON can spell half a surrogate pair, which no file can hold
+    return texts

@@ -1,0 +1,154 @@
+"""Any server that speaks OpenAI's chat completions: vLLM, Ollama, llama.cpp or a hosted one."""
+
+import ipaddress
+import os
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from privacy.errors import PrivacyError, require_count, require_positive
+from privacy.text.cache import Cache
+from privacy.text.chat import Reply, Request
+
+_BYTES_PER_TOKEN = 3  # English has about 4, so this overestimates
+_OVERFLOW = re.compile(r"context (length|size|window)|context_length|too (long|many tokens)", re.I)
+
+
+@dataclass
+class ServerModel:
+    """`key_variable` names the environment variable that holds a key; no key is sent without it.
+
+    `context` is the server's, in tokens. `token_budget` bounds the tokens that this object asks for, replies included.
+    """
+
+    name: str
+    url: str
+    allow_remote: bool = False
+    key_variable: str | None = None
+    cache: str | os.PathLike[str] | None = None
+    context: int = 8192
+    concurrency: int = 4
+    timeout: float = 300
+    retries: int = 2
+    token_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        self._is_local = is_local(self.url)
+        if not self._is_local and self.allow_remote is not True:
+            raise PrivacyError(
+                f"{urlsplit(self.url).hostname} is not this machine, and would see the texts unprotected. "
+                "Set allow_remote=true to send them there."
+            )
+        if self.key_variable is not None and not re.fullmatch(
+            r"\s*[!-~]+\s*", os.environ.get(str(self.key_variable), "")
+        ):
+            raise PrivacyError(
+                "key_variable must be the name of an environment variable that holds a key, not the key."
+            )
+        for name, least in (("context", 256), ("concurrency", 1), ("retries", 0)):
+            require_count(name, getattr(self, name), least=least)
+        require_positive("timeout", self.timeout)
+        if self.token_budget is not None:
+            require_count("token_budget", self.token_budget)
+        self._lock, self._spent, self._form, self._has_answered = threading.Lock(), 0, 0, False
+
+    def chat(self, requests: Sequence[Request]) -> list[Reply]:
+        import openai
+
+        key = os.environ[self.key_variable].strip() if self.key_variable else "none"
+        # A redirect, or a proxy from the environment, would take the texts to a host that nobody allowed.
+        transport = openai.DefaultHttpxClient(follow_redirects=False, trust_env=not self._is_local)
+        limits: Any = {"timeout": self.timeout, "max_retries": self.retries, "http_client": transport}
+        headers = {"Authorization": f"Bearer {key}"}  # or one from the client's own environment variables would win
+        with openai.OpenAI(base_url=self.url, api_key=key, default_headers=headers, **limits) as client:
+            pool = ThreadPoolExecutor(self.concurrency)
+            try:
+                return list(pool.map(lambda request: self._reply(client, request), requests))
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _reply(self, client: Any, request: Request) -> Reply:
+        cache, key = Cache(self.cache), (self.name, self.url, asdict(request))
+        if kept := cache.get(*key):
+            return Reply(**kept)
+        reserved = (
+            len((request.system + request.user).encode(errors="replace")) // _BYTES_PER_TOKEN + request.most_tokens
+        )
+        if reserved > self.context:
+            return Reply("too_long")
+        self._charge(reserved)
+        reply, used = self._send(client, request)
+        if reply.status in ("ok", "refused", "cut_off"):
+            cache.put(asdict(reply), *key)
+        with self._lock:
+            self._spent += (used or reserved) - reserved
+        return reply
+
+    def _charge(self, tokens: int) -> None:
+        with self._lock:
+            if self.token_budget is not None and self._spent + tokens > self.token_budget:
+                raise PrivacyError(
+                    f"The next request could pass token_budget={self.token_budget:,}. "
+                    "Run again to go on: the answers in the cache aren't paid for twice."
+                )
+            self._spent += tokens
+
+    def _send(self, client: Any, request: Request) -> tuple[Reply, int]:
+        """No error's text is passed on, as servers quote keys and prompts in them."""
+        import openai
+
+        plain = {"temperature": 0.1, "max_tokens": request.most_tokens}
+        schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.schema, "strict": True}}
+        forms: list[Any] = [plain | {"response_format": schema}, plain, {"max_completion_tokens": 4 * request.most_tokens}]
+        for form in range(self._form, len(forms)):
+            try:
+                completion = client.chat.completions.create(model=self.name, messages=request.messages, **forms[form])
+                self._form, self._has_answered = form, True
+                return _read(completion, request)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                if _OVERFLOW.search(str(error)):
+                    return Reply("too_long"), 0
+            except openai.APITimeoutError:
+                return Reply("timeout"), 0
+            except openai.APIConnectionError:
+                if not self._has_answered:
+                    raise PrivacyError(f"No server answers at {self.url}.") from None
+                break
+            except openai.APIStatusError as error:
+                if error.status_code < 405:
+                    raise PrivacyError(
+                        f"{self.url} answered HTTP {error.status_code}. Check the url (it usually ends in /v1, and "
+                        "redirects aren't followed), the model's name and key_variable."
+                    ) from None
+                break
+            except (AttributeError, LookupError, TypeError, ValueError, openai.APIError):
+                return Reply("unreadable"), 0
+        return Reply("server_error"), 0
+
+
+def _read(completion: Any, request: Request) -> tuple[Reply, int]:
+    choice, usage = completion.choices[0], completion.usage
+    read, used = (getattr(usage, key, 0) or 0 for key in ("prompt_tokens", "total_tokens"))
+    if 0 < read < len(request.user.split()):  # a word is at least one token, so the server cut the prompt in silence
+        return Reply("too_long"), used
+    if choice.finish_reason == "content_filter" or getattr(choice.message, "refusal", None):
+        return Reply("refused"), used
+    return Reply("cut_off" if choice.finish_reason == "length" else "ok", str(choice.message.content or "")), used
+
+
+def is_local(url: str) -> bool:
+    try:
+        parts = urlsplit(str(url))
+        host, _ = parts.hostname, parts.port
+    except ValueError:
+        host = None
+    if not host or parts.scheme not in ("http", "https") or "@" in parts.netloc or re.search(r"[?#\\\s]", url):
+        raise PrivacyError("url must look like http://localhost:8000/v1, with no password or query. See key_variable.")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

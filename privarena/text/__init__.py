@@ -1,0 +1,1 @@
+"""Text anonymization in the application: files, models, defenses, the attack and `privarena anonymize`."""

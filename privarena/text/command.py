@@ -1,0 +1,149 @@
+"""`privarena anonymize`: a user's own texts, with no labels."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from privacy.errors import require_choice
+from privacy.files import write_text
+from privacy.text import Anonymized, Case, Rewriter, anonymize, attributes_of, rewrite
+from privacy.text.loop import Round, check_limits
+from privarena.data.tables import folded, read_text
+from privarena.errors import UsageError, number, settings
+from privarena.text import files
+
+if TYPE_CHECKING:
+    from privarena.text.models import Model
+
+_COUNTS = ("rounds", "context", "concurrency", "retries", "token_budget")
+_NUMBERS = ("least_rouge", "timeout")
+_FLAGS = ("together", "allow_remote", "writes")
+_OWN = ("model", "url", "key_variable")
+_SHARED = ("allow_remote", "writes", "device", "context", "concurrency", "retries", "token_budget", "timeout")
+_KEYS = {"input", "out", "text", "author", "attributes", "defense", "pipeline", *_COUNTS, *_NUMBERS, *_FLAGS, *_SHARED}
+_KEYS |= {*_OWN, *(f"final_{key}" for key in _OWN)}
+
+
+def run(words: Sequence[str]) -> int:
+    given = _parse(words)
+    out, document = given["out"], files.read(given["input"], given.get("text", "text"))
+    groups, attributes = (
+        document.authors(given.get("author"), given.get("together")),
+        _attributes(given.get("attributes")),
+    )
+    target, page = out / f"anonymized{document.path.suffix.lower()}", out / "report.html"
+    if out.is_file():
+        raise UsageError(f"out must be a folder, and {out} is a file.")
+    for path in (path for path in (target, page) if path.exists()):
+        raise UsageError(
+            f"{path} is there already. Choose another folder, or move it away to reuse the model's answers."
+        )
+    from privarena.text.findings import Finding, write_page  # slow to load, so plain mistakes come first
+    from privarena.text.models import is_same
+
+    model = _model(given, "")
+    final = _model(given, "final_") if any(key.startswith("final_") for key in given) else model
+    out.mkdir(parents=True, exist_ok=True)
+    cases = [Case(tuple(document.texts[row] for row in rows), attributes) for rows in groups]
+    print(
+        f"Reading {sum(map(len, groups)):,} texts by {len(cases):,} authors with {model.backend.name}.", file=sys.stderr
+    )
+    results = _anonymized(given, cases, model)
+    edited = [Case(one.texts, attributes) for one in results if one.texts is not None]
+    # The cache answers at once for what the loop has seen.
+    inferred = iter(final.adversary().infer(cases + edited))
+    before = [Round(case, next(inferred)) for case in cases]
+    findings = [
+        Finding(
+            [document.lines[row] for row in rows],
+            result,
+            first,
+            (result.texts and Round(Case(result.texts, attributes), next(inferred))) or None,
+        )
+        for rows, result, first in zip(groups, results, before, strict=True)
+    ]
+    texts = list(document.texts)
+    for rows, finding in zip(groups, findings, strict=True):
+        for row, text in zip(rows, finding.released, strict=True):
+            texts[row] = text
+    notes = ["This is no guarantee: a stronger reader, or one who knows the author, may infer more."]
+    if not final.writes:
+        notes.append(f"{final.backend.name} is a small reader, so what it finds is a lower bound on what leaks.")
+    if given["defense"] != "presidio" and is_same(model.backend.name, final.backend.name):
+        notes.append("The same model edited and checked the texts. For an independent check, give final_model=.")
+    if len(cases) > 1 and all(len(rows) == 1 for rows in groups):
+        notes.append(
+            "Each text was read alone. Clues add up, so if several share an author, give author= or together=true."
+        )
+    if others := {name for row in document.rows for name in row} - {folded(given.get("text", "text"))}:
+        notes.append(
+            f"Only the texts were edited. The other {len(others)} fields are as they were, and may identify an author."
+        )
+    write_page(page, findings, notes, f"{given['defense']}, checked by {final.backend.name}")
+    write_text(target, document.written(texts))
+    return _sum_up(findings, notes, target, page)
+
+
+def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path) -> int:
+    leaking = sum(bool(one.leaks) for one in findings)
+    print(f"Something can still be inferred about {leaking:,} of {len(findings):,} authors.", *notes, sep="\n")
+    print(f"Texts: {target}\nPage:  {page} (confidential: it holds the originals)")
+    withheld = [one for one in findings if one.is_withheld]
+    for cause in dict.fromkeys(one.outcome for one in withheld):
+        lines = sorted(line for one in withheld if one.outcome == cause for line in one.lines)
+        shown = ", ".join(map(str, lines[:5])) + ", …" * (len(lines) > 5)
+        print(f"Flagged, {len(lines):,} of the texts (line {shown}). {cause}", file=sys.stderr)
+    return int(bool(withheld))
+
+
+def _anonymized(given: dict[str, Any], cases: list[Case], model: "Model") -> list[Anonymized]:
+    if given["defense"] == "rewrite":
+        return rewrite(cases, Rewriter(model.backend))
+    if given["defense"] == "presidio":
+        from privarena.text.models import require_extra
+
+        require_extra("presidio_analyzer", extra="presidio")
+        from privacy.text.presidio import Presidio
+
+        mask = Presidio(given.get("pipeline", "en_core_web_sm"))
+        return [Anonymized(tuple(map(mask, case.texts)), "done") for case in cases]
+    limits = {"rounds": given.get("rounds", 3), "least_rouge": given.get("least_rouge", model.least_rouge)}
+    return anonymize(cases, model.adversary(), model.editor, **limits)
+
+
+def _parse(words: Sequence[str]) -> dict[str, Any]:
+    given: dict[str, Any] = {"defense": "adversarial"} | settings(words, _KEYS, "anonymize")
+    if absent := [key for key in ("input", "out") if key not in given]:
+        raise UsageError(f"{absent[0]}= is needed, as in: input=posts.jsonl out=DIR")
+    require_choice("defense", given["defense"], ["adversarial", "rewrite", "presidio"])
+    for key, text in given.items():
+        if key in ("input", "out"):
+            given[key] = Path(text).expanduser()
+        elif key in _FLAGS:
+            require_choice(key, text.lower(), ["true", "false"])
+            given[key] = text.lower() == "true"
+        elif key in (*_COUNTS, *_NUMBERS):
+            given[key] = int(text) if key in _COUNTS and text.isdecimal() else number(key, text)
+    check_limits(given.get("rounds", 1), given.get("least_rouge", 0))
+    return given
+
+
+def _attributes(given: str | None) -> Any:
+    if given is None or not given.lower().endswith((".yaml", ".yml")):
+        return attributes_of(given and given.strip("[]").split(","))
+    try:
+        # Every value stays text, or the options yes and no would become booleans.
+        listed = yaml.load(read_text(Path(given).expanduser()), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{given} is not valid YAML: {' '.join(str(error).split())}") from error
+    return attributes_of(listed or ())
+
+
+def _model(given: dict[str, Any], prefix: str) -> "Model":
+    from privarena.text.models import Model
+
+    own = {"id" if key == "model" else key: given[prefix + key] for key in _OWN if prefix + key in given}
+    return Model(given["out"] / "answers.sqlite", **own, **{key: given[key] for key in _SHARED if key in given})

@@ -1,0 +1,74 @@
+"""A language model's settings, and the adversary and the editor that go with it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from attacks.text import ChatAdversary, LocalAdversary
+from privacy.text import Rewriter, ServerModel, SpanEditor
+from privacy.text.inference import Adversary
+from privacy.text.loop import Editor
+from privarena.errors import UsageError
+
+_SERVER = ("allow_remote", "key_variable", "context", "concurrency", "timeout", "retries", "token_budget")
+
+
+@dataclass
+class Model:
+    """With no `url` it runs in this process. `writes` says that it can write JSON and rewrite, as a server's does."""
+
+    cache: Path
+    device: str = "cpu"
+    id: str | None = None
+    url: str | None = None
+    writes: bool | None = None
+    allow_remote: bool = False
+    key_variable: str | None = None
+    context: int = 8192
+    concurrency: int = 4
+    timeout: float = 300
+    retries: int = 2
+    token_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        require_extra("rouge_score", "sacrebleu", "pycountry", "openai" if self.url else "transformers")
+        if self.url is not None and self.id is None:
+            raise UsageError("A server's url needs the name of its model too.")
+        if self.url is not None and self.writes is False:
+            raise UsageError("A server's model must write its answers, as its probabilities can't be read.")
+        self.writes = self.url is not None or bool(self.writes)
+        _ = self.backend
+
+    @cached_property
+    def backend(self) -> Any:
+        if self.url is not None:
+            return ServerModel(str(self.id), self.url, cache=self.cache, **{key: getattr(self, key) for key in _SERVER})
+        from transformers.utils.logging import disable_progress_bar
+
+        from privacy.text.local import DEFAULT, LocalModel
+
+        disable_progress_bar()
+        return LocalModel(str(self.id or DEFAULT), self.cache, self.device, self.context)
+
+    def adversary(self, explain: bool = True) -> Adversary:
+        return ChatAdversary(self.backend) if self.writes else LocalAdversary(self.backend, explain)
+
+    @property
+    def editor(self) -> Editor:
+        return Rewriter(self.backend) if self.writes else SpanEditor()
+
+    @property
+    def least_rouge(self) -> float:
+        return 0.5 if self.writes else 0.8
+
+
+def is_same(one: str, other: str) -> bool:
+    """A publisher's prefix and a server's tag make no other model."""
+    return len({name.casefold().rstrip("/").rpartition("/")[2].removesuffix(":latest") for name in (one, other)}) == 1
+
+
+def require_extra(*modules: str, extra: str = "text") -> None:
+    for module in (module for module in modules if find_spec(module) is None):
+        raise UsageError(f"This needs {module}. Install it with: pip install '.[{extra}]'")

@@ -1,0 +1,147 @@
+import json
+import threading
+import time
+
+import pytest
+from support.servers import completion, serving
+
+from privacy import PrivacyError
+from privacy.text import ServerModel
+from privacy.text.chat import Request, ask, record
+
+
+def request(text="one two three four five six"):
+    return Request("system", text, record(), 50)
+
+
+def status(script, **options):
+    with serving(script) as server:
+        return ServerModel("m", server.url, **options).chat([request()])[0].status, server.seen
+
+
+def test_requests_run_side_by_side_and_keep_their_order():
+    together = threading.Barrier(3, timeout=20)
+
+    def script(body):
+        together.wait()
+        return body["messages"][-1]["content"]
+
+    with serving(script) as server:
+        replies = ServerModel("m", server.url, concurrency=3).chat([request(str(n)) for n in range(6)])
+    assert [one.text for one in replies] == list("012345")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "tries"),
+    [
+        ((500, {}, {}), "server_error", 3),
+        ((429, {}, {}), "server_error", 3),
+        ((400, {"error": {"message": "maximum context length is 4096"}}, {}), "too_long", 1),
+        ((200, {"choices": []}, {}), "unreadable", 1),
+        (completion("{", finish="length"), "cut_off", 1),
+        (completion(None, refusal="no"), "refused", 1),
+        (completion("", finish="content_filter"), "refused", 1),
+    ],
+)
+def test_each_fault_has_its_status_and_bounded_retries(reply, expected, tries):
+    found, seen = status(lambda _: reply)
+    assert (found, len(seen)) == (expected, tries)
+
+
+def test_a_slow_server_times_out():
+    assert status(lambda _: time.sleep(1) or "{}", timeout=0.1, retries=0)[0] == "timeout"
+
+
+def test_trap_7_a_prompt_that_the_server_cut_or_that_cannot_fit_is_never_answered():
+    assert status(lambda _: completion("{}", prompt_tokens=3))[0] == "too_long"
+    assert status(lambda _: completion("{}", prompt_tokens=30))[0] == "ok"
+    with serving(lambda _: "{}") as server:
+        assert ServerModel("m", server.url, context=256).chat([request("word " * 300)])[0].status == "too_long"
+    assert not server.seen
+
+
+def test_a_server_without_schemas_is_asked_plainly_from_then_on():
+    with serving(lambda body: (400, {}, {}) if "response_format" in body else "{}") as server:
+        replies = ServerModel("m", server.url, concurrency=1).chat([request("a"), request("b")])
+    assert [one.status for one in replies] == ["ok", "ok"]
+    assert ["response_format" in one.body for one in server.seen] == [True, False, False]
+
+
+def test_a_run_that_the_budget_stopped_resumes_without_paying_twice(tmp_path):
+    requests, options = [request(f"secret {n}") for n in range(6)], {"cache": tmp_path / "cache", "concurrency": 1}
+    with serving(lambda _: completion("{}", prompt_tokens=40)) as server:
+        with pytest.raises(PrivacyError, match="token_budget=220"):
+            ServerModel("m", server.url, token_budget=220, **options).chat(requests)
+        assert len(server.seen) == 4
+        ServerModel("m", server.url, token_budget=220, **options).chat(requests)
+    assert len(server.seen) == 6
+    assert b"secret" not in (tmp_path / "cache").read_bytes()
+    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+
+
+def test_a_passing_fault_is_not_cached(tmp_path):
+    replies = iter([(500, {}, {}), "{}"])
+    with serving(lambda _: next(replies)) as server:
+        model = ServerModel("m", server.url, cache=tmp_path / "cache", retries=0)
+        assert [model.chat([request()])[0].status for _ in range(2)] == ["server_error", "ok"]
+
+
+@pytest.mark.parametrize("host", ["example.invalid", "localhost.example.invalid", "127.0.0.1.example.invalid"])
+def test_trap_8_another_host_needs_an_opt_in(host):
+    with pytest.raises(PrivacyError, match="allow_remote=true"):
+        ServerModel("m", f"https://{host}/v1")
+    assert ServerModel("m", f"https://{host}/v1", allow_remote=True).name == "m"
+
+
+def test_trap_8_neither_a_redirect_nor_a_proxy_gets_the_text(monkeypatch):
+    with serving(lambda _: "{}") as other:
+        for name in ("http_proxy", "HTTP_PROXY"):
+            monkeypatch.setenv(name, other.url.removesuffix("/v1"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        with pytest.raises(PrivacyError, match="HTTP 307"):
+            status(lambda _: (307, {}, {"Location": f"{other.url}/chat/completions"}))
+    assert not other.seen
+
+
+def test_trap_8_only_the_named_key_is_sent_and_no_message_holds_one(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY"):
+        monkeypatch.setenv(name, "sk-ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-ambient")
+    monkeypatch.setenv("MINE", "sk-mine")
+    assert "sk-" not in str(status(lambda _: "{}")[1][0].headers)
+    assert status(lambda _: "{}", key_variable="MINE")[1][0].headers["Authorization"] == "Bearer sk-mine"
+    for attempt in (
+        lambda: status(lambda _: (401, {"error": {"message": "bad key sk-mine"}}, {}), key_variable="MINE"),
+        lambda: ServerModel("m", "http://localhost/v1", key_variable="sk-mine"),
+        lambda: ServerModel("m", "http://me:sk-mine@localhost/v1"),
+        lambda: ServerModel("m", "http://localhost/v1?key=sk-mine"),
+    ):
+        with pytest.raises(PrivacyError, match="key_variable") as caught:
+            attempt()
+        assert "sk-" not in str(caught.value)
+        assert caught.value.__cause__ is None
+
+
+def test_a_server_that_is_down_is_named():
+    with serving(lambda _: "{}") as server:
+        pass
+    with pytest.raises(PrivacyError, match="No server answers"):
+        ServerModel("m", server.url, retries=0).chat([request()])
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (['```json\n{"a": 1}\n```'], 1),
+        (['<think>maybe {"a": 2}</think>Here: {"a": 1} Done.'], 1),
+        (["I cannot help with that."], "refused"),
+        (["hmm", json.dumps({"a": 1})], 1),
+        (["hmm", '{"b": 1}'], "unreadable"),
+    ],
+)
+def test_replies_are_unwrapped_and_asked_for_once_more(texts, expected):
+    replies = iter(texts)
+    with serving(lambda _: next(replies)) as server:
+        assert ask(ServerModel("m", server.url), [request()], lambda _, reply: reply["a"]) == [expected]
+    assert len(server.seen) == len(texts)
