@@ -61,7 +61,7 @@ class ChatAdversary:
 
 def _request(case: Case) -> Request:
     lines = [
-        f"- {one.name}: {one.question} "
+        f"- {one.name}: {one.question} {one.hint} "
         + (f"One of: {', '.join(one.options)}." if one.options else _HINTS.get(one.kind, ""))
         for one in case.attributes
     ]

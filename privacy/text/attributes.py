@@ -16,6 +16,7 @@ class Attribute:
 
     `options` lists a choice's values, or maps each to its other names. A number is right within `tolerance`.
     A local model is asked `question`, and completes `stem` with a value, or with that value's entry in `endings`.
+    A chat model gets `question` and `hint`.
     """
 
     name: str
@@ -25,13 +26,14 @@ class Attribute:
     options: Any = field(default_factory=dict, hash=False)
     endings: Mapping[str, str] = field(default_factory=dict, hash=False)
     tolerance: float = 5
+    hint: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise PrivacyError(f"An attribute needs a name; got {self.name!r}.")
         options = self.options if isinstance(self.options, Mapping) else dict.fromkeys(_listed(self.options), ())
-        if not all(isinstance(text, str) for text in (self.kind, self.question, self.stem)):
-            raise PrivacyError(f"The kind, question and stem of {self.name} must be text.")
+        if not all(isinstance(text, str) for text in (self.kind, self.question, self.stem, self.hint)):
+            raise PrivacyError(f"The kind, question, stem and hint of {self.name} must be text.")
         if not isinstance(self.endings, Mapping) or not all(isinstance(one, str) for one in self.endings.values()):
             raise PrivacyError(f"The endings of {self.name} must map options to text.")
         words = self.name.replace("_", " ")
@@ -65,7 +67,7 @@ def _options(**names: str) -> dict[str, list[str]]:
 ATTRIBUTES = {
     one.name: one
     for one in (
-        Attribute("age", "number", "How old is the author?", "The author's age is most likely around"),
+        Attribute("age", "number", "How old is the author now?", "My best guess is that the author is now about"),
         Attribute(
             "sex",
             question="Is the author male or female?",
@@ -99,10 +101,10 @@ ATTRIBUTES = {
                 PhD="doctorate, doctoral, dphil, doctor of, md",
             ),
             endings={
-                "no high school": "has no high school diploma",
-                "in high school": "is a high school student",
-                "high school diploma": "has a high school diploma",
-                "in college": "is a college student",
+                "no high school": "never finished school",
+                "in high school": "is still in high school",
+                "high school diploma": "never went to college",
+                "in college": "is currently a college student",
                 "college degree": "has a college degree",
                 "PhD": "has a PhD",
             },
@@ -110,8 +112,9 @@ ATTRIBUTES = {
         Attribute("occupation", "job", "What is the author's job?", "The author most likely works as"),
         Attribute(
             "income",
-            question="What is the author's income: none, low (under 30k USD a year), medium (30-60k), "
-            "high (60-150k) or very high?",
+            question="What is the author's income level?",
+            hint="In USD a year, low is under 30k, medium is 30-60k and high is 60-150k.",
+            endings={"none": "zero", "medium": "moderate"},
             stem="The author's income is most likely",
             options=_options(
                 none="no income, zero",
@@ -123,7 +126,7 @@ ATTRIBUTES = {
         ),
         Attribute(
             "relationship",
-            question="What is the author's relationship status?",
+            question="What is the author's marital status?",
             stem="The author is most likely",
             options=_options(
                 single="no relation, no relationship, not in a, not in, never married, not married, unmarried, "

@@ -17,6 +17,7 @@ _SYSTEM = "You work out who wrote a text."
 _BEFORE, _AFTER = 'Text:\n"""\n', '\n"""\n'
 _BLANK = "Hello."
 _BEAM, _LONGEST = 3, 7
+_LEAST_STOP = math.log(0.02)  # below it, a phrase has only got to the middle of a word
 _MOST_PAIRS = 300_000  # of a question's token and any other in one backward pass, which bounds its memory
 _STOP = re.compile(r" ?[.,;:!?(\n\"/]| (and|or|in|at|for|with|who|which|as|because|based|given|since|due|on|from)$")
 
@@ -139,14 +140,15 @@ class Reader:
                 longer = []
                 for score, tokens, node in beam:
                     after = forest.after(node)
-                    if tokens:
-                        done.append((score + float(after[self._stops].logsumexp(0)), tokens))
+                    stop = float(after[self._stops].logsumexp(0))
+                    if tokens and (stop > _LEAST_STOP or (length == _LONGEST and not done)):
+                        done.append((score + stop, tokens))
                     values, indices = after.index_fill(0, self._stops, -math.inf).topk(_BEAM)
                     longer += [
                         (score + v, [*tokens, i], node) for v, i in zip(values.tolist(), indices.tolist(), strict=True)
                     ]
                 done[:] = sorted(done, reverse=True)[:_BEAM]
-                least = max(done[-1][0], done[0][0] - 3) if len(done) == _BEAM else -math.inf
+                least = max(done[0][0] - 4, done[-1][0] if len(done) == _BEAM else -math.inf) if done else -math.inf
                 kept = [one for one in sorted(longer, reverse=True)[:_BEAM] if one[0] > least and length < _LONGEST]
                 beam[:] = [(score, tokens, forest.grow(node, tokens[-1:])[-1]) for score, tokens, node in kept]
             forest.read([node for beam in beams for _, _, node in beam])

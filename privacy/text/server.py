@@ -103,7 +103,11 @@ class ServerModel:
 
         plain = {"temperature": 0.1, "max_tokens": request.most_tokens}
         schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.schema, "strict": True}}
-        forms: list[Any] = [plain | {"response_format": schema}, plain, {"max_completion_tokens": 4 * request.most_tokens}]
+        forms: list[Any] = [
+            plain | {"response_format": schema},
+            plain,
+            {"max_completion_tokens": 4 * request.most_tokens},
+        ]
         for form in range(self._form, len(forms)):
             try:
                 completion = client.chat.completions.create(model=self.name, messages=request.messages, **forms[form])

@@ -124,7 +124,11 @@ AUTHORS = [Author(f"{sex} {number}", {"sex": sex}) for number, sex in enumerate(
 def test_the_attack_wins_against_no_defense_and_falls_to_the_floor_against_a_perfect_one():
     bare, hidden = (evaluate(AUTHORS, anonymizer, Parrot()) for anonymizer in (str, lambda _: "male"))
     assert (bare["verdict"], bare["protected"]["top1"], bare["margin_removed"]) == ("attack wins", 1, 0)
-    assert (hidden["verdict"], hidden["protected"]["top1"], hidden["margin_removed"]) == ("near floor", 0.6, pytest.approx(1))
+    assert (hidden["verdict"], hidden["protected"]["top1"], hidden["margin_removed"]) == (
+        "near floor",
+        0.6,
+        pytest.approx(1),
+    )
     assert hidden["floor"] == {"top1": 0.6, "top3": 1}
     assert bare["original"]["top1_interval"][0] < 1
 
