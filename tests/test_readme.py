@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+from support.servers import reader, serving
+
 
 def first_snippet(page):
     return re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)[1]
@@ -23,6 +25,12 @@ def test_the_synthetic_pages_code_draws_fair_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(first_snippet("docs/synthetic.md"), names := {})
     assert 0.4 < (names["rows"].sex == "F").mean() < 0.6
+
+
+def test_the_text_pages_code_hides_its_city(capsys):
+    with serving(reader) as server:
+        exec(first_snippet("docs/text.md").replace("http://localhost:11434/v1", server.url), {})
+    assert capsys.readouterr().out.splitlines() == ["no_evidence ('I walk along the place every morning.',)", "1.0 0.0"]
 
 
 def test_the_teacher_pages_code_labels_its_queries():

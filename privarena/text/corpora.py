@@ -19,6 +19,7 @@ from privarena.errors import UsageError
 from privarena.text import files
 
 MOST_CHARACTERS = 20_000  # in one text, as ROUGE-L is quadratic
+_NO_LABEL = ("", "n/a", "nan", "null", "unknown")
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,12 @@ def own(
     for rows in groups:
         labels = {}
         for name, column in columns.items():
-            if len(values := {folded(column[row]): column[row] for row in rows if column[row]}) > 1:
+            if (
+                len(
+                    values := {folded(column[row]): column[row] for row in rows if folded(column[row]) not in _NO_LABEL}
+                )
+                > 1
+            ):
                 raise UsageError(
                     f"The author on line {document.lines[rows[0]]} of {document.path} has several values of {name}."
                 )

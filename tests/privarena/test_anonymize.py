@@ -122,6 +122,11 @@ def test_json_lines_round_trip(tmp_path_factory, rows):
     assert list(map(json.loads, written.split("\n"))) == [{"a": a, "text": new} for a, _, new in rows]
 
 
+def test_an_authors_name_is_the_same_however_its_accent_is_stored(tmp_path):
+    (tmp_path / "in.csv").write_text("author,text\nZo\u00eb,a\nBo,b\nzoe\u0308,c\n", encoding="utf-8")
+    assert files.read(tmp_path / "in.csv").authors() == [[0, 2], [1]]
+
+
 def test_utf_16_is_refused_by_name(tmp_path):
     (tmp_path / "in.txt").write_text("Hello", encoding="utf-16-le")
     with pytest.raises(UsageError, match="not UTF-8"):
