@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from privacy.errors import require_choice, require_probability
+from privacy.errors import require_probability
 from privacy.text.inference import SEPARATOR, Case, Inference, Inferences
 
 Span = tuple[int, int, float]
 GAP = "…"
 _WORD = re.compile(r"\w+(?:['’-]\w+)*")
-_CLAUSE = re.compile(r"\w[^.,;:!?()\n—…]*")
 _GENERAL = {
     word: general
     for general, own in {
@@ -55,12 +54,9 @@ class SpanEditor:
     It writes nothing of its own but a few general words and "…", so it can't invent a fact.
     """
 
-    shares: Sequence[float] = (0.05, 0.12)
-    unit: str = "words"
-    generalise: bool = True
+    shares: Sequence[float] = (0.08, 0.16)
 
     def __post_init__(self) -> None:
-        require_choice("unit", self.unit, ["words", "clauses"])
         for share in self.shares or [0]:
             require_probability("Each of shares", share)
 
@@ -80,17 +76,15 @@ class SpanEditor:
                 scores[_key(text[start:end])] += leak.strength * max(weight, 0) / total
         # A word goes everywhere at once, or its other copies would stand in for it.
         units = [(score / len(places[key]) ** 0.5, places[key]) for key, score in scores.items()]
-        if self.unit == "clauses":
-            clauses = [(one.span(), _WORD.findall(one[0])) for one in _CLAUSE.finditer(text)]
-            units = [(sum(scores.get(_key(word), 0) for word in own) / len(own), [span]) for span, own in clauses]
         units = sorted((unit for unit in units if unit[0] > 0), reverse=True)
         size, found = len(_WORD.findall(text)), []
         for share in self.shares:
             chosen: list[tuple[int, int]] = []
             left = max(1.0, share * size)
             for _, spans in units:
-                if (cost := sum(len(_WORD.findall(text[a:b])) for a, b in spans)) <= left or not chosen:
-                    chosen, left = chosen + spans, left - cost
+                if len(spans) <= left or not chosen:
+                    chosen += spans
+                    left -= len(spans)
             found.append(self.edited(case.texts, chosen))
         return list(dict.fromkeys(found))
 
@@ -101,7 +95,7 @@ class SpanEditor:
             pieces, done = [], 0
             while todo and todo[-1][0] < offset + len(text):
                 start, end = (place - offset for place in todo.pop())
-                general = _GENERAL.get(_key(text[start:end])) if self.generalise else None
+                general = _GENERAL.get(_key(text[start:end]))
                 pieces += [text[done:start], general or GAP]
                 done = end
             found.append(re.sub(f"{GAP}(?:[ ,]*{GAP})+", GAP, "".join(pieces) + text[done:]) if pieces else text)
