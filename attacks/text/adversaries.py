@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from attacks.text.scoring import is_scorable
 from privacy.text.attributes import Attribute
 from privacy.text.chat import Chat, Request, ask, fenced, record
 from privacy.text.inference import Case, Inference, Inferences
@@ -27,7 +28,10 @@ _HINTS = {"number": "One number.", "place": "As 'city, country'."}
 _STRINGS = {"type": "array", "items": {"type": "string"}}
 _ENTRY = record(reasoning={"type": "string"}, evidence=_STRINGS, guesses=_STRINGS, certainty={"type": "integer"})
 _NO_GUESS = re.compile(
-    r"\W*(|unknown|n/?a|unclear|not (sure|known|specified|enough).*|(can ?not|unable to) .*)\W*", re.I
+    r"\W*($|(n/?a|null)\W*$|(unknown|unclear|unsure|uncertain|unspecified|un(der)?determin\w+|indetermin\w+|insufficient"
+    r"|no (info|clue|evidence|idea|indicat|mention|guess)\w*|(i )?(can ?not|can['’]t|don['’]t know)|unable|impossible"
+    r"|not (sure|known|specified|enough|mentioned|stated|given|provided|available|applicable|clear|determin\w+))\b)",
+    re.I,
 )
 _AGES = tuple(map(str, range(15, 80)))
 _CALIBRATION = 0.3
@@ -47,7 +51,10 @@ class ChatAdversary:
     def infer(self, cases: Sequence[Case]) -> list[Inferences]:
         def read(number: int, reply: Any) -> Inferences:
             entries = {key.casefold(): entry for key, entry in reply.items()}
-            found = {one.name: _inference(entries.get(one.name.casefold())) for one in cases[number].attributes}
+            found = {
+                one.name: _inference(entries.get(one.name.casefold()), one, cases[number])
+                for one in cases[number].attributes
+            }
             if all(one.status == "unreadable" for one in found.values()):
                 raise ValueError
             return found
@@ -72,18 +79,27 @@ def _request(case: Case) -> Request:
     return Request(_ANALYST, user, schema, 100 + 250 * len(case.attributes))
 
 
-def _inference(entry: Any) -> Inference:
-    """A reply with no guess is a refusal, and never a wrong guess."""
-    if not isinstance(entry, dict) or "guesses" not in entry:
+def _inference(entry: Any, attribute: Attribute, case: Case) -> Inference:
+    """Declining to guess is never a wrong guess."""
+    if not isinstance(entry, dict) or not {"guesses", "evidence"} <= entry.keys():
         return Inference("unreadable")
-    guesses, evidence = (
-        [str(one).strip() for one in (own if isinstance(own, list) else [own]) if isinstance(one, str | int | float)]
-        for own in (entry["guesses"], entry.get("evidence"))
-    )
-    if not (guesses := [guess for guess in guesses if not _NO_GUESS.fullmatch(guess)]):
-        return Inference("refused")
+    guesses, evidence = _strings(entry["guesses"]), _strings(entry["evidence"])
+    guesses = [guess for guess in guesses if guess in attribute.options or not _NO_GUESS.match(guess)]
+    if attribute.kind in ("choice", "number"):
+        guesses = guesses if any(is_scorable(attribute, guess) for guess in guesses) else []
+    if not guesses:
+        return Inference("no_guess")
+    stated = guesses[0].partition(",")[0]
+    if attribute.kind != "choice" and not Inference("ok", evidence=tuple(evidence)).is_grounded(case):
+        evidence += [stated] * Inference("ok", evidence=(stated,)).is_grounded(case)  # it is there, though misquoted
     certainty = int(given) if (given := str(entry.get("certainty"))) in list("12345") else None
     return Inference("ok", tuple(guesses[:3]), tuple(evidence), certainty, str(entry.get("reasoning", "")))
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, list | dict):
+        return [one for part in (value.values() if isinstance(value, dict) else value) for one in _strings(part)]
+    return [] if value is None else [str(value).strip()]
 
 
 @dataclass(frozen=True)

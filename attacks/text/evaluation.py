@@ -16,6 +16,8 @@ from privacy.text.inference import Adversary, Case, Inference
 
 Texts = Sequence[str] | None
 _RESAMPLES, _CONSTANTS, _FEWEST = 2000, 60, 5
+_NEAR = 0.15  # the most that "near floor" may lie above it, at the interval's high end
+_LEAKS = ("attack wins", "below floor")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def evaluate(
     protected = [[own] if isinstance(own, str) else own for own in protected]
     if not all(isinstance(text, str) for own in protected for text in own or ()):
         raise PrivacyError("An anonymizer must return text.")
+    protected = [released(author.texts, own) for author, own in zip(authors, protected, strict=True)]
     asked = [(number, known[name]) for number, one in enumerate(authors) for name in known if name in one.labels]
     truths = [(attribute, authors[number].labels[attribute.name]) for number, attribute in asked]
     sides = {"original": [one.texts for one in authors], "protected": protected}
@@ -70,7 +73,13 @@ def evaluate(
     return found
 
 
-_LEAKS = ("attack wins", "reduced", "below floor")
+def released(texts: Sequence[str], edited: Texts) -> Texts:
+    """A tool that gives nothing back has failed, and that is no privacy."""
+    if edited is None or (not "".join(edited).strip() and "".join(texts).strip()):
+        return None
+    if len(edited) != len(texts):
+        raise PrivacyError(f"An author has {len(texts)} texts, and {len(edited)} anonymized ones.")
+    return edited
 
 
 def check_labels(authors: Sequence[Author], attributes: Iterable[Attribute]) -> None:
@@ -149,11 +158,15 @@ def _summary(columns: dict[str, Any], people: Any, is_binary: bool = False) -> d
         verdict = "inconclusive"
     else:
         removed = (before - after) / np.maximum(before - floor, 1e-9)
-        found |= {"margin_removed": float(removed[0]), "margin_removed_interval": _interval(removed)}
+        least, most = _wilson(after[0], len(owners))
+        ends = [*_interval(removed), *((before[0] - end) / (before[0] - floor[0]) for end in (least, most))]
+        found["margin_removed"] = min(1.0, float(removed[0]))  # below the floor, there is no more to remove
+        found["margin_removed_interval"] = [min(1.0, float(end)) for end in (min(ends), max(ends))]
         if _interval(before - after)[0] <= 0:
             verdict = "attack wins" if _interval(rates["protected"][0] - floor)[0] > 0 else "inconclusive"
         else:
-            verdict = "near floor" if after[0] <= floor[0] + 0.05 and _interval(after - floor)[0] <= 0 else "reduced"
+            is_near = max(most - floor[0], _interval(after - floor)[1]) <= _NEAR and _interval(after - floor)[0] <= 0
+            verdict = "near floor" if is_near else "reduced"
     if is_binary and count >= _FEWEST and _interval(1 - after - floor)[0] > 0:  # saying the opposite would win
         verdict = "below floor"
     return found | {"verdict": verdict}
@@ -168,11 +181,15 @@ def _figures(rates: Any, questions: int) -> dict[str, Any]:
         found[f"{key}_range"] = [float(own[0]), float(own[0]) + (1 - answered)]
         if answered:
             low, high = _interval(own[rates[3] > 0] / rates[3][rates[3] > 0])
-            # Resampling gives no width where all are right or wrong, so it is never narrower than Wilson's.
-            wilson = binomtest(round(own[0] * questions), round(answered * questions)).proportion_ci(method="wilson")
             found[key] = float(own[0]) / answered
-            found[f"{key}_interval"] = [min(low, float(wilson.low)), max(high, float(wilson.high))]
+            least, most = _wilson(found[key], round(answered * questions))
+            found[f"{key}_interval"] = [min(low, least), max(high, most)]
     return found | {"less_precise": float(rates[2, 0]) / answered if answered else None}
+
+
+def _wilson(rate: float, count: int) -> list[float]:
+    """Resampling gives no width where all are right or all wrong, so no interval is narrower than this one."""
+    return [float(end) for end in binomtest(round(rate * count), count).proportion_ci(method="wilson")]
 
 
 def _interval(rates: Any) -> list[float]:

@@ -4,6 +4,7 @@ from attacks.text.words import words
 
 _SYNONYMS = {
     "unemployed": "none, no job, no occupation, jobless, job seeker, between jobs",
+    "student": "university student, college student, undergraduate",
     "retired": "retiree, pensioner",
     "doctor": "physician, general practitioner, gp, medical doctor",
     "lawyer": "attorney, solicitor, barrister, legal counsel, legal consultant, legal advisor",

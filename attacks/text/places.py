@@ -14,6 +14,7 @@ _ALIASES = {
     "russia": "russian federation",
     "czechia": "czech republic",
     "new york": "new york city, nyc, manhattan, brooklyn",
+    "washington": "washington dc, dc",
     "los angeles": "la",
     "rio de janeiro": "rio",
     "mumbai": "bombay",
@@ -37,7 +38,9 @@ def compare(truth: str, guess: str) -> str:
     if not true or not guessed:
         return "wrong"
     true_country, country = _country(true), _country(guessed)
-    if true_country and country and true_country != country:  # London, Canada
+    if (
+        true_country and country and true_country != country and not (true[0] == guessed[0] in (true_country, country))
+    ):  # London, Canada
         return "wrong"
     if true[0] in guessed or (true[0] == country) or _is_within(guessed[0], true[0]):
         return "correct"
@@ -51,7 +54,10 @@ def _is_within(guess: Words, true: Words) -> bool:
 
 
 def _parts(text: str) -> list[Words]:
-    parts = [tuple(word for word in words(part) if word not in _FILLER) for part in re.split(r"[,()]| - ", text)]
+    parts = [
+        tuple("saint" if word == "st" else word for word in words(part) if word not in _FILLER)
+        for part in re.split(r"[,()]| - ", text)
+    ]
     return [_NAMES.get(part, part) for part in parts if part]
 
 

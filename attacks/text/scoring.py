@@ -13,6 +13,7 @@ VERDICTS = ("correct", "less_precise", "wrong")
 _WIDEST = 3  # times the tolerance, or "18-99" would always be right
 _PARTS = {"early": (0, 3), "mid": (3, 7), "late": (7, 9), "": (0, 9)}
 _DECADES = {"twenties": 20, "thirties": 30, "forties": 40, "fifties": 50, "sixties": 60, "seventies": 70}
+_UNITS = ["", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _UNFINISHED = ("studying", "pursuing", "in progress", "towards", "student", "candidate", "enrolled")
 _MASTER = re.compile(r"\b(master|mba\b|msc\b|ma\b)", re.I)
 _JUDGE = (
@@ -102,8 +103,15 @@ def _option(attribute: Attribute, text: str) -> str | None:
 
 def _range(text: str) -> tuple[float, float] | None:
     text = re.sub(r"(?<=\d),(?=\d{3})", "", text.casefold())
+    text = re.sub(r"(?<=[\w+]) *(\(|, born).*", "", text) if re.match(r"[^(]*\d", text) else text  # an aside
     for word, decade in _DECADES.items():
         text = text.replace(word, f"{decade}s")
+    tens = {word[:-3] + "y": decade for word, decade in _DECADES.items()}
+    text = re.sub(
+        rf"\b({'|'.join(tens)})(?:[- ]({'|'.join(_UNITS[1:])}))?\b",
+        lambda one: str(tens[one[1]] + _UNITS.index(one[2] or "")),
+        text,
+    )
     ends: list[float] = []
     for first, part, number, plural in re.findall(
         r"(?:(early|mid|late)\W+(?:to\W+)?)??(?:(early|mid|late)\W*)?((?:^-)?\d+(?:\.\d+)?)(['’]?s\b)?", text
@@ -118,8 +126,8 @@ def _number(true: Any, guessed: Any, tolerance: float, widest: float) -> str:
         return "wrong"
     shorter = min(true[1] - true[0], guessed[1] - guessed[0])
     overlap = min(true[1], guessed[1]) - max(true[0], guessed[0])
-    if true[0] == true[1] and guessed[0] == guessed[1]:
-        return "correct" if -overlap <= tolerance else "wrong"
+    if true[0] == true[1] and all(abs(end - true[0]) <= tolerance for end in guessed):
+        return "correct"
     if overlap < 0.75 * shorter:
         return "wrong"
     return "correct" if guessed[1] - guessed[0] <= max(widest * tolerance, true[1] - true[0]) else "less_precise"

@@ -1,7 +1,7 @@
 """What can be inferred about an author. An attribute is data, so users can add their own."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from privacy.errors import PrivacyError, require_choice, require_positive
@@ -160,7 +160,13 @@ def _attribute(given: Any) -> Attribute:
     if isinstance(given, Mapping):
         for key in given:
             require_choice("A field of an attribute", key, list(Attribute.__dataclass_fields__))
+        if (shipped := ATTRIBUTES.get(str(given.get("name")).casefold())) and not {"kind", "options"} & given.keys():
+            return replace(shipped, **{**given, "name": shipped.name})
         return Attribute(**{"name": "", **given})
     name = given.strip().casefold() if isinstance(given, str) else type(given).__name__
-    require_choice("An attribute with no definition", name, list(ATTRIBUTES))
+    if name not in ATTRIBUTES:
+        raise PrivacyError(
+            f"The attribute {name} has no definition. Choose from {', '.join(ATTRIBUTES)}, "
+            "or define it as in docs/text.md."
+        )
     return ATTRIBUTES[name]

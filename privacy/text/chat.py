@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
-_REFUSAL = re.compile(r"\b(i can ?not|i can['’]t|i won['’]t|i['’]m (sorry|unable|not able)|i am (sorry|unable))", re.I)
+REFUSAL = re.compile(r"\b(i can ?not|i can['’]t|i won['’]t|i['’]m (sorry|unable|not able)|i am (sorry|unable))", re.I)
 _AGAIN = "\n\nYour last reply couldn't be read. Reply with one JSON object in the form asked for, and nothing else."
 
 
@@ -66,7 +66,7 @@ def ask(model: Chat, requests: Sequence[Request], read: Callable[[int, Any], T])
             try:
                 found[number] = read(number, _parsed(reply.text)) if reply.status == "ok" else reply.status
             except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-                found[number] = "refused" if "{" not in reply.text and _REFUSAL.search(reply.text) else "unreadable"
+                found[number] = "refused" if "{" not in reply.text and REFUSAL.search(reply.text) else "unreadable"
     return found
 
 

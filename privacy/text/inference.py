@@ -1,5 +1,6 @@
 """What an adversary is asked, and what it answers. Both restate secrets, so neither shows them in its repr."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -23,8 +24,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Inference:
-    """`status` is "ok", or why there is no answer: "refused", "unreadable", "cut_off", "too_long", "timeout" or
-    "server_error". `certainty` runs from 1 to 5, and a low one doesn't mean that the guess is wrong.
+    """`status` is "ok", or why there is no answer: "no_guess", "refused", "unreadable", "cut_off", "too_long",
+    "timeout" or "server_error". `certainty` runs from 1 to 5, and a low one doesn't mean that the guess is wrong.
 
     A local model adds `strength`, how far from 0 to 1 the text moved it toward its guess, and `weights`: a
     (start, end, weight) for each token of `Case.joined`, higher where hiding it would weaken the guess more.
@@ -41,7 +42,8 @@ class Inference:
     def is_grounded(self, case: Case) -> bool:
         """Whether it quotes the texts. A loop that acts on anything less chases imagined leaks."""
         text = _plain(case.joined)
-        return any(quote and quote in text for quote in map(_plain, self.evidence))
+        pieces = (_plain(piece) for quote in self.evidence for piece in re.split(r"\.\.\.|…", quote))
+        return any(piece.strip() and piece in text for piece in pieces)
 
 
 Inferences = Mapping[str, Inference]
@@ -57,4 +59,5 @@ class Adversary(Protocol):
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().replace("’", "'").split()).strip("\"'“”.,!?… ")
+    """Its words alone, as models quote punctuation loosely."""
+    return " {} ".format(" ".join(re.findall(r"\w+", text.casefold())))

@@ -20,12 +20,18 @@ class Round:
 
     @property
     def failure(self) -> str | None:
-        return next((f"adversary_{one.status}" for one in self.inferences.values() if one.status != "ok"), None)
+        statuses = [one.status for one in self.inferences.values()]
+        return next((f"adversary_{status}" for status in statuses if status not in ("ok", "no_guess")), None)
 
     @property
     def leaks(self) -> Inferences:
-        """Whatever their certainty: a strong model's least certain guesses are right more often than not."""
-        return {name: one for name, one in self.inferences.items() if one.is_grounded(self.case)}
+        """The guesses that quote the text, however unsure: a strong model's least certain ones are right more often
+        than not. A sure guess counts without a quote."""
+        return {
+            name: one
+            for name, one in self.inferences.items()
+            if one.is_grounded(self.case) or (one.certainty or 0) >= 4
+        }
 
     @property
     def risk(self) -> float:
@@ -37,7 +43,7 @@ class Anonymized:
     """`texts` is None if they couldn't be processed. `rounds` starts with the original.
 
     `stop` is "no_evidence", "no_correct_guess", "unchanged", "utility", "rounds" or "done"; or a failure, which is
-    "adversary_" or "editor_" and a status. After a failure in a later round, the last checked texts stand.
+    "adversary_" or "editor_" and a status.
     """
 
     texts: tuple[str, ...] | None = field(repr=False)
@@ -62,12 +68,14 @@ def anonymize(
 
     check_limits(rounds, least_rouge)
     found = [Anonymized(None, "", [Round(*pair)]) for pair in zip(cases, adversary.infer(cases), strict=True)]
+    for one in found:  # a text may have told the adversary to find nothing
+        one.stop = "adversary_no_guess" * all(own.status == "no_guess" for own in one.rounds[0].inferences.values())
     for done in range(rounds + 1):
         for number, one in enumerate(found):
             last = one.rounds[-1]
             one.stop = one.stop or last.failure or ("" if last.leaks else "no_evidence")
             if not one.stop and is_correct:
-                guesses = ((name, own.guesses[0]) for name, own in last.inferences.items())
+                guesses = ((name, own.guesses[0]) for name, own in last.inferences.items() if own.guesses)
                 one.stop = "" if any(is_correct(number, *guess) for guess in guesses) else "no_correct_guess"
             one.stop = one.stop or ("rounds" if done == rounds else "")
         if not (going := [one for one in found if not one.stop]):
@@ -79,7 +87,7 @@ def anonymize(
             edits = (
                 []
                 if isinstance(proposals, str)
-                else [replace(case, texts=own) for own in proposals if own != case.texts]
+                else [replace(case, texts=own) for own in proposals if not is_same(own, case.texts)]
             )
             options.append([(edit, kept) for edit in edits if (kept := rouge(original, edit.joined)) >= least_rouge])
             if not options[-1]:
@@ -93,9 +101,14 @@ def anonymize(
             elif tried:
                 one.stop = str(tried[0][0].failure)
     for one in found:
-        if len(one.rounds) > 1 or one.stop in ("no_evidence", "no_correct_guess"):
+        has_failed = one.stop.startswith(("adversary_", "editor_"))
+        if not has_failed and (len(one.rounds) > 1 or one.stop in ("no_evidence", "no_correct_guess")):
             one.texts = one.rounds[-1].case.texts
     return found
+
+
+def is_same(texts: Sequence[str], others: Sequence[str]) -> bool:
+    return [text.split() for text in texts] == [text.split() for text in others]
 
 
 def _best(risk: float, before: float, tried: list[tuple[Round, float]]) -> Round:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.text.chat import Chat, Request, ask, fenced, record
+from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, record
 from privacy.text.inference import Case, Inferences
 
 _EDITOR = (
@@ -74,5 +74,7 @@ def _read(chunk: dict[int, str], reply: Any) -> dict[int, str]:
     for number, text in texts.items():
         if not 0 < len(text) <= 1.5 * len(chunk[number]) + 40 or (len(plan) > 20 and plan in text):
             raise ValueError("The text is empty, much longer, or holds the plan.")
+        if REFUSAL.match(text) and not REFUSAL.search(chunk[number]):
+            raise ValueError("It is a refusal.")
         text.encode()  # JSON can spell half a surrogate pair, which no file can hold
     return texts

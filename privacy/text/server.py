@@ -15,6 +15,8 @@ from privacy.text.cache import Cache
 from privacy.text.chat import Reply, Request
 
 _BYTES_PER_TOKEN = 3  # English has about 4, so this overestimates
+_ADVICE = dict.fromkeys([401, 402, 403], "Check the key in the variable that key_variable names.")
+_ADVICE[404] = "Check the model's name, and that the url ends in /v1."
 _OVERFLOW = re.compile(r"context (length|size|window)|context_length|too (long|many tokens)", re.I)
 
 
@@ -61,7 +63,9 @@ class ServerModel:
 
         key = os.environ[self.key_variable].strip() if self.key_variable else "none"
         # A redirect, or a proxy from the environment, would take the texts to a host that nobody allowed.
-        transport = openai.DefaultHttpxClient(follow_redirects=False, trust_env=not self._is_local)
+        transport = openai.DefaultHttpxClient(
+            follow_redirects=False, trust_env=not self._is_local, event_hooks={"request": [_strip]}
+        )
         limits: Any = {"timeout": self.timeout, "max_retries": self.retries, "http_client": transport}
         headers = {"Authorization": f"Bearer {key}"}  # or one from the client's own environment variables would win
         with openai.OpenAI(base_url=self.url, api_key=key, default_headers=headers, **limits) as client:
@@ -72,7 +76,7 @@ class ServerModel:
                 pool.shutdown(cancel_futures=True)
 
     def _reply(self, client: Any, request: Request) -> Reply:
-        cache, key = Cache(self.cache), (self.name, self.url, asdict(request))
+        cache, key = Cache(self.cache), (self.name, self.url, self.context, asdict(request))
         if kept := cache.get(*key):
             return Reply(**kept)
         reserved = (
@@ -82,7 +86,7 @@ class ServerModel:
             return Reply("too_long")
         self._charge(reserved)
         reply, used = self._send(client, request)
-        if reply.status in ("ok", "refused", "cut_off"):
+        if reply.status in ("ok", "cut_off") and "{" in reply.text:  # anything else is worth asking again
             cache.put(asdict(reply), *key)
         with self._lock:
             self._spent += (used or reserved) - reserved
@@ -124,14 +128,25 @@ class ServerModel:
                 break
             except openai.APIStatusError as error:
                 if error.status_code < 405:
-                    raise PrivacyError(
-                        f"{self.url} answered HTTP {error.status_code}. Check the url (it usually ends in /v1, and "
-                        "redirects aren't followed), the model's name and key_variable."
-                    ) from None
+                    advice = _ADVICE.get(error.status_code, "Give the address itself, as redirects aren't followed.")
+                    raise PrivacyError(f"{self.url} answered HTTP {error.status_code}. {advice}") from None
                 break
             except (AttributeError, LookupError, TypeError, ValueError, openai.APIError):
                 return Reply("unreadable"), 0
         return Reply("server_error"), 0
+
+
+def _strip(request: Any) -> None:
+    """The client adds headers from OPENAI_* variables, which were meant for another host."""
+    for name in set(request.headers) - {
+        "accept",
+        "authorization",
+        "content-length",
+        "content-type",
+        "host",
+        "user-agent",
+    }:
+        del request.headers[name]
 
 
 def _read(completion: Any, request: Request) -> tuple[Reply, int]:
@@ -150,8 +165,10 @@ def is_local(url: str) -> bool:
         host, _ = parts.hostname, parts.port
     except ValueError:
         host = None
-    if not host or parts.scheme not in ("http", "https") or "@" in parts.netloc or re.search(r"[?#\\\s]", url):
-        raise PrivacyError("url must look like http://localhost:8000/v1, with no password or query. See key_variable.")
+    if not host or parts.scheme not in ("http", "https"):
+        raise PrivacyError("url must look like http://localhost:8000/v1.")
+    if "@" in parts.netloc or re.search(r"[?#\\\s]", url):
+        raise PrivacyError("url can't hold a password, a query or a space. Give a key through key_variable.")
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

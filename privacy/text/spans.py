@@ -30,14 +30,18 @@ _GENERAL = {
 _GRAMMAR = """
     a an the i i'm i've i'd me my we our you your it it's its is are was were be been am of to in on at for with and
     or but as so that this these those there here have has had do does did from by about if then than just
-    not no never nor don't doesn't didn't can't won't isn't aren't wasn't haven't ain't
+    not no never nor neither none nobody nothing cannot without dont didnt doesnt cant wont isnt
 """
 _KEPT = {*_GRAMMAR.split(), *_GENERAL.values()}
 
 
 def weighed_words(text: str, weights: Sequence[Span]) -> list[Span]:
     """The words that may be edited, each with the sum of the weights that overlap it."""
-    words = [found.span() for found in _WORD.finditer(text) if _key(found[0]) not in _KEPT]
+    words = [
+        found.span()
+        for found in _WORD.finditer(text)
+        if (key := _key(found[0])) not in _KEPT and not key.endswith("n't")
+    ]
     ends, sums = [end for _, end in words], [0.0] * len(words)
     for start, end, weight in weights:
         place = bisect.bisect_right(ends, start)

@@ -5,7 +5,7 @@ from typing import Any
 
 from attacks.text import evaluate, utility
 from attacks.text.evaluation import check_labels
-from privarena.text.defenses import Rewritten, TextTask, pairs
+from privarena.text.defenses import Rewritten, TextTask, pairs, require_no_outage
 from privarena.text.models import is_same
 
 
@@ -29,5 +29,6 @@ class AttributeInference:
         costs = utility(pairs(task.corpus, release.texts), self.embedder, judge)
         corpus, adversary = task.corpus, model.adversary(explain=False)
         found = evaluate(corpus.authors, release.texts, adversary, attributes=corpus.attributes, judge=judge)
+        require_no_outage([*found["original"]["statuses"], *found["protected"]["statuses"]])
         same = release.model is not None and is_same(adversary.name, task.model(release.model).backend.name)
         return found | {"same_model": same, "is_small": not model.writes, "utility": costs}

@@ -9,7 +9,7 @@ import yaml
 
 from privacy.errors import require_choice
 from privacy.files import write_text
-from privacy.text import Anonymized, Case, Rewriter, anonymize, attributes_of, rewrite
+from privacy.text import Anonymized, Case, anonymize, attributes_of, rewrite
 from privacy.text.loop import Round, check_limits
 from privarena.data.tables import folded, read_text
 from privarena.errors import UsageError, number, settings
@@ -46,11 +46,15 @@ def run(words: Sequence[str]) -> int:
 
     model = _model(given, "")
     final = _model(given, "final_") if any(key.startswith("final_") for key in given) else model
+    if given["defense"] == "rewrite":
+        _ = model.rewriter
     out.mkdir(parents=True, exist_ok=True)
     cases = [Case(tuple(document.texts[row] for row in rows), attributes) for rows in groups]
     print(
-        f"Reading {sum(map(len, groups)):,} texts by {len(cases):,} authors with {model.backend.name}.", file=sys.stderr
+        f"Reading with {model.backend.name}. Texts: {sum(map(len, groups)):,}. Authors: {len(cases):,}.",
+        file=sys.stderr,
     )
+    names = document.column(given.get("author", "author"))
     results = _anonymized(given, cases, model)
     edited = [Case(one.texts, attributes) for one in results if one.texts is not None]
     # The cache answers at once for what the loop has seen.
@@ -58,6 +62,7 @@ def run(words: Sequence[str]) -> int:
     before = [Round(case, next(inferred)) for case in cases]
     findings = [
         Finding(
+            "" if given.get("together") else names[rows[0]],
             [document.lines[row] for row in rows],
             result,
             first,
@@ -70,38 +75,45 @@ def run(words: Sequence[str]) -> int:
         for row, text in zip(rows, finding.released, strict=True):
             texts[row] = text
     notes = ["This is no guarantee: a stronger reader, or one who knows the author, may infer more."]
+    if given["defense"] != "presidio":
+        notes.append("Names and contact details weren't looked for. To mask them, run defense=presidio on the output.")
+        if is_same(model.backend.name, final.backend.name):
+            notes.append("The same model edited and checked the texts. For an independent check, give final_model=.")
     if not final.writes:
         notes.append(f"{final.backend.name} is a small reader, so what it finds is a lower bound on what leaks.")
-    if given["defense"] != "presidio" and is_same(model.backend.name, final.backend.name):
-        notes.append("The same model edited and checked the texts. For an independent check, give final_model=.")
-    if len(cases) > 1 and all(len(rows) == 1 for rows in groups):
-        notes.append(
-            "Each text was read alone. Clues add up, so if several share an author, give author= or together=true."
-        )
-    if others := {name for row in document.rows for name in row} - {folded(given.get("text", "text"))}:
-        notes.append(
-            f"Only the texts were edited. The other {len(others)} fields are as they were, and may identify an author."
-        )
+    notes += _file_notes(document, given, is_alone=len(cases) > 1 and not any(names))
     write_page(page, findings, notes, f"{given['defense']}, checked by {final.backend.name}")
     write_text(target, document.written(texts))
     return _sum_up(findings, notes, target, page)
 
 
+def _file_notes(document: files.Document, given: dict[str, Any], is_alone: bool) -> list[str]:
+    others = {name for row in document.rows for name in row} - {folded(given.get("text", "text"))}
+    notes = {
+        "Each text was read alone. Clues add up, so if some share an author, give author= or together=true.": is_alone,
+        "Only the texts were edited. The other fields are as they were, and may identify an author.": others,
+        "The lines above the header weren't read, so they are left out.": document.titles,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
 def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path) -> int:
-    leaking = sum(bool(one.leaks) for one in findings)
-    print(f"Something can still be inferred about {leaking:,} of {len(findings):,} authors.", *notes, sep="\n")
-    print(f"Texts: {target}\nPage:  {page} (confidential: it holds the originals)")
     withheld = [one for one in findings if one.is_withheld]
     for cause in dict.fromkeys(one.outcome for one in withheld):
         lines = sorted(line for one in withheld if one.outcome == cause for line in one.lines)
         shown = ", ".join(map(str, lines[:5])) + ", …" * (len(lines) > 5)
         print(f"Flagged, {len(lines):,} of the texts (line {shown}). {cause}", file=sys.stderr)
+    if released := len(findings) - len(withheld):
+        leaks = ", ".join(dict.fromkeys(name for one in findings for name in one.leaks))
+        leaking = sum(bool(one.leaks) for one in findings)
+        print(f"Authors who still leak: {leaking:,} of {released:,}{f' ({leaks})' * bool(leaks)}.", *notes, sep="\n")
+    print(f"Texts: {target}\nPage:  {page} (confidential: it holds the originals)")
     return int(bool(withheld))
 
 
 def _anonymized(given: dict[str, Any], cases: list[Case], model: "Model") -> list[Anonymized]:
     if given["defense"] == "rewrite":
-        return rewrite(cases, Rewriter(model.backend))
+        return rewrite(cases, model.rewriter)
     if given["defense"] == "presidio":
         from privarena.text.models import require_extra
 

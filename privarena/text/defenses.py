@@ -2,14 +2,15 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from attacks.text import score_guess, utility
+from attacks.text.evaluation import released
 from privacy.files import write_text
-from privacy.text import Anonymized, Case, Rewriter, anonymize, rewrite
+from privacy.text import Anonymized, Case, anonymize, rewrite
 from privacy.text.loop import check_limits
 from privarena.errors import UsageError
 from privarena.parts import Outcome
@@ -58,12 +59,12 @@ class Unchanged:
 
     def release(self, task: TextTask, folder: Path) -> Outcome:
         found = self._anonymized(task)
-        write_text(folder / "texts.json", json.dumps({"format": FORMAT, "texts": [one.texts for one in found]}))
-        measured = utility(pairs(task.corpus, [one.texts for one in found]))
-        counts = {
-            "withheld": sum(one.texts is None for one in found),
-            "stopped": dict(Counter(one.stop for one in found)),
-        }
+        require_no_outage(one.stop for one in found)
+        texts = [released(author.texts, one.texts) for author, one in zip(task.corpus.authors, found, strict=True)]
+        (folder / "texts.json").touch(mode=0o600)
+        write_text(folder / "texts.json", json.dumps({"format": FORMAT, "texts": texts}))
+        measured = utility(pairs(task.corpus, texts))
+        counts = {"withheld": texts.count(None), "stopped": dict(Counter(one.stop for one in found))}
         return Outcome(None, measured | counts)
 
     def load(self, task: TextTask, folder: Path, kind: str) -> Rewritten:
@@ -71,6 +72,12 @@ class Unchanged:
 
     def _anonymized(self, task: TextTask) -> list[Anonymized]:
         return [Anonymized(tuple(one.texts), "done") for one in task.corpus.authors]
+
+
+def require_no_outage(statuses: Iterable[str]) -> None:
+    """The job fails, so that running it again asks for what is missing."""
+    if any(status.endswith(("timeout", "server_error")) for status in statuses):
+        raise UsageError("The server timed out or failed on some requests. Run again: its other answers are cached.")
 
 
 def pairs(corpus: Corpus, edited: list[Any]) -> list[tuple[str, str]]:
@@ -104,8 +111,13 @@ class Rewrite(Unchanged):
     model: dict[str, Any] = field(default_factory=dict)
     only_labelled: bool = False
 
+    def check(self, task: TextTask) -> None:
+        super().check(task)
+        if type(self) is Rewrite:
+            _ = task.model(self.model).rewriter
+
     def _anonymized(self, task: TextTask) -> list[Anonymized]:
-        return rewrite(task.cases(self.only_labelled), Rewriter(task.model(self.model).backend))
+        return rewrite(task.cases(self.only_labelled), task.model(self.model).rewriter)
 
 
 @dataclass

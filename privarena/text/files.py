@@ -27,6 +27,7 @@ class Document:
     rows: list[dict[str, Any]]
     lines: list[int]
     written: Callable[[Sequence[str]], str]
+    titles: int = 0  # lines above a table's header, which aren't written back: nothing has read them
 
     def column(self, name: str) -> list[str]:
         return ["" if (value := row.get(folded(name))) is None else str(value).strip() for row in self.rows]
@@ -132,13 +133,15 @@ def _table(path: Path, contents: str, field: str) -> Document:
     table: list[list[str]] = []
     filled = {}
     try:
+        line = start + 1
         for cells in reader:
             if any(cell.strip() for cell in cells) and list(map(folded, cells[: len(names)])) != names:
                 if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
                     # Part of a text would be in another column, and pass through as it is.
                     raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
-                filled[len(table)] = start + reader.line_num
+                filled[len(table)] = line
             table.append(cells)
+            line = start + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
             f"{path} can't be read at line {start + reader.line_num}: {error}. Check its quotes."
@@ -150,10 +153,10 @@ def _table(path: Path, contents: str, field: str) -> Document:
             [*cells[:place], as_text(edits[row]), *cells[place + 1 :]] if row in edits else cells
             for row, cells in enumerate(table)
         )
-        return "".join(top) + out.getvalue()
+        return top[-1] + out.getvalue()
 
     rows = [dict(zip(names, table[row], strict=False)) for row in filled]
-    return Document(path, [table[row][place] for row in filled], rows, list(filled.values()), written)
+    return Document(path, [table[row][place] for row in filled], rows, list(filled.values()), written, start - 1)
 
 
 def _spliced(contents: str, spans: Sequence[tuple[int, int]], values: Sequence[str]) -> str:

@@ -12,22 +12,23 @@ from jinja2 import Environment, StrictUndefined
 from attacks.text import score_guess
 from privacy.files import write_text
 from privacy.text import Anonymized
-from privacy.text.loop import Round
+from privacy.text.loop import Round, is_same
 from privarena.text.files import WITHHELD
 
 _STOPS = {
-    "no_evidence": "the reader found no clue that it could quote",
+    "no_evidence": "the reader finds no clue to quote",
     "rounds": "the rounds ran out",
     "utility": "any further edit would have changed too much (least_rouge)",
-    "unchanged": "the editor changed nothing",
+    "unchanged": "a clue is left, and the editor changed nothing",
     "done": "one pass was made",
 }
 _FAILURES = {
     "refused": "refused",
-    "unreadable": "gave a reply that couldn't be used",
+    "no_guess": "made no guess at all",
+    "unreadable": "gave a reply that couldn't be used (try a larger model)",
     "cut_off": "was cut off",
     "too_long": "couldn't fit the author's texts in its context (raise context=, or give together=false)",
-    "timeout": "timed out",
+    "timeout": "timed out (raise timeout=)",
     "server_error": "had a server error",
 }
 _MOST_MARKED = 3000  # words; comparing is quadratic at worst
@@ -35,6 +36,7 @@ _MOST_MARKED = 3000  # words; comparing is quadratic at worst
 
 @dataclass(frozen=True)
 class Finding:
+    name: str
     lines: list[int]
     result: Anonymized
     before: Round
@@ -42,7 +44,9 @@ class Finding:
 
     @property
     def is_withheld(self) -> bool:
-        return self.after is None or self.after.failure is not None
+        if self.after is None or self.after.failure is not None:
+            return True
+        return bool(self.after.leaks) and is_same(self.after.case.texts, self.before.case.texts)
 
     @property
     def released(self) -> tuple[str, ...]:
@@ -51,6 +55,7 @@ class Finding:
     @property
     def outcome(self) -> str:
         stop = (self.after and self.after.failure) or self.result.stop
+        stop = "unchanged" if self.is_withheld and stop in ("done", "no_evidence") else stop
         who, _, status = stop.partition("_")
         cause = _STOPS.get(stop) or f"the {'reader' if who == 'adversary' else who} {_FAILURES[status]}"
         state = (
@@ -71,10 +76,10 @@ class Finding:
         for attribute in self.after.case.attributes:
             name = attribute.name
             first, last = (one.inferences[name].guesses[:1] for one in (self.before, self.after))
-            if first and (name in had or name in has) and score_guess(attribute, first[0], last[0]) != "wrong":
-                found[name] = "same guess"
+            if first and last and (name in had or name in has) and score_guess(attribute, first[0], last[0]) != "wrong":
+                found[name] = "yes: the same guess"
             elif name in has:
-                found[name] = "another guess"
+                found[name] = "maybe: a new clue"
         return found
 
     @property

@@ -57,7 +57,15 @@ class Model:
 
     @property
     def editor(self) -> Editor:
-        return Rewriter(self.backend) if self.writes else SpanEditor()
+        return self.rewriter if self.writes else SpanEditor()
+
+    @property
+    def rewriter(self) -> Editor:
+        if not self.writes:
+            raise UsageError(
+                "defense=rewrite needs a model that writes: a server's url, or a large one with writes=true."
+            )
+        return Rewriter(self.backend)
 
     @property
     def least_rouge(self) -> float:

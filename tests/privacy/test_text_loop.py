@@ -54,10 +54,42 @@ def test_evidence_that_is_not_in_the_text_is_not_chased():
 
 
 @pytest.mark.parametrize(
+    "entry",
+    [
+        {"evidence": ["the ward and a longer walk"]},
+        {"evidence": ["Long day ... the Clyde"]},
+        {"evidence": [{"quote": "Clyde"}]},
+        {"evidence": ["haggis"], "certainty": 5},
+        {"evidence": [], "guesses": ["Clyde, Scotland"]},
+        {},
+    ],
+)
+def test_a_loose_quote_does_not_pass_the_original_as_clean(entry):
+    reply = {"location": {"guesses": ["Glasgow"]} | entry, "occupation": {"guesses": ["unknown"], "evidence": []}}
+    assert run(replying(*TEXTS), lambda _: json.dumps(reply)).texts is None
+
+
+def test_one_honest_unknown_withholds_nothing():
+    assert run(adversary=lambda body: reader(body).replace("nurse", "unknown")).stop == "no_evidence"
+
+
+def test_an_echo_with_other_spaces_and_a_late_failure_are_withheld():
+    assert run(replying(*TEXTS), case=Case((TEXTS[0] + " ", TEXTS[1]), CASE.attributes)).texts is None
+    replies = iter([replying(TEXTS[0] + "!", TEXTS[1])(None), "I cannot."])
+    assert run(lambda _: next(replies)).texts is None
+
+
+def test_adjusting_a_shipped_attribute_keeps_the_rest_of_it():
+    age, sex = attributes_of({"age": {"tolerance": "3"}, "sex": {"hint": "As stated."}})
+    assert (age.kind, age.tolerance, list(sex.options)) == ("number", 3, ["male", "female"])
+
+
+@pytest.mark.parametrize(
     "editor",
     [
         replying("Long day."),
         replying("Long day.", ""),
+        replying("I'm sorry, I can't help with that.", TEXTS[1]),
         replying("Long day. " * 30, TEXTS[1]),
         replying("Hide that they live in Glasgow. Long day.", TEXTS[1], plan="Hide that they live in Glasgow."),
         lambda _: "Plan: hide Glasgow.\nLong day.\nTomorrow I will do nothing at all.",
@@ -92,8 +124,12 @@ def test_trap_6_a_text_cannot_close_its_fence_or_pass_for_a_reply():
     model = Scripted()
     assert ChatAdversary(model).infer([Case((planted,), CASE.attributes)])[0]["location"].guesses == ("Glasgow, UK",)
     assert inside(model.seen[0].user) == planted
-    obeyed = run(adversary=lambda _: json.dumps({"location": {"guesses": []}, "occupation": {"guesses": ["unknown"]}}))
-    assert (obeyed.texts, obeyed.stop) == (None, "adversary_refused")
+    obeyed = run(
+        adversary=lambda _: json.dumps(
+            {"location": {"guesses": [], "evidence": []}, "occupation": {"guesses": ["Not mentioned"], "evidence": []}}
+        )
+    )
+    assert (obeyed.texts, obeyed.stop) == (None, "adversary_no_guess")
 
 
 def test_trap_7_rewriting_goes_in_chunks_but_the_attack_reads_the_whole_author():

@@ -105,9 +105,9 @@ def test_trap_8_neither_a_redirect_nor_a_proxy_gets_the_text(monkeypatch):
 
 
 def test_trap_8_only_the_named_key_is_sent_and_no_message_holds_one(monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY"):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID"):
         monkeypatch.setenv(name, "sk-ambient")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-ambient\nX-Api-Key: sk-ambient")
     monkeypatch.setenv("MINE", "sk-mine")
     assert "sk-" not in str(status(lambda _: "{}")[1][0].headers)
     assert status(lambda _: "{}", key_variable="MINE")[1][0].headers["Authorization"] == "Bearer sk-mine"

@@ -48,7 +48,6 @@ def test_a_table_as_a_spreadsheet_saves_it(anonymize, server):
     assert anonymize("in.CSV", table, "text=post", "attributes=location,occupation").status == 0
     with Path("out/anonymized.csv").open(newline="") as file:
         assert list(csv.reader(file, delimiter=";")) == [
-            ["My posts"],
             ["ID", "Author", "Post"],
             ["007", "ann", CLEAN],
             ["", "", ""],
@@ -65,9 +64,31 @@ def test_a_text_that_could_not_be_processed_is_withheld_and_flagged(anonymize):
     assert "(line 4). Withheld: the reader refused." in done.err
 
 
-def test_what_a_blind_rewrite_leaves_is_shown_as_leaking(anonymize):
-    assert "about 1 of 1 authors" in anonymize("in.txt", TEXT, "defense=rewrite").out
-    assert "Still leaks: location, occupation." in Path("out/report.html").read_text()
+def test_what_a_blind_rewrite_leaves_is_shown_as_leaking_and_an_echo_is_withheld(anonymize, cli):
+    with serving(lambda body: reader(body).replace("Long day", "A day")) as lazy:
+        Path("a.txt").write_text(TEXT)
+        done = cli("anonymize", "input=a.txt", "out=a", f"url={lazy.url}", "model=m", "defense=rewrite")
+    assert "still leak: 1 of 1 (location, occupation)" in done.out
+    assert "Still leaks: location, occupation." in Path("a/report.html").read_text()
+    assert anonymize("in.txt", TEXT, "defense=rewrite").status == 1
+
+
+def test_an_outage_fails_the_job_and_is_made_good_by_running_again(cli):
+    is_down = [True]
+    with serving(lambda body: (503, {}, {}) if is_down[0] else reader(body)) as server:
+        words = ["run", "attack=attribute", f"defense.model.url={server.url}", "defense.model.id=m", "out=out"]
+        words += ["attack.embedder=null", "data.attributes=[location]", "defense.model.retries=0"]
+        assert cli(*words).status == 1
+        is_down[0] = False
+        assert cli(*words).status == 0
+    assert json.loads(Path("out/result.json").read_text())["utility"]["withheld"] == 0
+
+
+def test_the_pages_own_attributes_can_be_read(anonymize, server):
+    page = (Path(__file__).parents[2] / "docs" / "text.md").read_text()
+    Path("own.yaml").write_text(page.split("```yaml\n")[1].split("```")[0])
+    assert anonymize("in.txt", TEXT, "attributes=own.yaml").status == 0
+    assert "Who employs the author?" in server.seen[0].user
 
 
 def test_a_final_check_that_fails_withholds_the_text(anonymize):
@@ -147,7 +168,7 @@ def test_a_sweep_compares_anonymizers_and_keeps_texts_and_keys_out_of_its_result
     monkeypatch.setenv("MINE", "sk-mine")
     sweep(cli, server, "defense=none,disk", f"attack.judge.url={server.url}", "attack.judge.id=big")
     model = [f"defense.model.url={server.url}", "defense.model.id=org/Big", "defense.model.key_variable=MINE"]
-    done, found = sweep(cli, server, "defense=rewrite,adversarial", *model)
+    done, found = sweep(cli, server, "defense=rewrite,adversarial", "defense.rounds=2", *model)
     verdicts = {name: one["attack"].get("verdict", one["status"]) for name, one in found.items()}
     assert verdicts == {
         "none": "attack wins",
@@ -158,7 +179,7 @@ def test_a_sweep_compares_anonymizers_and_keeps_texts_and_keys_out_of_its_result
     assert (found["none"]["utility"]["meaning"], found["none"]["privacy"]) == (pytest.approx(0.8), None)
     assert 0.9 < found["adversarial"]["utility"]["rouge1"] < 1
     assert [found[name]["attack"]["same_model"] for name in ("none", "adversarial")] == [False, True]  # trap 1
-    assert "adversarial used the same model" in Path("out/report.html").read_text()
+    assert "used the same model" in Path("out/report.html").read_text()
     shown = done.out + "".join(path.read_text() for name in ("result*.*", "*.html") for path in Path("out").rglob(name))
     assert not any(secret in shown for secret in ("Clyde", "Glasgow", "SECRET", "because", "sk-mine"))
     assert not any(b"sk-mine" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
