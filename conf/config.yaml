@@ -22,6 +22,7 @@ ledger: null # a file that every private run on this data set is charged to
 budget: null # that ledger's total ε, at delta
 tuning_runs: null # in a sweep: run a random number of its jobs, this many on average, and release the best
 tuning_distribution: logarithmic
+sweeps: null # in an experiment: several grids, each a line of overrides
 device: cpu
 offline: false # true forbids downloads
 out: outputs/${now:%Y-%m-%d_%H-%M-%S}

@@ -32,8 +32,12 @@ class Column:
         self.name, self.keeps_missing = name, _flag(name, spec, "missing")
 
     def encode(self, cells: pd.Series) -> np.ndarray:
+        which, distinct = self._distinct(cells)
+        return np.array([self._code(text) for text in distinct], np.int64)[which]
+
+    def _distinct(self, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
         which, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(self._text))
-        return np.array([self._code(text.strip()) for text in distinct], np.int64)[which]
+        return which, [text.strip() for text in distinct]
 
     def _text(self, cell: Any) -> str:
         """One empty cell turns a column of integers into floats, which must not change how the others are read."""
@@ -63,12 +67,12 @@ class Category(Column):
         if any(re.fullmatch(r"-?\d{16,}", str(value)) for value in values):
             raise PrivacyError(f"The values of {name} can have 15 digits at most, as floats would blur longer ones.")
         self.values, self.size = list(values), len(values) + 1
-        self._codes = {_key(str(value)): code for code, value in enumerate(values)}
+        self._codes = {spelling(str(value)): code for code, value in enumerate(values)}
         if len(self._codes) < len(values):
             raise PrivacyError(f"The values of {name} hold the same one twice, apart from letter case or spelling.")
 
     def _code(self, text: str) -> int:
-        return self._codes.get(_key(text), self.size - 1)
+        return self._codes.get(spelling(text), self.size - 1)
 
     def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
         cells = pd.Series(np.array([*self.values, None], object)[codes])
@@ -131,7 +135,29 @@ class Number(Column):
         kind = "a date such as 2024-12-31" if self.is_date else "a whole number" if self._is_whole else "a number"
         raise PrivacyError(f"Each bound of {self.name} must be {kind}; got {value!r}.")
 
+    def values(self, cells: pd.Series) -> np.ndarray:
+        """NaN where a cell is missing. A date is its day's number."""
+        which, distinct = self._distinct(cells)
+        return np.array([self._value(text) for text in distinct], float)[which]
+
+    def scaled(self, cells: pd.Series) -> np.ndarray:
+        """From -1 at the min to 1 at the max, and 0 where a cell is missing."""
+        low = self._starts[0]
+        return np.nan_to_num((2 * (self.values(cells) - low) / (self._high - low) - 1).clip(-1, 1))
+
+    def spanning(self, values: np.ndarray) -> dict[str, Any]:
+        """The spec of a column of this kind that just holds `values`."""
+        ends = float(values.min()), float(values.max() + (values.min() == values.max()))
+        return {
+            key: str(date.fromordinal(int(end))) if self.is_date else end
+            for key, end in zip(("min", "max"), ends, strict=True)
+        }
+
     def _code(self, text: str) -> int:
+        value = self._value(text)
+        return self.size - 1 if math.isnan(value) else max(int(self._starts.searchsorted(value, "right")) - 1, 0)
+
+    def _value(self, text: str) -> float:
         readings = self._dates(text) if self.is_date else self._numbers(text)
         likely = {
             one for one in readings if self._starts[0] <= one <= self._high and (one % 1 == 0 or not self._is_whole)
@@ -140,7 +166,7 @@ class Number(Column):
             remedy = "day_first: true or false" if self.is_date else "decimal: '.' or ','"
             kind = "a day and a month that could be swapped" if self.is_date else "a mark that could be for thousands"
             raise PrivacyError(f"A cell of {self.name} has {kind}. Give that column {remedy} in the schema.")
-        return max(int(self._starts.searchsorted(readings.pop(), "right")) - 1, 0) if readings else self.size - 1
+        return readings.pop() if readings else math.nan
 
     def _text(self, cell: Any) -> str:
         is_fraction = isinstance(cell, float | np.floating | Decimal) and math.isfinite(cell) and cell % 1
@@ -206,7 +232,7 @@ def _flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
     return text in ("true", "yes")
 
 
-def _key(text: str) -> str:
+def spelling(text: str) -> str:
     text = " ".join(text.split()).casefold()
     text = {"true": "1", "yes": "1", "false": "0", "no": "0"}.get(text, text)
     whole = re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)

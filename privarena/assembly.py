@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, cast
@@ -18,8 +18,9 @@ from privacy.errors import PrivacyError
 from privarena.data.bias import Bias
 from privarena.data.records import Source
 from privarena.data.split import Split
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError, UsageError
 from privarena.parts import Attack, Defense, Task
+from privarena.references import References
 from privarena.results import name_of
 from privarena.text.corpora import Corpus
 from privarena.text.defenses import TextTask, Unchanged
@@ -58,12 +59,19 @@ class Assembly:
         title = " ".join(name_of(config[group]) for group in ("data", "model", "defense"))
         if self._is_text:
             return TextTask(self.source, Path(config["out"], "store", "answers.sqlite"), config["device"], title)
-        if config["data"].get("bias") and split.held_out < 2:
+        if config["data"].get("bias") and not split.held_out:
             raise UsageError(
                 "data.bias needs data.held_out: the test set isn't biased, so it can't supply non-members."
             )
         data = split.apply(self.source, config["seed"])
         return Task(data, self._new_model, config["seed"], device, title, source=self.source)
+
+    def attackers_task(self, release: str, folder: Path) -> Any:
+        if self._is_text:
+            return self.task
+        config = self._config["defense"]
+        unledgered = _build("defense", config | dict.fromkeys(config.keys() & {"ledger", "budget"}))
+        return replace(self.task, references=References(unledgered, replace(self.task, release=release), folder))
 
     @property
     def misfit(self) -> str | None:
@@ -93,7 +101,7 @@ class Assembly:
         if self._mixes_text:
             return
         _check("defense", json.dumps(self._config | {"seed": 0, "trial": 0, "attack": {}}))
-        if self.attack is not None:
+        if self.attack is not None and not self.misfit:
             _check("attack", json.dumps(self._config | {"seed": 0, "trial": 0}))
 
     def _new_model(self) -> torch.nn.Module:
@@ -157,6 +165,8 @@ def _blaming(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = error.__cause__ or error if isinstance(error, InstantiationException) else error
+        if isinstance(cause, NotApplicableError):
+            raise
         if isinstance(cause, UsageError | PrivacyError):
             raise UsageError(str(cause)) from error
         while isinstance(cause, ImportError) and cause.__cause__:  # Hydra wraps the reason in advice

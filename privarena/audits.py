@@ -10,7 +10,7 @@ from attacks.audit import canary_audit, one_run_audit
 from attacks.membership import loss_attack
 from privacy.accounting.audits import Audit
 from privacy.errors import require_count, require_probability
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError
 from privarena.parts import Sharing, Task
 
 
@@ -38,7 +38,7 @@ class OneRun:
     def check(self, task: Task) -> None:
         require_probability("attack.significance", self.significance)
         if not len(task.data.planted):
-            raise UsageError("attack=one_run needs canaries. Set data.planted to 100 or so.")
+            raise NotApplicableError("attack=one_run needs canaries. Set data.planted to 100 or so.")
 
     def run(self, release: nn.Module, task: Task) -> Audit:
         canaries = task.data.planted.joined(task.data.planted_out)

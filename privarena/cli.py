@@ -59,12 +59,20 @@ examples:
   privarena anonymize input=posts.jsonl attributes=location,occupation out=outputs/posts
   privarena anonymize input=diary.txt url=http://localhost:11434/v1 model=llama3.1:8b out=outputs/diary"""
 
+_REPORT = """\
+keys:
+  limits    max_epsilon=E  max_success=S (from 0, chance, to 1, certainty) name the best defense within them
+  gate      gate=any exits with 1 unless some defense is within the limits; gate=all, unless every one is
+
+example:
+  privarena report outputs/sweep max_epsilon=3 max_success=0.1 gate=any"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 0, 1 if a run failed, a figure differs or a text is withheld, or 2 for bad input."""
+    """The exit status is 0, 1 if a run, a check, a text or a gate fails, or 2 for bad input."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
+    if any(word.startswith("-") for word in rest):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         if arguments.command == "run":
@@ -83,16 +91,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             from privarena.text import command
 
             return command.run(arguments.settings + rest)
-        from privarena.reports import publish
+        from privarena import reports
 
-        publish(arguments.folder)
+        return reports.run(arguments.folder, arguments.settings + rest)
     except (UsageError, PrivacyError, OSError) as error:
         print(f"privarena: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("privarena: interrupted. Finished runs are kept.", file=sys.stderr)
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,47 +109,47 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("privarena"))
     commands = parser.add_subparsers(dest="command", required=True)
 
-    run = commands.add_parser(
+    def add(name: str, summary: str, description: str, epilog: str) -> argparse.ArgumentParser:
+        formatter = argparse.RawDescriptionHelpFormatter
+        return commands.add_parser(
+            name, help=summary, description=description, epilog=epilog, formatter_class=formatter
+        )
+
+    run = add(
         "run",
-        help="pair defenses with attacks",
-        description="Pair a defense with an attack. With -m, sweep over every combination of the listed values.",
-        epilog=_choices(),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "pair defenses with attacks",
+        "Pair a defense with an attack. With -m, sweep over every combination of the listed values.",
+        _choices(),
     )
-    run.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="a Hydra override")
     run.add_argument("-m", "--multirun", action="store_true", help="sweep, as in epsilon=1,3,8")
     run.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
     run.add_argument("-c", "--cfg", action="store_true", help="print the settings, and run nothing")
-
-    account = commands.add_parser(
+    add(
         "account",
-        help="plan a guarantee, or report on and check one, without training",
-        description="Give two of the noise, the length and a target, and get the third, with a full privacy report.",
-        epilog=_ACCOUNT,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "plan a guarantee, or report on and check one, without training",
+        "Give two of the noise, the length and a target, and get the third, with a full privacy report.",
+        _ACCOUNT,
     )
-    account.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-
-    synthesize = commands.add_parser(
+    add(
         "synthesize",
-        help="make private and fair synthetic records from a table or images",
-        description="Train PFGuard on your data, and write synthetic records, the generator and a privacy report.",
-        epilog=_SYNTHESIZE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "make private and fair synthetic records from a table or images",
+        "Train PFGuard on your data, and write synthetic records, the generator and a privacy report.",
+        _SYNTHESIZE,
     )
-    synthesize.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-
-    anonymize = commands.add_parser(
+    add(
         "anonymize",
-        help="edit your own texts so that a language model infers less about you",
-        description="Write the edited texts, and a page with what was inferred and what still leaks.",
-        epilog=_ANONYMIZE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "edit your own texts so that a language model infers less about you",
+        "Write the edited texts, and a page with what was inferred and what still leaks.",
+        _ANONYMIZE,
     )
-    anonymize.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-
-    report = commands.add_parser("report", help="rebuild results.csv and report.html from stored results")
-    report.add_argument("folder", type=Path, metavar="DIR")
+    add(
+        "report",
+        "rebuild the report of stored results, and pick the best within a limit",
+        "Write results.csv and report.html for all the runs in a folder.",
+        _REPORT,
+    ).add_argument("folder", type=Path, metavar="DIR")
+    for command in commands.choices.values():
+        command.add_argument("settings", nargs="*", metavar="KEY=VALUE", default=[])
     return parser
 
 
@@ -153,6 +160,8 @@ def _choices() -> str:
         lines.append(f"  {group}={' | '.join(sorted(name[:-5] for name in names if name.endswith('.yaml')))}")
     lines += [
         "  epsilon=3 delta=1e-5 seed=0 epochs=N batch_size=N data.root=DIR out=DIR",
+        "  hydra/launcher=joblib | ray | submitit_local | submitit_slurm  hydra/sweeper=optuna",
         "\nexample:\n  privarena run -m defense=none,disk epsilon=1,8 out=outputs/first",
+        "  privarena run -m data=table data.file=my.csv data.label=churn defense=none,disk attack=rmia out=outputs/my",
     ]
     return "\n".join(lines)

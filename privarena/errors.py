@@ -8,6 +8,10 @@ class UsageError(ValueError):
     pass
 
 
+class NotApplicableError(UsageError):
+    """These parts make no sense together."""
+
+
 def suggestion(given: str, known: Iterable[str]) -> str:
     names = {name.casefold(): name for name in known}
     close = [name for key, name in names.items() if len(given) > 1 and key.startswith(given.casefold())]
@@ -26,7 +30,9 @@ def number(key: str, text: str) -> float:
 
 def settings(words: Iterable[str], known: Collection[str], command: str) -> dict[str, str]:
     given = {}
-    for key, _, value in (word.partition("=") for word in words):
+    for key, equals, value in (word.partition("=") for word in words):
+        if not equals and key not in known:
+            raise UsageError(f"Expected KEY=VALUE; got {key!r}. `privarena {command} --help` lists the keys.")
         if key not in known:
             raise UsageError(f"Unknown key {key}.{suggestion(key, known)} `privarena {command} --help` lists the keys.")
         if not value or key in given:

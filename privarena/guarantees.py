@@ -1,6 +1,7 @@
 """What every defense with a guarantee has in common."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ from privacy import LedgerFile, PrivacyError, Report
 from privacy.accounting import accountant
 from privacy.accounting.ledger import Ledger
 from privacy.errors import require_count, require_positive
+from privacy.files import read_json, write_text
 from privarena.errors import UsageError
+from privarena.parts import Outcome
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -36,6 +39,22 @@ class Guaranteed:
         if (seed := self.insecure_noise_seed) is None:
             return None
         return int.from_bytes(f"{require_count('insecure_noise_seed', seed, least=0)} {purpose}".encode())
+
+
+def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
+    """Put beside a release what a user of it needs to know about the data, and what its ε doesn't cover."""
+    if encoding := getattr(source, "encoding", None):
+        # One that was read off the data is private, and stays outside the release.
+        place = folder.parent if source.uncovered else folder
+        write_text(place / "encoding.json", json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
+    if outcome.privacy is None or not (uncovered := getattr(source, "uncovered", ())):
+        return outcome
+    report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered)
+    for name in ("privacy.html", "privacy.json"):
+        report.save(folder / name)
+    return replace(
+        outcome, privacy=outcome.privacy | {"uncovered": list(uncovered), "warnings": report.to_dict()["warnings"]}
+    )
 
 
 def proved(report: Report) -> dict[str, Any]:

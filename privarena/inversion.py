@@ -14,7 +14,7 @@ from privacy.accounting import accountant
 from privacy.accounting.events import Event
 from privacy.accounting.rounding import round_up
 from privacy.errors import require_choice, require_count, require_positive
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError, UsageError
 from privarena.federation import observed
 from privarena.parts import Sharing, Task
 
@@ -42,7 +42,7 @@ class _Inversion:
 
     def check(self, task: Task) -> None:
         if task.source is None or task.source.schema is None:
-            raise UsageError("This attack recovers graphs, and needs a data set of them, such as data=nci.")
+            raise NotApplicableError("This attack recovers graphs, and needs a data set of them, such as data=nci.")
         require_choice("attack.weights", self.weights, ["initial", "trained"])
         require_count("attack.rounds", self.rounds)
         require_positive("attack.time_limit", self.time_limit)

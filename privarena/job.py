@@ -3,10 +3,12 @@
 import hashlib
 import json
 import platform
+import shlex
 import sys
 import time
 import traceback
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -17,8 +19,8 @@ from filelock import FileLock
 from privacy.errors import require_count, require_positive, require_probability
 from privacy.files import write_text
 from privarena import results, store
-from privarena.errors import UsageError, suggestion
-from privarena.overrides import flatten
+from privarena.errors import NotApplicableError, UsageError, suggestion
+from privarena.overrides import flatten, is_hydras
 from privarena.results import GROUPS, Result
 
 if TYPE_CHECKING:
@@ -28,13 +30,15 @@ _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "k
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
 _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
 # Where things are kept, which changes no result.
-_LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized")
+_LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema")
 
 
 @dataclass
 class Job:
     config: dict[str, Any]
     in_sweep: bool
+    words: Sequence[str] = field(default=(), repr=False)  # the overrides that give the config
+    config_dir: Path | None = None
 
     def __post_init__(self) -> None:
         for key in self.config.keys() - _KEYS:
@@ -62,27 +66,49 @@ class Job:
     def id(self) -> str:
         return self._hash(*self.config)
 
+    @cached_property
+    def release(self) -> str:
+        return self._hash("data", "model", "defense", "seed", "trial", "device")
+
+    @property
+    def _command(self) -> str:
+        words = [
+            one for one in self.words if not (is_hydras(one) or one.startswith("out=") or "insecure_noise_seed" in one)
+        ]
+        own = ["--config-dir", str(self.config_dir)] if self.config_dir else []
+        return shlex.join(["privarena", "run", *own, *words, f"out=outputs/{self.id}"])
+
     @property
     def folder(self) -> Path:
         return Path(self.config["out"]) / "runs" / self.id if self.in_sweep else Path(self.config["out"])
 
     def check(self) -> None:
         """Raise what would make this job fail, or lose an earlier result."""
-        self._assembly.check()
+        try:
+            self._assembly.check()
+        except NotApplicableError:
+            if not self.in_sweep:
+                raise
         self._earlier()
+
+    def kept(self) -> bool:
+        """Whether it is finished. A release that was deleted is put back."""
+        if not (earlier := self._earlier()) or earlier.status == "failed":
+            return False
+        if earlier.privacy and not (self.folder / "release").exists():
+            store.publish(self._home(str(earlier.release)), self.folder / "release")
+        print(f"Already done, and kept: {self.folder}", file=sys.stderr)
+        return True
 
     def run(self) -> None:
         """Write result.json, whether the job works or not. A finished job is left as it is."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
-            if (earlier := self._earlier()) and earlier.status != "failed":
-                if earlier.privacy and not (self.folder / "release").exists():
-                    store.publish(self._home(str(earlier.release)), self.folder / "release")
-                print(f"Already done, and kept: {self.folder}", file=sys.stderr)
+            if self.kept():
                 return
             versions = {"python": platform.python_version()}
             versions |= {name: version(name) for name in ("privarena", "torch", "dp-accounting")}
-            result = Result("ok", self.id, redacted(self.config), versions)
+            result = Result("ok", self.id, redacted(self.config), versions, command=self._command)
             (self.folder / "error.txt").unlink(missing_ok=True)
             try:
                 self._fill(result)
@@ -93,18 +119,30 @@ class Job:
                 results.write(self.folder, result)
 
     def _fill(self, result: Result) -> None:
+        from privarena.guarantees import described
+
         assembly = self._assembly
-        result.notes = list(assembly.source.notes)
-        if reason := assembly.misfit:
-            result.status, result.reason = "not_applicable", reason
+        result.notes, result.inputs = list(assembly.source.notes), self._inputs
+        try:
+            assembly.check()
+            result.reason = assembly.misfit
+        except NotApplicableError as error:
+            result.reason = str(error)
+        if result.reason:
+            result.status = "not_applicable"
             return
-        defense, attack, task = assembly.defense, assembly.attack, assembly.task
-        key = self._hash("data", "model", "defense", "seed", "trial", "device")
-        stored = store.fetch(self._home(key), lambda folder: defense.release(replace(task, release=key), folder))
+        defense, attack, task, key = assembly.defense, assembly.attack, assembly.task, self.release
+        stored = store.fetch(
+            self._home(key),
+            lambda folder: described(defense.release(replace(task, release=key), folder), assembly.source, folder),
+        )
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
         result.preview = stored.preview
         started = time.perf_counter()
-        measured = attack.run(defense.load(task, stored.folder, attack.reads), task) if attack else {}
+        measured: Any = {}
+        if attack is not None:
+            posed = assembly.attackers_task(key, self._home(key) / "references")
+            measured = attack.run(defense.load(task, stored.folder, attack.reads), posed)
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)
         result.attack, audits = (measured, []) if isinstance(measured, dict) else ({}, [measured])
         result.utility = stored.utility | result.attack.pop("utility", {})
@@ -136,6 +174,14 @@ class Job:
                 f"{path} holds a result for other settings, data or code. Choose another folder with out=DIR."
             )
         return earlier if earlier.id == self.id else None
+
+    @property
+    def _inputs(self) -> dict[str, str]:
+        from privarena.assembly import own_code
+
+        code = {f"{group}.code": "".join(own_code(self.config[group])) for group in GROUPS}
+        found = {"data.contents": self._assembly.source.fingerprint, **code}
+        return {key: hashlib.sha256(value.encode()).hexdigest()[:6] for key, value in found.items() if value}
 
     def _hash(self, *keys: str) -> str:
         from privarena.assembly import own_code

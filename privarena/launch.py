@@ -1,16 +1,11 @@
-"""`privarena run`: check every job, let Hydra launch them, and sum up."""
+"""`privarena run`: check every job, run those that are missing, and sum up."""
 
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from unittest import mock
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from privarena import overrides, results
 from privarena.errors import UsageError
@@ -32,43 +27,55 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
         return 0
 
     out = Path(str(plan.configs[0]["out"])).expanduser().absolute()  # read once: the default holds the time
-    jobs = [Job(config | {"out": str(out)}, plan.is_sweep) for config in plan.configs]
-    from privarena import assembly, reports, tuning  # slow to load, so plain mistakes come first
+    jobs = [
+        Job(config | {"out": str(out)}, plan.is_sweep, own, config_dir)
+        for config, own in zip(plan.configs, plan.jobs, strict=True)
+    ]
+    from privarena import assembly, reports, tuning, workers  # slow to load, so plain mistakes come first
 
     assembly.forget()
+    workers.make_importable(config_dir)
     ledgers = {Path(path).expanduser() for job in jobs if (path := job.config["defense"].get("ledger"))}
     for job in jobs:
         job.check()
     tuned = tuning.settings(jobs) if any(job.config["tuning_runs"] is not None for job in jobs) else None
+    if plan.sweeper != "basic" and (tuned or not jobs[0].config["data"].get("held_out")):
+        raise UsageError("A sweeper tunes on validation accuracy, so it needs data.held_out, and no tuning_runs.")
     results.require_room(out, plan.is_sweep)
     for path in (path for path in ledgers if not path.exists()):
         print(f"There is no ledger at {path}, so a new one is started.", file=sys.stderr)
-    if tuned is None:
-        _launch(words, out, plan.is_sweep)
-    elif not (jobs := tuning.run(jobs, tuned, out)):
-        print("The number of runs came out as 0, so there is nothing to release. Trying again would add to the cost.")
-        return 0
+    work = workers.Work(out, config_dir, Path.cwd())
+    try:
+        if plan.sweeper != "basic":
+            folders = [out / "runs" / name for name in workers.search(plan, work)]
+        else:
+            if tuned is None:
+                workers.launch([job for job in {job.id: job for job in jobs}.values() if not job.kept()], plan, work)
+            elif not (jobs := tuning.run(jobs, tuned, out, lambda drawn: workers.launch(drawn, plan, work))):
+                print("The number of runs came out as 0, so there is nothing to release. Trying again costs more ε.")
+                return 0
+            folders = [job.folder for job in jobs]
+        if lost := sum(not (folder / results.FILE).exists() for folder in folders):
+            raise workers.WorkerError(f"{lost} jobs left no result. Do all workers see the same files, and {out}?")
+    except workers.WorkerError as error:
+        print(
+            f"privarena: the sweep stopped. {error}\nFinished runs are kept, and the same command does the rest.",
+            file=sys.stderr,
+        )
+        return 1
 
-    found = [results.read(job.folder / results.FILE) for job in jobs]
+    found = [results.read(folder / results.FILE) for folder in folders]
     if plan.is_sweep:
         reports.publish(out)
     else:
         reports.print_table(found)
         print(f"Result: {out / results.FILE}")
+    if plan.sweeper != "basic":
+        best = max(found, key=lambda result: result.utility.get("validation_accuracy", 0))
+        print(
+            f"Best of {len(found)} trials, at {best.utility.get('validation_accuracy', 0):.1%} on validation:",
+            best.command,
+        )
     for path in filter(Path.exists, ledgers):
         print(reports.ledger_total(path, jobs[0].config["delta"]))
     return int(any(result.status == "failed" or result.refuted for result in found))
-
-
-def _launch(words: Sequence[str], out: Path, is_sweep: bool) -> None:
-    # Hydra's own folders would record every override, a noise seed too, so they are thrown away.
-    with tempfile.TemporaryDirectory() as scratch:
-        words = [word for word in words if not word.startswith("out=")] + [f"out={overrides.quote(str(out))}"]
-        words += [f"hydra.{kind}.dir={overrides.quote(scratch)}" for kind in ("run", "sweep")]
-        with mock.patch.object(sys, "argv", ["privarena", *["--multirun"] * is_sweep, *words]):
-            _job()
-
-
-@hydra.main(version_base="1.3", config_path="pkg://privarena.conf", config_name="config")
-def _job(config: DictConfig) -> None:
-    Job(overrides.resolve(config), HydraConfig.get().mode == RunMode.MULTIRUN).run()

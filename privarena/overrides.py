@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -19,13 +19,23 @@ from yaml import YAMLError
 from privarena.errors import UsageError, suggestion
 
 MOST_JOBS = 10_000
-_PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "ledger")
+_PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "data.schema", "ledger")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """With a `sweeper` that chooses its own jobs, `jobs` holds only a first one, to check."""
+
     is_sweep: bool
     configs: list[dict[str, Any]]
+    jobs: list[list[str]]  # the overrides behind each config
+    words: list[str]
+    launcher: str
+    sweeper: str
+
+
+def is_hydras(word: str) -> bool:
+    return word.lstrip("+~").startswith(("hydra.", "hydra/"))
 
 
 def quote(text: str) -> str:
@@ -49,36 +59,72 @@ def quote_paths(words: Sequence[str]) -> list[str]:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    keys = [str(key) for key in config if key != "hydra"]
+    keys = [str(key) for key in config if key not in ("hydra", "sweeps")]
     plain = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
     assert isinstance(plain, dict)
     return {str(key): value for key, value in plain.items()}
 
 
 def plan(words: Sequence[str], multirun: bool) -> Plan:
-    """The jobs that Hydra's sweeper will launch, composed ahead of it so that all can be checked before any runs."""
+    """Every job's config, so that all can be checked before any runs."""
     with initialize_config_module("privarena.conf", version_base="1.3"), _plain_errors():
         given = _values(words)
-        first = _compose([values[0] for values in given.values()])
-        is_sweep = multirun or first.hydra.mode == RunMode.MULTIRUN
+        first = _fitted([values[0] for values in given.values()])[1]
+        launcher, sweeper = (first.hydra.runtime.choices[f"hydra/{kind}"] for kind in ("launcher", "sweeper"))
+        is_sweep = multirun or first.hydra.mode == RunMode.MULTIRUN or bool(first.sweeps) or sweeper != "basic"
         swept = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
-        axes = _values(swept) | given if is_sweep else given
-        if not is_sweep and (several := [key for key, values in axes.items() if len(values) > 1]):
-            raise UsageError(f"{several[0]} has several values. Add -m to sweep over them.")
-        jobs = list(itertools.islice(itertools.product(*axes.values()), MOST_JOBS + 1))
+        grids = (
+            [_values([*swept, *str(grid).split()]) | given for grid in first.sweeps or [""]] if is_sweep else [given]
+        )
+        if not is_sweep and (several := [key for key, values in given.items() if len(values) > 1]):
+            raise UsageError(f"{several[0]} has several values. Add -m to sweep over them, or write a list as [a,b].")
+        if not is_sweep and launcher != "basic":
+            raise UsageError(f"hydra/launcher={launcher} launches sweeps. Add -m.")
+        if sweeper == "basic" and (ranges := [one for one in _parsed([*swept, *words]) if one.is_interval_sweep()]):
+            raise UsageError(f"{ranges[0].input_line} gives no list of values to sweep over. Add hydra/sweeper=optuna.")
+        every = itertools.chain.from_iterable(itertools.product(*axes.values()) for axes in grids)
+        jobs: Any = [list(job) for job in itertools.islice(every, MOST_JOBS + 1 if sweeper == "basic" else 1)]
         if len(jobs) > MOST_JOBS:
             raise UsageError(f"A sweep can have {MOST_JOBS:,} jobs at most. Split this one.")
-        return Plan(is_sweep, [resolve(_compose(job)) for job in jobs])
+        jobs = [[*job, "sweeps=null"] if first.sweeps else job for job in jobs]
+        jobs, configs, unknown = zip(
+            *((own, resolve(config), errors) for own, config, errors in map(_fitted, jobs)), strict=True
+        )
+        for key in (key for key in unknown[0] if all(key in errors for errors in unknown)):
+            raise unknown[0][key]
+        return Plan(is_sweep, list(configs), list(jobs), list(words), launcher, sweeper)
+
+
+def _fitted(words: list[str]) -> tuple[list[str], DictConfig, dict[str, UsageError]]:
+    """In a sweep, defense.share=0.5 reaches only the defenses that have it. Also returns the keys left out."""
+    errors: dict[str, UsageError] = {}
+    while True:
+        try:
+            return words, _compose(words), errors
+        except _UnknownKeyError as error:
+            if "." not in (key := error.key):
+                raise
+            errors[key], words = error, [word for word in words if not word.startswith(f"{key}=")]
+
+
+class _UnknownKeyError(UsageError):
+    key: str
+
+
+def _parsed(words: Sequence[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(list(words))
 
 
 def _values(words: Sequence[str]) -> dict[str, list[str]]:
     axes = {}
-    for override in OverridesParser.create().parse_overrides(list(words)):
+    for override in _parsed(words):
         key = override.get_key_element()
         if not override.is_sweep_override():
             axes[key] = [str(override.input_line)]
         elif override.is_discrete_sweep():
             axes[key] = [f"{key}={one}" for one in itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)]
+        elif isinstance(span := override.value(), IntervalSweep):
+            axes[key] = [f"{key}={span.end}"]
         if not axes.get(key):
             raise UsageError(f"{override.input_line} gives no list of values to sweep over.")
     return axes
@@ -93,7 +139,7 @@ def _compose(words: Sequence[str]) -> DictConfig:
         others = [word for word in words if not word.startswith(f"{unknown[1]}=")]
         if len(others) == len(words):
             raise
-        known = resolve(_compose(others))
+        known = resolve(_fitted(others)[1])
         group = known.get(unknown[1].partition(".")[0])
         where = f" for {unknown[1].partition('.')[0]}={group.get('name')}" if isinstance(group, dict) else ""
         parent, _, leaf = unknown[1].rpartition(".")
@@ -104,7 +150,9 @@ def _compose(words: Sequence[str]) -> DictConfig:
         if parent and leaf in known:
             hint = f" Set {leaf} itself, which reaches each {parent} that has it."
         hint = hint or f" `privarena run --cfg` lists the keys{f'; +{unknown[1]}=... adds one' if parent else ''}."
-        raise UsageError(f"Unknown key {unknown[1]}{where}.{hint}") from error
+        refusal = _UnknownKeyError(f"Unknown key {unknown[1]}{where}.{hint}")
+        refusal.key = unknown[1]
+        raise refusal from error
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -120,6 +168,8 @@ def _plain_errors() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if group.startswith("hydra/") and (extra := name.partition("_")[0]) in ("joblib", "ray", "submitit", "optuna"):
+            raise UsageError(f"{group}={name} needs its plugin. Install it with: pip install '.[{extra}]'") from error
         raise UsageError(
             f"Unknown {group or 'config'} {name!r}. Choose from: {', '.join(error.options or [])}. "
             f"One of your own goes in DIR/{group}/{name}.yaml, with --config-dir DIR."

@@ -23,6 +23,8 @@ class Task:
     title: str
     release: str = ""  # the hash of the release being made
     source: Source | None = None  # for what is public about the data: its schema, and the notes on it
+    # For an attack on a model: references(candidates, others, count), as in privarena/references.py.
+    references: Callable[[Records, Records, int], tuple[torch.Tensor, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Defense(Protocol):
     makes: tuple[str, ...]  # the kinds of release: "model", "gradient" for a `Sharing`, "samples" or "text"
 
     def check(self, task: Task) -> None:
-        """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training."""
+        """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training.
+        In a sweep, a `NotApplicableError` marks only this job, and the others run."""
 
     def release(self, task: Task, folder: Path) -> Outcome:
         """Write the release into the empty `folder`. With a guarantee, write nothing there that it doesn't cover,

@@ -29,6 +29,8 @@ class Result:
     reason: str | None = None
     notes: list[str] = field(default_factory=list)  # on the data
     preview: dict[str, Any] = field(default_factory=dict)
+    command: str = ""  # that runs this job alone
+    inputs: dict[str, str] = field(default_factory=dict)  # short hashes of the data and of the user's code
 
     @property
     def refuted(self) -> bool:
@@ -74,7 +76,8 @@ def require_room(out: Path, for_sweep: bool) -> None:
     if out.is_file():
         raise UsageError(f"out must be a folder, and {out} is a file.")
     if (out / (FILE if for_sweep else "runs")).exists() and (out / "store").is_dir():
-        raise UsageError(f"{out} holds a {'single run' if for_sweep else 'sweep'}. Choose another folder with out=DIR.")
+        kind = "single run." if for_sweep else "sweep, which -m adds to."
+        raise UsageError(f"{out} holds a {kind} Choose another folder with out=DIR.")
     ours = (out / "runs").is_dir() if for_sweep else (out / "store").is_dir()
     for name in ("results.csv", "report.html") if for_sweep else ("release",):
         if not ours and (out / name).exists():

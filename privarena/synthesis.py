@@ -9,7 +9,7 @@ from privacy.errors import require_choice, require_count
 from privarena import fidelity
 from privarena.data.records import Records
 from privarena.data.tabular import as_records, as_table
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError, UsageError
 from privarena.guarantees import Guaranteed, proved
 from privarena.parts import Outcome, Samples, Task
 
@@ -35,7 +35,10 @@ class Synthesis(Guaranteed):
 
     def check(self, task: Task) -> None:
         if task.source is None or not (task.source.table or len(task.data.train.shape) == 3):
-            raise UsageError("PFGuard makes images or tables. Use data such as digits or breast_cancer.")
+            raise NotApplicableError(
+                "PFGuard makes images or tables. Use data such as digits or breast_cancer; a table of yours needs "
+                "data.schema and data.encoding=bins."
+            )
         require_choice("defense.groups", self.groups, ["known", "unknown"])
         if self.groups == "unknown" and (task.source.table or task.data.test.groups is None):
             raise UsageError("defense.groups=unknown needs images with data.bias.rotated, whose test set is even.")
@@ -67,7 +70,7 @@ class Synthesis(Guaranteed):
     def _generator(self, task: Task, ledger: Any) -> PFGuard:
         source, train = task.source, task.data.train
         assert source is not None
-        groups = 1 if train.groups is None or self.groups == "unknown" else 2
+        groups = 1 if train.groups is None or self.groups == "unknown" else len(source.names.get("group", ())) or 2
         schema = source.table or ImageSchema(tuple(train.tensor.shape[1:]), source.classes, groups, source.pixels)
         own = {
             key: getattr(self, key) for key in ("delta", "fairness", "form", "teachers", "components", "steps", "votes")

@@ -3,7 +3,8 @@
 import json
 import shutil
 import sys
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def settings(candidates: list[Job]) -> Tuning:
     return tuning
 
 
-def run(candidates: list[Job], tuning: Tuning, out: Path) -> list[Job]:
+def run(candidates: list[Job], tuning: Tuning, out: Path, launch: Callable[[list[Job]], None]) -> list[Job]:
     """Returns the jobs that were drawn. Repeating the command repeats neither the draw nor a run that has ended."""
     wanted = {"tuning": asdict(tuning), "candidates": [job.id for job in candidates]}
     if not (out / FILE).exists():
@@ -54,10 +55,11 @@ def run(candidates: list[Job], tuning: Tuning, out: Path) -> list[Job]:
     stored = results.read_versioned(out / FILE, FORMAT)
     if any(stored.get(key) != value for key, value in wanted.items()):
         raise UsageError(f"{out} holds the tuning of another sweep. Choose another folder with out=DIR.")
-    jobs = [Job(candidates[index].config | {"trial": trial}, True) for trial, index in enumerate(stored["drawn"], 1)]
-    for job in jobs:
-        if not (job.folder / results.FILE).exists():
-            job.run()
+    jobs = [
+        replace(job, config=job.config | {"trial": trial}, words=[*job.words, f"trial={trial}"])
+        for trial, job in enumerate((candidates[index] for index in stored["drawn"]), 1)
+    ]
+    launch([job for job in jobs if not (job.folder / results.FILE).exists()])
     found = [(results.read(job.folder / results.FILE), job) for job in jobs]
     if cut := [result for result, _ in found if result.refuted or "BudgetExceededError" in (result.reason or "")]:
         cause = "an audit refuted a run" if cut[0].refuted else "the budget cut the number of runs short"

@@ -33,6 +33,11 @@ def test_the_text_pages_code_hides_its_city(capsys):
     assert capsys.readouterr().out.splitlines() == ["no_evidence ('I walk along the place every morning.',)", "1.0 0.0"]
 
 
+def test_the_runs_pages_attacks_all_win(capsys):
+    exec(first_snippet("docs/runs.md"), {})
+    assert [float(auc) > 0.8 for auc in capsys.readouterr().out.split()] == [True] * 3
+
+
 def test_the_teacher_pages_code_labels_its_queries():
     exec(first_snippet("docs/teachers.md"), names := {})
     assert (names["labels"] == (names["public"][:, 0] > 0)).mean() > 0.7

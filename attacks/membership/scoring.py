@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import rankdata
+from scipy.stats import binomtest, rankdata
 
 _FPRS = (0.001, 0.01, 0.1)
 _CURVE = np.concatenate([[0], np.geomspace(1e-4, 0.1, 31)[:-1], np.linspace(0.1, 1, 37)])
@@ -17,6 +17,7 @@ class MembershipScore:
     Attributes:
         auc_interval: 95%, by DeLong's variance. It covers the choice of candidates, not of the training run.
         tpr_at_fpr: at the best threshold within each false-positive rate; None with under 10 / rate non-members.
+        tpr_interval: 95%, by Clopper and Pearson, for each of those rates at its threshold.
         roc: [false-positive rate, true-positive rate] pairs that some threshold reaches.
     """
 
@@ -26,6 +27,7 @@ class MembershipScore:
     roc: list[list[float]]
     members: int
     non_members: int
+    tpr_interval: dict[str, list[float] | None]
 
 
 def score_membership(scores: ArrayLike, is_member: ArrayLike) -> MembershipScore:
@@ -49,10 +51,15 @@ def score_membership(scores: ArrayLike, is_member: ArrayLike) -> MembershipScore
         threshold = outside[-allowed - 1]  # guess "member" strictly above it, so ties stay together
         return [float((outside > threshold).mean()), float((inside > threshold).mean())]
 
+    def interval(rate: float) -> list[float]:
+        return [float(end) for end in binomtest(round(rate * len(inside)), len(inside)).proportion_ci()]
+
+    rates = {str(fpr): point(fpr)[1] if len(outside) * fpr >= 10 else None for fpr in _FPRS}
     return MembershipScore(
         auc=auc,
         auc_interval=[max(0.0, auc - margin), min(1.0, auc + margin)],
-        tpr_at_fpr={str(fpr): point(fpr)[1] if len(outside) * fpr >= 10 else None for fpr in _FPRS},
+        tpr_at_fpr=rates,
+        tpr_interval={fpr: None if rate is None else interval(rate) for fpr, rate in rates.items()},
         roc=[list(pair) for pair in dict.fromkeys(tuple(point(limit)) for limit in _CURVE)],
         members=len(inside),
         non_members=len(outside),

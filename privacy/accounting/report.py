@@ -40,7 +40,9 @@ class Report:
         analysis: Analysis = PLAIN,
         evidence: Sequence[audits.Audit] = (),
         utility: Mapping[str, float] | None = None,
+        uncovered: Sequence[str] = (),
     ) -> None:
+        self._uncovered = [str(one) for one in uncovered]
         self.delta = require_probability("delta", delta)
         self._ledger = Ledger.from_dict(ledger.to_dict())  # a copy, which later steps leave alone
         self._analysis = replace(analysis, replace=analysis.replace and ledger.neighbours != "replace_one")
@@ -69,9 +71,8 @@ class Report:
                 raise PrivacyError(f"it has format {stored['format']!r}, and this version reads format {FORMAT}")
             ledger, given = Ledger.from_dict(stored["ledger"], "its ledger"), stored["analysis"]
             analysis = Analysis(**given | {"tuning": given["tuning"] and Tuning(**given["tuning"])})
-            return cls(
-                ledger, stored["delta"], analysis, [*map(audits.from_findings, stored["audits"])], stored["utility"]
-            )
+            evidence = [*map(audits.from_findings, stored["audits"])]
+            return cls(ledger, stored["delta"], analysis, evidence, stored["utility"], stored.get("uncovered", ()))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise PrivacyError(f"{name} can't be read as a privacy report: {cause}.") from error
@@ -81,9 +82,12 @@ class Report:
         evidence: Sequence[audits.Audit] = (),
         utility: Mapping[str, float] | None = None,
         tuning: Tuning | None = None,
+        uncovered: Sequence[str] = (),
     ) -> "Report":
-        """The report of the same ledger, with these audits, this utility and this tuning."""
-        return Report(self._ledger, self.delta, replace(self._analysis, tuning=tuning), evidence, utility)
+        """The report of the same ledger, with these audits, this utility and this tuning. `uncovered` adds to what
+        was read off the data without noise."""
+        analysis = replace(self._analysis, tuning=tuning)
+        return Report(self._ledger, self.delta, analysis, evidence, utility, [*self._uncovered, *uncovered])
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self._json)
@@ -121,6 +125,7 @@ class Report:
             "warnings": self._warnings(),
             "audits": self._audits,
             "utility": self._utility,
+            **({"uncovered": self._uncovered} if self._uncovered else {}),
             "analysis": asdict(self._analysis),
             "versions": {name: version(name) for name in ("privarena", "dp-accounting")},
             "ledger": self._ledger.to_dict(),
@@ -163,6 +168,11 @@ class Report:
 
     def _warnings(self) -> list[str]:
         entries, found = self._ledger.used, []
+        if self._uncovered:
+            found.append(
+                f"This holds only if the following is public, as it was read off the data without noise: "
+                f"{'; '.join(self._uncovered)}."
+            )
         if seeded := sum(entry.noise == "seeded" for entry in entries):
             shared = " If two of these runs began from the same seed, it is void against everyone." * (seeded > 1)
             found.append(f"The noise came from a fixed seed: the claim is void against anyone who knows it.{shared}")

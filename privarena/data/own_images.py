@@ -26,8 +26,8 @@ class Pictures:
     left_out: Counter[str] = field(default_factory=Counter)
 
 
-def from_arrays(path: Path, classes: list[str], groups: list[str]) -> Pictures:
-    """An .npz with `images` and any of `labels`, `groups` and `ids`, or an .npy of images. Nothing is unpickled."""
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """By their names in lower case; an .npy file holds `images`. Nothing is unpickled."""
     try:
         if path.suffix.lower() == ".npy":
             arrays: Any = {"images": np.load(path, mmap_mode="r")}
@@ -37,11 +37,16 @@ def from_arrays(path: Path, classes: list[str], groups: list[str]) -> Pictures:
             size = sum(one.file_size for one in arrays.zip.infolist())
         if size > 2 * MOST_BYTES:
             raise UsageError(f"it holds over the limit of {2 * MOST_BYTES:,} bytes")
-        arrays = {name.lower(): np.asarray(arrays[name]) for name in arrays}
+        return {name.lower(): np.asarray(arrays[name]) for name in arrays}
     except (ValueError, EOFError, MemoryError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(
             f"{path} can't be read as NumPy arrays of numbers and text: {str(error).split('. ')[0]}."
         ) from error
+
+
+def from_arrays(path: Path, classes: list[str], groups: list[str]) -> Pictures:
+    """An .npz with `images` and any of `labels`, `groups` and `ids`, or an .npy of images."""
+    arrays = read_arrays(path)
     if unknown := set(arrays) - {"images", "labels", "groups", "ids"}:
         raise UsageError(f"{path} holds {min(unknown)}. Its arrays must be called images, labels, groups and ids.")
     images = arrays.get("images", np.zeros(0))

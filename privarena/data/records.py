@@ -1,8 +1,8 @@
 """Labelled records, whether tensors or graphs, behind one interface."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -102,10 +102,15 @@ class Source:
     notes: Sequence[str] = ()
     unprotected: str = ""  # why no guarantee can be given for this data, if none can
     advice: str = ""  # for when there are too few records
+    uncovered: Sequence[str] = ()  # what was read off the data without noise, and shapes a release
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each "class" and "group"
+    encoding: Mapping[str, Any] | None = None  # how a table's rows became features
 
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
+        if described := [one for one in (self.uncovered, self.names, self.encoding) if one]:
+            digest.update(repr((described, self.classes)).encode())
         for records in filter(None, (self.records, self.test)):
             features = records.features
             parts = [features] if isinstance(features, Tensor) else [t for g in features for t in (g.x, g.edge_index)]

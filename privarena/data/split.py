@@ -1,6 +1,6 @@
 """One random split of a data set, with mislabelled records planted on both sides of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -28,7 +28,10 @@ class Data:
 
 @dataclass(frozen=True)
 class Split:
-    """Counts of records. `train_size` None takes all that are left; `test_size` None takes the publisher's test set."""
+    """Counts of records. `train_size` None takes all that are left; `test_size` None takes the publisher's test set.
+
+    A number between 0 and 1 is a share of all records.
+    """
 
     train_size: int | None = None
     test_size: int | None = None
@@ -36,6 +39,11 @@ class Split:
     planted: int = 0
 
     def apply(self, source: Source, seed: int) -> Data:
+        shares = {key: size for key, size in vars(self).items() if isinstance(size, float) and 0 < size < 1}
+        if shares:
+            return replace(
+                self, **{key: max(2, round(size * len(source.records))) for key, size in shares.items()}
+            ).apply(source, seed)
         if 0 < require_count("data.planted", self.planted, least=0) < 10:
             raise UsageError("data.planted must be 0, or 10 or more: fewer can't be scored.")
         official = source.test if self.test_size is None else None

@@ -85,7 +85,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def find_header(path: Path, text: str, needed: Sequence[str], advice: str) -> tuple[int, str, list[str]]:
+def find_header(path: Path, text: str, needed: Sequence[str], advice: str = "") -> tuple[int, str, list[str]]:
     def readings() -> Iterator[tuple[int, str, list[str]]]:
         for number, line in enumerate(itertools.islice(io.StringIO(text), _TITLE_LINES), 1):
             if len(line) < csv.field_size_limit():

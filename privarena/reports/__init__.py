@@ -1,27 +1,55 @@
 """The summaries of a folder of results: a terminal table, results.csv and report.html."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from privacy.errors import require_choice, require_positive
 from privacy.files import write_text
 from privarena import results
-from privarena.errors import UsageError
+from privarena.errors import UsageError, number, settings
+from privarena.reports.overview import Limits, studies
+from privarena.reports.rows import distinct, rows_of
 from privarena.reports.tables import csv_text, print_table
 from privarena.reports.totals import ledger_total, totals
 
-__all__ = ["ledger_total", "print_table", "publish"]
+__all__ = ["ledger_total", "print_table", "publish", "run"]
 
 
-def publish(out: Path) -> None:
+def run(out: Path, words: Sequence[str]) -> int:
+    """`privarena report`. Returns 1 where a gate fails."""
+    given = settings(words, ("max_epsilon", "max_success", "gate"), "report")
+    gate = given.pop("gate", None)
+    limits = {
+        key.removeprefix("max_"): require_positive(key, number(key, text), or_zero=True) for key, text in given.items()
+    }
+    if limits.get("success", 0) > 1:
+        raise UsageError("max_success is a fraction from 0 to 1.")
+    if gate is not None:
+        require_choice("gate", gate, ["any", "all"])
+        if not limits:
+            raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
+    passes = publish(out, Limits(**limits) if limits else None)
+    if gate is not None:
+        print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
+    return int(gate is not None and not passes[gate])
+
+
+def publish(out: Path, limits: Limits | None = None) -> dict[str, bool]:
+    """Returns whether, on every data set, "any" and "all" of the defenses are within the limits."""
     from privarena.reports.page import page  # loads matplotlib
 
     found = results.read_all(out)
     try:
-        costs = totals(found, out)
-        table, html = csv_text(found), page(found, costs, out)
+        costs, rows = totals(found, out), distinct(rows_of(found))
+        judged = [limits.judge(study) for study in studies(rows)] if limits else []
+        choices = [sentence for sentences, _ in judged for sentence in sentences]
+        table, html = csv_text(found), page(rows, costs, choices, out)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"A {results.FILE} in {out} has a missing or malformed field: {error!r}") from error
     write_text(out / "results.csv", table)
     write_text(out / "report.html", html)
     print_table(found)
-    print(*costs, sep="\n", end="\n\n" if costs else "")
+    print(*costs, *choices, sep="\n", end="\n\n" if costs or choices else "")
     print(f"Report: {out / 'report.html'}\nTable:  {out / 'results.csv'}")
+    is_sound = not any(row.breaks_bound for row in rows) and all(any(within) for _, within in judged)
+    return {"any": is_sound, "all": is_sound and all(all(within) for _, within in judged)}

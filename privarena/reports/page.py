@@ -8,15 +8,15 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from privarena.reports import leaks, plots, synthetic, texts
-from privarena.reports.rows import Row, distinct, filled_columns, rows_of
+from privarena.reports import leaks, overview, plots, synthetic, texts
+from privarena.reports.rows import Row, filled_columns
 from privarena.reports.tables import notes
-from privarena.results import Result
 
 _CAPTIONS = {
     "planted": "Planted records have a wrong label, so fitting one takes memorising it. Bars are 95% intervals.",
     "ordinary": "Ordinary records are harder to tell apart, since a good model also fits those it never saw.",
 }
+_MOST_TABLES = 20
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,29 @@ class Section:
         return [(title, _filled(lines)) for title, lines in texts.tables(self.rows)]
 
     @property
+    def breakdowns(self) -> list[tuple[str, list[dict[str, str]]]]:
+        """For each defense and each kind of part, the run in which an attack did best."""
+        found = []
+        for kind in ("class", "group"):
+            rows = sorted(
+                (row for row in self.rows if row.result.attack.get(f"by_{kind}")),
+                key=lambda row: row.score("ordinary")["auc"],
+            )
+            for row in list({row.option: row for row in rows}.values())[:_MOST_TABLES]:
+                lines = [
+                    {
+                        kind: name,
+                        "members": str(one["members"]),
+                        "non-members": str(one["non_members"]),
+                        "AUC": "{:.3f} ({:.3f}–{:.3f})".format(one["auc"], *one["auc_interval"]),
+                        **{f"TPR at {100 * float(fpr):g}%": row.tpr(fpr, one) for fpr in one["tpr_at_fpr"]},
+                    }
+                    for name, one in row.result.attack[f"by_{kind}"].items()
+                ]
+                found.append((f"By {kind}: {row.attack_title} against {row.option}", _filled(lines)))
+        return found
+
+    @property
     def columns(self) -> list[str]:
         return [key for key in filled_columns([row.cells() for row in self.rows]) if key not in ("data", "model")]
 
@@ -57,19 +80,25 @@ def _filled(lines: list[dict[str, str]]) -> list[dict[str, str]]:
     return [{key: line[key] for key in columns} for line in lines]
 
 
-def page(results: list[Result], costs: list[str], out: Path) -> str:
-    rows = distinct(rows_of(results))
+def page(rows: list[Row], costs: list[str], choices: list[str], out: Path) -> str:
     grouped = defaultdict(list)
     for row in rows:
         subject = "Generators" if row.result.preview else row.result.name("model")
         grouped[f"{'Anonymizers' if subject == 'none' else subject} on {row.result.name('data')}"].append(row)
     sections = [Section(title, _findings(own), _figures(own), own) for title, own in grouped.items()]
-    versions = dict.fromkeys(f"{name} {number}" for result in results for name, number in result.versions.items())
+    versions = dict.fromkeys(f"{name} {number}" for row in rows for name, number in row.result.versions.items())
     statements = {path.parts[-2]: path.relative_to(out) for path in out.glob("runs/*/statement.html")}
     template = files("privarena.reports").joinpath("report.html.jinja").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    context = {"sections": sections, "notes": notes(rows), "versions": versions, "statements": statements}
-    return environment.from_string(template).render(context, costs=costs)
+    context: dict[str, Any] = {
+        "sections": sections,
+        "notes": notes(rows),
+        "versions": versions,
+        "statements": statements,
+    }
+    context["only_texts"] = all(row.result.name("model") == "none" for row in rows)
+    overviews = [(study, plots.front(study.options)) for study in overview.studies(rows)]
+    return environment.from_string(template).render(context, costs=costs, choices=choices, overviews=overviews)
 
 
 def _findings(rows: list[Row]) -> list[str]:
@@ -120,7 +149,9 @@ def _figures(rows: list[Row]) -> list[tuple[str, str]]:
         if scored := [row for row in rows if row.score(records)]:
             figures.append((plots.attack(scored, records), caption))
     if scored := [row for row in rows if row.score()]:
-        records = " or ".join(dict.fromkeys(row.result.attack["records"] for row in scored))
-        caption = f"Every threshold, on {records} records. The bound holds on average, so a sample can stray above it."
+        caption = (
+            "Every threshold on ordinary records, for each attack's best run. The bound holds on average, so a sample "
+            "can stray above it."
+        )
         figures.append((plots.roc(scored), caption))
     return figures

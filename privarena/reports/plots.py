@@ -2,22 +2,25 @@
 
 import io
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
+from privarena.reports.overview import Option
 from privarena.reports.rows import Row
 
 _COLOURS = ["#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a"]
 _UNDEFENDED, _GUIDE = "#d55e00", "#555555"
 _STYLE = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 10, "svg.hashsalt": "privarena"}
-_MOST_LABELS = 10
+_MOST_LABELS, _MOST_SERIES = 10, 30
 
 Curves = dict[str, dict[float, float]]
 
@@ -53,19 +56,50 @@ def roc(rows: list[Row]) -> str:
     def draw(axes: Axes) -> None:
         least = min((_place(row) for row in rows if row.epsilon), default=None)
         shown = [row for row in rows if not row.epsilon or _place(row) == least]
-        for colour, (label, series) in zip(_colours(shown), _series(shown).items(), strict=True):
-            for number, row in enumerate(series):
-                name = f"{label}, ε = {least:g}" if row.epsilon else label
-                axes.step(*zip(*row.score()["roc"], strict=True), where="post", color=colour, label=name * (not number))
+        for colour, (label, series) in list(zip(_colours(shown), _series(shown).items(), strict=True))[
+            : _MOST_LABELS - 2
+        ]:
+            row = max(series, key=lambda row: row.score("ordinary")["auc"])
+            name = f"{label}, ε = {least:g}" if row.epsilon else label
+            axes.step(*zip(*row.score("ordinary")["roc"], strict=True), where="post", color=colour, label=name)
         if curves := [row.result.privacy["risk"]["roc"] for row in shown if row.result.privacy and row.bound]:
             highest = map(max, zip(*curves, strict=True))
             axes.plot(*zip(*highest, strict=True), color="black", label=f"bound from ε = {least:g}")
-        axes.plot([0, 1], [0, 1], color=_GUIDE, linestyle=":", label="chance")
-        axes.set(xlabel="non-members wrongly accused", ylabel="members found", xlim=(-0.01, 1), ylim=(0, 1.01))
+        start = max(1e-4, 10 ** -math.ceil(math.log10(max(row.score("ordinary")["non_members"] for row in rows))))
+        axes.plot([start, 1], [start, 1], color=_GUIDE, linestyle=":", label="chance")
+        axes.set(xscale="log", yscale="log", xlim=(start, 1), ylim=(start, 1.05))
+        axes.set(xlabel="non-members wrongly accused", ylabel="members found")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(lambda rate, _: f"{100 * rate:g}%")
+            axis.set_minor_locator(NullLocator())
+
+    return _svg(draw)
+
+
+def front(options: list[Option]) -> str:
+    """Empty unless two options were both attacked and measured."""
+    points = [(one, own, one.shown_utility) for one in options if (own := one.successes()) and one.shown_utility]
+
+    def draw(axes: Axes) -> None:
+        families = defaultdict(list)
+        for one, *pair in points:
+            families[one.rows[0].result.name("defense")].append([[fmean(own), min(own), max(own)] for own in pair])
+        colours = itertools.cycle(_COLOURS)
+        for (name, own), mark in zip(families.items(), itertools.cycle("osD^v")):
+            x, y = np.array(own).transpose(1, 2, 0)
+            colour = _UNDEFENDED if name == "none" else next(colours)
+            axes.errorbar(x[0], y[0], abs(y[1:] - y[0]), abs(x[1:] - x[0]), mark, color=colour, label=name, lw=1)
+        best: list[tuple[float, float]] = []
+        for success, worth in sorted((fmean(own), fmean(worths)) for _, own, worths in points):
+            best += [(success, worth)] if not best or worth > best[-1][1] else []
+        axes.step(*zip(*best, strict=True), where="post", color=_GUIDE, linestyle=":", zorder=0)
+        axes.set(
+            xlabel="success of the best attack", ylabel="accuracy" if points[0][0].utilities("accuracy") else "ROUGE-1"
+        )
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
 
-    return _svg(draw)
+    return _svg(draw) if len(points) > 1 else ""
 
 
 def rates_by_noise(defense: str, curves: Curves) -> str:
@@ -120,7 +154,7 @@ def _against_noise(axes: Axes, defense: str, curves: Curves) -> None:
 def _against_epsilon(axes: Axes, rows: list[Row], measure: Callable[[Row], list[float]]) -> None:
     """`measure` gives a value and its interval. A point is the mean over seeds, and its bar spans all of theirs."""
     series = _series(rows)
-    for number, (colour, (label, own)) in enumerate(zip(_colours(rows), series.items(), strict=True)):
+    for number, colour, (label, own) in zip(range(_MOST_SERIES), _colours(rows), series.items(), strict=False):
         points = defaultdict(list)
         for row in own:
             points[_place(row)].append(measure(row))
@@ -148,7 +182,7 @@ def _series(rows: list[Row]) -> dict[str, list[Row]]:
     several = len({row.result.name("attack") for row in rows}) > 1 and all(row.score() for row in rows)
     series = defaultdict(list)
     for row in rows:
-        series[f"{row.label}, attack={row.result.name('attack')}" if several else row.label].append(row)
+        series[f"{row.label}, {row.result.name('attack')}" if several else row.label].append(row)
     return series
 
 

@@ -1,8 +1,11 @@
 """Results as a reader compares them: each with what sets it apart, and a verdict on its attack."""
 
 import json
-from collections import defaultdict
+import math
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from privacy.accounting.rounding import round_up
@@ -12,13 +15,14 @@ from privarena.results import GROUPS, Result
 _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
 _NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
 _PLACES = ("data.offline", "data.root", "data.url")
+_ALARMS = ("failed", "ABOVE BOUND", "REFUTED", "attack wins", "graphs recovered", "features leak", "below floor")
 _CUT_SHORT = ("time_limit", "memory_limit", "too_narrow")
 
 
 @dataclass(frozen=True)
 class Row:
     result: Result
-    settings: str  # those that vary among the runs with the same data, model, defense and attack
+    settings: str  # those that vary among the runs on the same data
 
     @property
     def label(self) -> str:
@@ -30,11 +34,70 @@ class Row:
             return f"{self.label}, σ = {self.noise:g}"
         return self.label if self.epsilon is None else f"{self.label}, ε = {round_up(self.epsilon, 2):g}"
 
+    @cached_property
+    def option(self) -> str:
+        """The same for all seeds, trials and attacks, and from the settings alone, so that a failed run has it too."""
+        defense = self.result.config.get("defense", {})
+        words = [self.result.name("defense"), *(one for one in self._parts if not one.startswith("attack."))]
+        if (noise := defense.get("noise_multiplier")) is not None:
+            return f"{' '.join(words)}, σ = {noise:g}"
+        has_target = defense.get("epsilon") is not None and defense.get("private", True)
+        return " ".join(words) + (f", ε = {defense['epsilon']:g}" if has_target else "")
+
     @property
-    def attack_title(self) -> str:
-        return " ".join(
-            [self.result.name("attack"), *(one for one in self.settings.split() if one.startswith("attack."))]
+    def _parts(self) -> list[str]:
+        return re.split(r" (?=[\w.]+=)", self.settings) if self.settings else []
+
+    @property
+    def is_undefended(self) -> bool:
+        return self.result.name("defense") == "none"
+
+    @property
+    def is_alarming(self) -> bool:
+        return self.verdict in _ALARMS
+
+    @property
+    def breaks_bound(self) -> bool:
+        return self.verdict in ("ABOVE BOUND", "REFUTED")
+
+    @cached_property
+    def success(self) -> float | None:
+        """How far the attack got from chance (0) to certainty (1)."""
+        if self.result.status != "ok":
+            return None
+        if audit := self.result.attack.get("audit"):
+            return math.erf(audit["mu"] / 8**0.5)  # the advantage at that μ
+        if self.leak:
+            return float(max(self.leak["exact"], self.leak["feature_leakage"]))
+        if self.inferred:
+            floor = self.inferred["floor"]["top1"]
+            return float(max(0, self.inferred["protected"]["top1_range"][1] - floor) / max(1 - floor, 1e-9))
+        if scores := [score["auc"] for records in ("ordinary", "planted") if (score := self.score(records))]:
+            return float(max(0, 2 * max(scores) - 1))
+        return self.result.attack.get("success")
+
+    def tpr(self, fpr: str, score: dict[str, Any] | None = None) -> str:
+        """On ordinary records, as only they are ever numerous enough."""
+        score = score or self.score("ordinary")
+        if (rate := score.get("tpr_at_fpr", {}).get(fpr)) is None:
+            return "–"
+        ends = score.get("tpr_interval", {}).get(fpr)
+        return f"{rate:.1%}" + (f" ({100 * ends[0]:.1f}–{100 * ends[1]:.1f})" if ends else "")
+
+    @property
+    def _tpr_is_above_bound(self) -> bool:
+        """A threshold with ten false positives or more has under twice its measured rate, at 97.5%."""
+        curve = (self.result.privacy or {})["risk"]["roc"]
+        return any(
+            ends[0] > next(tpr for rate, tpr in curve if rate >= 2 * float(fpr))
+            for records in ("ordinary", "planted")
+            for fpr, ends in self.score(records).get("tpr_interval", {}).items()
+            if ends
         )
+
+    @cached_property
+    def attack_title(self) -> str:
+        return " ".join([self.result.name("attack"), *(one for one in self._parts if one.startswith("attack."))])
 
     @property
     def is_cut_short(self) -> bool:
@@ -57,7 +120,7 @@ class Row:
         """The figures of an attack that infers authors' attributes."""
         return self.result.attack if "floor" in self.result.attack else {}
 
-    @property
+    @cached_property
     def epsilon(self) -> float | None:
         if not self.result.privacy:
             return None
@@ -81,7 +144,7 @@ class Row:
         """The attack's figures on "ordinary" or "planted" records; by default, on those that it leads with."""
         return self.result.attack.get(records or self.result.attack.get("records", ""), {})
 
-    @property
+    @cached_property
     def verdict(self) -> str:
         if self.result.status != "ok":
             return self.result.status.replace("_", " ")
@@ -96,11 +159,13 @@ class Row:
                 return "graphs recovered" if leak["exact"] else "features leak"
             return "inconclusive" if self.is_cut_short or self.result.privacy is None else "attack fails"
         if not self.score():
-            return ""
+            return "" if not self.success else "attack wins" if self.success > 0.1 else "near chance"
         lows = [score["auc_interval"][0] for records in ("ordinary", "planted") if (score := self.score(records))]
         if self.bound is not None:
-            return "ABOVE BOUND" if max(lows) > self.bound else "within bound"
-        return "attack wins" if max(lows) > _CLEAR_WIN else "near chance"
+            return "ABOVE BOUND" if max(lows) > self.bound or self._tpr_is_above_bound else "within bound"
+        rare = self.score("ordinary").get("tpr_interval", {})
+        exposes = any(ends[0] > 2 * float(fpr) for fpr, ends in rare.items() if ends)
+        return "attack wins" if max(lows) > _CLEAR_WIN or exposes else "near chance"
 
     def cells(self) -> dict[str, str]:
         def number(value: float | None, form: str = ".3f") -> str:
@@ -121,6 +186,8 @@ class Row:
             "AUC ordinary": number(self.score("ordinary").get("auc")),
             "AUC planted": number(self.score("planted").get("auc")),
             "AUC bound": number(self.bound and round_up(self.bound)),
+            "TPR at 0.1%": self.tpr("0.001"),
+            "TPR at 1%": self.tpr("0.01"),
             "exact": f"{self.leak['exact'] * self.leak['graphs']:.0f} of {self.leak['graphs']}" if self.leak else "–",
             "node recall": number(self.leak.get("node_recall"), ".0%"),
             "edge recall": number(self.leak.get("edge_recall"), ".0%"),
@@ -143,23 +210,26 @@ def accuracy(side: dict[str, Any], key: str = "top1") -> str:
 
 def rows_of(results: list[Result]) -> list[Row]:
     """In reading order: undefended runs first, then by defense and ε."""
-    families = defaultdict(list)
-    for result in results:
-        families[tuple(map(result.name, GROUPS))].append(result)
-    rows = []
-    for family in families.values():
-        settings = [_settings(result) for result in family]
-        keys = dict.fromkeys(key for one in settings for key in one)
-        varying = [key for key in keys if len({json.dumps(one.get(key)) for one in settings}) > 1]
-        for result, own in zip(family, settings, strict=True):
-            rows.append(
-                Row(
-                    result,
-                    " ".join(
-                        f"{key.removeprefix('defense.').removeprefix('optimizer.')}={own.get(key)}" for key in varying
-                    ),
-                )
-            )
+    settings = [_settings(result) for result in results]
+    values: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    families = Counter(_family(result, group) for result in results for group in (*GROUPS, "device"))
+    counts: Counter[tuple[str, ...]] = Counter()
+    for result, own in zip(results, settings, strict=True):
+        for key, value in own.items():
+            values[place := (*_family(result, key.partition(".")[0]), key)].add(json.dumps(value))
+            counts[place] += 1
+    varying = {place for place, seen in values.items() if len(seen) > 1 or counts[place] < families[place[:-1]]}
+    rows = [
+        Row(
+            result,
+            " ".join(
+                f"{key.removeprefix('defense.').removeprefix('optimizer.')}={value}"
+                for key, value in own.items()
+                if (*_family(result, key.partition(".")[0]), key) in varying
+            ),
+        )
+        for result, own in zip(results, settings, strict=True)
+    ]
     return sorted(rows, key=_order)
 
 
@@ -176,8 +246,13 @@ def filled_columns(cells: list[dict[str, str]]) -> list[str]:
     return [key for key in cells[0] if any(one[key] not in ("", "–") for one in cells)]
 
 
+def _family(result: Result, group: str) -> tuple[str, ...]:
+    """The runs among which a setting of `group` is compared."""
+    return result.name("data"), group, result.name(group) if group in GROUPS else ""
+
+
 def _settings(result: Result) -> dict[str, Any]:
-    flat = flatten(result.config)
+    flat = flatten(result.config) | result.inputs
     own = {key: value for key, value in flat.items() if "." in key or key == "device"}  # the rest act through these
     return {key: value for key, value in own.items() if key not in _NOT_SETTINGS + _PLACES}
 

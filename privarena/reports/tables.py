@@ -11,11 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from privarena.overrides import flatten
-from privarena.reports import texts
+from privarena.reports import overview, texts
 from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.results import GROUPS, Result
 
 _SHARED = ("data", "model", "attack", "seed")
+_MOST_LINES = 200
 
 
 def print_table(results: list[Result]) -> None:
@@ -31,12 +32,14 @@ def print_table(results: list[Result]) -> None:
     for column in columns:
         words = column in (*_SHARED, "defense", "verdict")
         table.add_column(column.replace(" ", "\n"), justify="left" if words else "right", overflow="fold")
-    for one in cells:
+    for one in cells[:_MOST_LINES]:
         table.add_row(*(Text(one[column]) for column in columns))
     console = Console()
-    console.width = console.width if console.is_terminal else 200
+    if len(cells) > _MOST_LINES:
+        table.caption = f"The first {_MOST_LINES} of {len(cells):,} runs. results.csv has them all."
+    console.width = console.width if console.is_terminal else 240
     console.print(table)
-    for note in notes(rows):
+    for note in [flag for study in overview.studies(rows) for flag in study.flags()] + notes(rows):
         console.print(Text(note), soft_wrap=True)
 
 
@@ -45,14 +48,13 @@ def notes(rows: list[Row]) -> list[str]:
     for row in rows:
         result, privacy = row.result, row.result.privacy or {}
         if result.reason:
-            found.append(f"{row.label} on {result.name('data')} ({result.id}): {row.verdict}. {result.reason}")
+            which = result.id if result.status == "failed" else result.name("attack")
+            found.append(f"{row.label} on {result.name('data')} ({which}): {row.verdict}. {result.reason}")
         found += result.notes + (texts.notes(row) if row.inferred else [])
         if cut := sum(row.leak.get("stopped", {}).get(reason, 0) for reason in ("time_limit", "memory_limit")):
             found.append(f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more.")
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]
         found += [f"Off the fast path: {message}" for message in privacy.get("slow_layers", [])]
-    if any(row.verdict == "near chance" for row in rows):
-        found.append("Where the attack is near chance with no defense, its failure against one is no evidence.")
     if any(row.leak and not row.leak["exact"] for row in rows):
         found.append("A reconstruction fails long before a gradient is private, so its failure is no evidence.")
     return list(dict.fromkeys(found))
@@ -83,13 +85,20 @@ def _line(row: Row) -> dict[str, Any]:
         "auc_bound": row.bound,
         "seconds": result.seconds,
         "reason": result.reason,
+        "success": row.success,
+        "verdict": row.verdict,
         **flatten(result.utility),
         **measured,
+        "command": result.command,
     }
 
 
 def _is_figure(key: str, value: Any) -> bool:
-    return not isinstance(value, list) and not key.startswith("audit.counts.")
+    return (
+        not isinstance(value, list)
+        and not key.startswith(("audit.counts.", "by_class.", "by_group."))
+        and "tpr_interval" not in key
+    )
 
 
 def as_text(value: Any) -> Any:

@@ -51,3 +51,63 @@ def test_a_damaged_result_is_refused(cli, stored, damage, cause):
 
 def test_a_folder_without_results(cli):
     assert "holds no result.json" in cli("report", "nowhere").err
+
+
+def test_a_rate_above_its_bound_is_flagged_though_the_auc_is_not(cli, stored):
+    stored["attack"]["ordinary"]["tpr_interval"]["0.01"] = [0.3, 0.4]
+    assert "did better against disk, ε = 1 than its ε allows" in report(cli, stored).out
+
+
+@pytest.fixture
+def study(cli, stored):
+    """Writes runs, each given as (defense, ε, AUC, validation accuracy, seed)."""
+
+    def write(*runs):
+        for defense, epsilon, auc, accuracy, seed in runs:
+            one, name = json.loads(json.dumps(stored)), f"{defense}{epsilon}{seed}"
+            one["config"]["seed"], one["id"], one["release"] = seed, name, name
+            one["config"]["defense"] = {"name": defense, "epsilon": epsilon}
+            one["privacy"] = epsilon and one["privacy"] | {"epsilon": epsilon}
+            one["utility"] |= {"validation_accuracy": accuracy or 0, "accuracy": 1 - (accuracy or 0)}
+            one["status"] = "ok" if accuracy else "failed"
+            for records in ("ordinary", "planted"):
+                one["attack"][records] |= {"auc": auc, "auc_interval": [auc - 0.1, auc + 0.1], "tpr_interval": {}}
+            Path("study/runs", name).mkdir(parents=True, exist_ok=True)
+            Path("study/runs", name, "result.json").write_text(json.dumps(one))
+        return lambda *words: cli("report", "study", *words)
+
+    return write
+
+
+def test_the_best_within_a_limit_is_named_and_a_gate_fails_past_it(study):
+    run = study(
+        ("none", None, 0.9, 0.95, 0), ("disk", 1, 0.51, 0.7, 0), ("disk", 8, 0.52, 0.9, 0), ("disk", 8, 0.6, 0.8, 1)
+    )
+    assert "best within ε ≤ 8 is disk, ε = 8 at δ = 1e-05, with validation accuracy 85.0%" in run("max_epsilon=8").out
+    assert "is disk, ε = 1 " in run("max_success=0.1").out
+    page = Path("study/report.html").read_text()
+    assert "12.0% (4.0–20.0)" in page[: page.index("<svg")]
+    cases = [
+        "max_epsilon=8 gate=all",
+        "max_epsilon=3 gate=any",
+        "max_epsilon=3 gate=all",
+        "max_epsilon=.5 gate=any",
+        "max_epsilon=.5",
+        "gate=any",
+    ]
+    assert [run(*words.split()).status for words in cases] == [0, 0, 1, 1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ([], "no attack that wins"),
+        ([("none", None, 0.52, 0.9, 0)], "no attack that wins"),
+        ([("none", None, 0.9, 0.9, 0), ("disk", 1, 0.5, None, 1)], "a run failed"),
+        ([("none", None, 0.9, 0.9, 0), ("disk", 1, 0.99, 0.7, 1)], "broke its bound"),
+    ],
+)
+def test_what_was_not_measured_never_passes_a_gate(study, others, cause):
+    done = study(("disk", 1, 0.5, 0.7, 0), *others)("max_success=0.1", "gate=any")
+    assert done.status == 1
+    assert cause in done.out

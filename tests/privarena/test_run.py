@@ -45,7 +45,7 @@ def test_the_demo_attack_wins_against_none_and_stays_within_the_bound(cli):
         assert result(f"out/runs/{row['id']}")["privacy"]["slow_layers"] == []
     assert re.search("none.*attack wins", done.out)
     page = Path("out/report.html").read_text()
-    assert page.count("<svg") == 4
+    assert page.count("<svg") == 5
     assert all(words in page for words in ("bound from ε", "chance", "confidential"))
     assert not re.search(r"<script|<link|<img|href=\"http", page)
     assert all(Path("out", link).exists() for link in re.findall(r'<a href="([^"]+)"', page))
@@ -113,8 +113,8 @@ def test_an_earlier_result_is_never_replaced(cli):
         ("defense.secure_mode=no", "True or False"),
         ("model._target_=nowhere.Net", "No module named 'nowhere'"),
         ("+defense.kapa=0.5", "kapa"),
-        ("-m defense=disk,none defense.kappa=0.5", "for defense=none. Set kappa itself"),
-        ("-m defense=none,dpsgd", "Unknown defense 'dpsgd'. Choose from: clip, disk, dp_sgd, none,"),
+        ("-m defense=none,dp_sgd defense.kappa=0.5", "for defense=none. Set kappa itself"),
+        ("-m defense=none,dpsgd", "Unknown defense 'dpsgd'. Choose from: adversarial, clip, disk,"),
         ("-m epsilon=1,0", "epsilon must be"),
         ("defense=none epsilon=-1", "epsilon must be"),
         ("epsilon=three", "epsilon must be"),
@@ -197,5 +197,5 @@ def test_every_shipped_config_composes(cli, group):
 
 def test_help_loads_no_torch():
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "privarena", "run", "--help"], capture_output=True)
-    assert b"disk | dp_sgd | none" in done.stdout
+    assert b"disk | dp_sgd | " in done.stdout
     assert b"torch" not in done.stderr

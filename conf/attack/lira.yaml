@@ -1,0 +1,4 @@
+name: lira
+_target_: privarena.membership.Lira
+references: 16
+online: true
