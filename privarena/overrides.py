@@ -1,5 +1,6 @@
 """Turning a command line into the config of each job, with Hydra's errors put plainly."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -69,7 +70,7 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
     """Every job's config, so that all can be checked before any runs."""
     with initialize_config_module("privarena.conf", version_base="1.3"), _plain_errors():
         given = _values(words)
-        first = _fitted([values[0] for values in given.values()])[1]
+        first = _fitted([values[0] for values in given.values()])[0]
         launcher, sweeper = (first.hydra.runtime.choices[f"hydra/{kind}"] for kind in ("launcher", "sweeper"))
         is_sweep = multirun or first.hydra.mode == RunMode.MULTIRUN or bool(first.sweeps) or sweeper != "basic"
         swept = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
@@ -87,20 +88,36 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
         if len(jobs) > MOST_JOBS:
             raise UsageError(f"A sweep can have {MOST_JOBS:,} jobs at most. Split this one.")
         jobs = [[*job, "sweeps=null"] if first.sweeps else job for job in jobs]
-        jobs, configs, unknown = zip(
-            *((own, resolve(config), errors) for own, config, errors in map(_fitted, jobs)), strict=True
-        )
+        plain = {key for key in first if isinstance(key, str) and key not in first.hydra.runtime.choices} - {
+            "sweeps",
+            "hydra",
+        }
+        jobs, configs, unknown = zip(*_configs(jobs, plain), strict=True)
         for key in (key for key in unknown[0] if all(key in errors for errors in unknown)):
             raise unknown[0][key]
         return Plan(is_sweep, list(configs), list(jobs), list(words), launcher, sweeper)
 
 
-def _fitted(words: list[str]) -> tuple[list[str], DictConfig, dict[str, UsageError]]:
+def _configs(
+    jobs: list[list[str]], plain: set[str]
+) -> Iterator[tuple[list[str], dict[str, Any], dict[str, UsageError]]]:
+    """Composing is slow, so jobs that differ only in `plain` keys, such as seed and epsilon, share one composition."""
+    fitted = functools.cache(lambda words: _fitted(list(words)))
+    for job in jobs:
+        values = [word for word in job if word.partition("=")[0] in plain]
+        base, errors = fitted(tuple(word for word in job if word not in values))
+        config = OmegaConf.masked_copy(base, [str(key) for key in base if key != "hydra"])
+        for override in _parsed(values):
+            config[override.key_or_group] = override.value()
+        yield [word for word in job if word.partition("=")[0] not in errors], resolve(config), errors
+
+
+def _fitted(words: list[str]) -> tuple[DictConfig, dict[str, UsageError]]:
     """In a sweep, defense.share=0.5 reaches only the defenses that have it. Also returns the keys left out."""
     errors: dict[str, UsageError] = {}
     while True:
         try:
-            return words, _compose(words), errors
+            return _compose(words), errors
         except _UnknownKeyError as error:
             if "." not in (key := error.key):
                 raise
@@ -139,7 +156,7 @@ def _compose(words: Sequence[str]) -> DictConfig:
         others = [word for word in words if not word.startswith(f"{unknown[1]}=")]
         if len(others) == len(words):
             raise
-        known = resolve(_fitted(others)[1])
+        known = resolve(_fitted(others)[0])
         group = known.get(unknown[1].partition(".")[0])
         where = f" for {unknown[1].partition('.')[0]}={group.get('name')}" if isinstance(group, dict) else ""
         parent, _, leaf = unknown[1].rpartition(".")

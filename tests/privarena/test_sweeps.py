@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from hydra import compose, initialize_config_module
+
+from privarena import overrides
 
 SWEEP = ["run", "-m", "defense=none,disk", "attack=loss,rmia", "epochs=2", "insecure_noise_seed=987654321"]
 
@@ -113,6 +116,15 @@ def test_every_failure_and_every_pair_that_makes_no_sense_is_in_the_results(cli)
     found = table(".")
     assert found.status.value_counts().to_dict() == {"not_applicable": 3, "failed": 2, "ok": 1}
     assert found.reason.str.contains("diverged|recovers graphs").sum() == 5
+
+
+def test_a_plan_gives_each_job_the_config_that_hydra_would():
+    plan = overrides.plan(
+        ["data=digits,nci", "defense=none,prune", "defense.share=0.5", "epochs=2,3", "lr=${kappa}", "out=o"], True
+    )
+    with initialize_config_module("privarena.conf", version_base="1.3"):
+        assert plan.configs == [overrides.resolve(compose("config", words)) for words in plan.jobs]
+    assert [config["defense"].get("share") for config in plan.configs] == [None, None, 0.5, 0.5] * 2
 
 
 def test_the_showcase_holds_every_attack(cli):
