@@ -30,7 +30,7 @@ _COUPLED = (
     "The loss couples examples: an example's gradient beside others differs from its gradient alone. Look for a mean "
     "over the batch's tokens, nodes or weights, a sum declared as a mean (or the reverse), mixup, terms that compare "
     "examples, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one "
-    "term for each example."
+    "term for each example. Rounding can look the same when outputs are huge, so scale any large features."
 )
 _RANDOM = (
     "The loss is random even with dropout off, so it is checked only in part. To check it whole, validate it with "

@@ -3,10 +3,11 @@
 import hashlib
 import inspect
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -71,7 +72,12 @@ class Assembly:
             return self.task
         config = self._config["defense"]
         unledgered = _build("defense", config | dict.fromkeys(config.keys() & {"ledger", "budget"}))
-        return replace(self.task, references=References(unledgered, replace(self.task, release=release), folder))
+        return replace(
+            self.task,
+            references=References(
+                unledgered, replace(self.task, release=release), folder, self._config["insecure_noise_seed"]
+            ),
+        )
 
     @property
     def misfit(self) -> str | None:
@@ -108,8 +114,8 @@ class Assembly:
         factory = _build("model", self._config["model"] | {"_partial_": True})
         offered = {"shape": self.source.records.shape, "classes": self.source.classes}
         wanted = inspect.signature(factory).parameters.keys() - factory.keywords.keys()
-        torch.manual_seed(self._config["seed"])
-        with _blaming(f"model={name_of(self._config['model'])} can't be built"):
+        with torch.random.fork_rng([]), _blaming(f"model={name_of(self._config['model'])} can't be built"):
+            torch.default_generator.manual_seed(self._config["seed"])
             return factory(**{key: value for key, value in offered.items() if key in wanted}).to(self._config["device"])
 
 
@@ -117,6 +123,7 @@ def forget() -> None:
     """Read the data afresh from here on: its files may have changed since this process's last command."""
     _source.cache_clear()
     _check.cache_clear()
+    _digests.cache_clear()
 
 
 @lru_cache(maxsize=4)
@@ -140,9 +147,20 @@ def own_code(config: Any) -> list[str]:
         return [digest for part in config for digest in own_code(part)] if isinstance(config, list) else []
     found = own_code(list(config.values()))
     if (target := str(config.get("_target_", "torch"))).partition(".")[0] not in ("torch", "privarena"):
-        with suppress(ImportError, OSError, TypeError, ValueError):  # building it says what is wrong
-            found.append(hashlib.sha256(Path(inspect.getfile(get_object(target))).read_bytes()).hexdigest())
+        found += _digests(target)
     return found
+
+
+@cache
+def _digests(target: str) -> list[str]:
+    """Read once for each command, as the code is imported once: a later edit must not rename the old code's results."""
+    found = {}
+    with suppress(ImportError, OSError, TypeError, ValueError):  # building it says what is wrong
+        own = get_object(target)
+        for part in (sys.modules.get(target.rpartition(".")[0]), inspect.unwrap(own)):
+            if part is not None:
+                found[hashlib.sha256(Path(inspect.getfile(part)).read_bytes()).hexdigest()] = True
+    return list(found)
 
 
 def _build(group: str, config: dict[str, Any]) -> Any:

@@ -63,6 +63,7 @@ _REPORT = """\
 keys:
   limits    max_epsilon=E  max_success=S (from 0, chance, to 1, certainty) name the best defense within them
   gate      gate=any exits with 1 unless some defense is within the limits; gate=all, unless every one is
+  own data  assume_public=true accepts an ε that rests on ranges or classes that were read off the data
 
 example:
   privarena report outputs/sweep max_epsilon=3 max_success=0.1 gate=any"""

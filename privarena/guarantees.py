@@ -1,9 +1,13 @@
 """What every defense with a guarantee has in common."""
 
+import hashlib
 import json
+import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from privacy import LedgerFile, PrivacyError, Report
 from privacy.accounting import accountant
@@ -41,13 +45,21 @@ class Guaranteed:
         return int.from_bytes(f"{require_count('insecure_noise_seed', seed, least=0)} {purpose}".encode())
 
 
+def reseed(insecure_seed: int | None, purpose: str) -> None:
+    """A user's defense may draw its noise from torch's global generator, which the published seed must not fix."""
+    given = secrets.token_bytes(8) if insecure_seed is None else f"{insecure_seed} {purpose}".encode()
+    torch.manual_seed(int.from_bytes(hashlib.sha256(given).digest()[:7]))
+
+
 def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
     """Put beside a release what a user of it needs to know about the data, and what its ε doesn't cover."""
     if encoding := getattr(source, "encoding", None):
         # One that was read off the data is private, and stays outside the release.
         place = folder.parent if source.uncovered else folder
         write_text(place / "encoding.json", json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
-    if outcome.privacy is None or not (uncovered := getattr(source, "uncovered", ())):
+    if outcome.privacy is None or not (
+        uncovered := [*getattr(source, "uncovered", ()), *outcome.privacy.get("uncovered", ())]
+    ):
         return outcome
     report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered)
     for name in ("privacy.html", "privacy.json"):

@@ -20,11 +20,12 @@ from privacy.errors import require_count, require_positive, require_probability
 from privacy.files import write_text
 from privarena import results, store
 from privarena.errors import NotApplicableError, UsageError, suggestion
-from privarena.overrides import flatten, is_hydras
+from privarena.overrides import flatten, is_hydras, unquoted
 from privarena.results import GROUPS, Result
 
 if TYPE_CHECKING:
     from privarena.assembly import Assembly
+    from privarena.parts import Outcome
 
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
@@ -76,7 +77,7 @@ class Job:
             one for one in self.words if not (is_hydras(one) or one.startswith("out=") or "insecure_noise_seed" in one)
         ]
         own = ["--config-dir", str(self.config_dir)] if self.config_dir else []
-        return shlex.join(["privarena", "run", *own, *words, f"out=outputs/{self.id}"])
+        return shlex.join(["privarena", "run", *own, *map(unquoted, words), f"out=outputs/{self.id}"])
 
     @property
     def folder(self) -> Path:
@@ -119,7 +120,7 @@ class Job:
                 results.write(self.folder, result)
 
     def _fill(self, result: Result) -> None:
-        from privarena.guarantees import described
+        from privarena.guarantees import described, reseed
 
         assembly = self._assembly
         result.notes, result.inputs = list(assembly.source.notes), self._inputs
@@ -132,16 +133,19 @@ class Job:
             result.status = "not_applicable"
             return
         defense, attack, task, key = assembly.defense, assembly.attack, assembly.task, self.release
-        stored = store.fetch(
-            self._home(key),
-            lambda folder: described(defense.release(replace(task, release=key), folder), assembly.source, folder),
-        )
+
+        def make(folder: Path) -> "Outcome":
+            reseed(self.config["insecure_noise_seed"], key)
+            return described(defense.release(replace(task, release=key), folder), assembly.source, folder)
+
+        stored = store.fetch(self._home(key), make)
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
         result.preview = stored.preview
         started = time.perf_counter()
         measured: Any = {}
         if attack is not None:
             posed = assembly.attackers_task(key, self._home(key) / "references")
+            reseed(self.config["seed"], "attack")  # which is no secret
             measured = attack.run(defense.load(task, stored.folder, attack.reads), posed)
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)
         result.attack, audits = (measured, []) if isinstance(measured, dict) else ({}, [measured])

@@ -59,6 +59,12 @@ def quote_paths(words: Sequence[str]) -> list[str]:
     return quoted
 
 
+def unquoted(word: str) -> str:
+    """Undoes `quote_paths`, where that is plain to do."""
+    found = re.fullmatch(r"([^=]+)='([^'\\$]+)'", word)
+    return f"{found[1]}={found[2]}" if found and found[1] in _PATHS else word
+
+
 def resolve(config: DictConfig) -> dict[str, Any]:
     keys = [str(key) for key in config if key not in ("hydra", "sweeps")]
     plain = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
@@ -166,6 +172,8 @@ def _compose(words: Sequence[str]) -> DictConfig:
         hint = suggestion(leaf, siblings).replace("mean ", f"mean {parent}." if parent else "mean ")
         if parent and leaf in known:
             hint = f" Set {leaf} itself, which reaches each {parent} that has it."
+        if unknown[1] in ("data.file", "data.label", "data.schema"):
+            hint = " For your own file, add data=table, arrays or images."
         hint = hint or f" `privarena run --cfg` lists the keys{f'; +{unknown[1]}=... adds one' if parent else ''}."
         refusal = _UnknownKeyError(f"Unknown key {unknown[1]}{where}.{hint}")
         refusal.key = unknown[1]

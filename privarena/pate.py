@@ -72,7 +72,8 @@ class Pate(Guaranteed, Training):
         utility, report = finish(student, replace(task, data=judged), folder), aggregator.report()
         for name in ("privacy.html", "privacy.json"):
             report.save(folder / name)
-        return Outcome(proved(report), utility)
+        used = {"uncovered": [f"the features of the {self.queries} test records that were the queries"]}
+        return Outcome(proved(report) | (used if task.source and task.source.is_own else {}), utility)
 
     def _trained(self, records: Records, task: Task, aggregator: Aggregator) -> nn.Module:
         model, shard = task.new_model().train(), Shards(np.zeros(len(records), int), 1, True, False)

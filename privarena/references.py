@@ -7,7 +7,7 @@ attacker's work and as confidential as its scores, so they are charged to no led
 import hashlib
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from privacy.files import replacing
 from privarena import stacking
 from privarena.data.records import Records, Source
 from privarena.errors import UsageError
+from privarena.guarantees import reseed
 from privarena.parts import Defense, Task
 
 FORMAT = 1
@@ -33,6 +34,7 @@ class References:
     defense: Defense
     task: Task
     folder: Path
+    insecure_seed: int | None = field(repr=False)
 
     def __call__(self, candidates: Records, others: Records, count: int) -> tuple[Tensor, np.ndarray]:
         """Logits [count, candidates, classes], and who was trained on whom. Each model also gets the same first
@@ -80,6 +82,7 @@ class References:
             release=f"{self.task.release} {name}",  # which gives each its own noise, even from a fixed seed
         )
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            reseed(self.insecure_seed, task.release)
             self.defense.release(task, Path(scratch))
             return [self.defense.load(task, Path(scratch), "model")]
 

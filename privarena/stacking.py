@@ -39,6 +39,7 @@ def trained(defense: Training, task: Task, pool: Records, subsets: Sequence[Tens
     model, places = task.new_model().train(), torch.stack(list(subsets))
     weights = _stack(model, len(places))
     optimizer = defense.optimizer(weights.values())
+    torch.manual_seed(task.seed)
     for _ in range(defense.epochs):
         shuffled = places.gather(1, torch.rand(places.shape).argsort(1))
         for batch in shuffled.split(defense.batch_size, 1):

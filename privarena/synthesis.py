@@ -54,13 +54,19 @@ class Synthesis(Guaranteed):
         synthetic, test = self._drawn(generator, task), task.data.test
         judged = replace(task.data, test=test.take(range(self._reference(task), len(test))))
         utility, preview = fidelity.judge(synthetic, replace(task, data=judged))
-        return Outcome(proved(generator.report) if self.private else None, utility, preview)
+        return Outcome(proved(generator.report) | self._uncovered(task) if self.private else None, utility, preview)
 
     def load(self, task: Task, folder: Path, kind: str) -> Samples:
         def again(records: Records) -> Records:  # the attacker's own run, on records that it holds
             return self._drawn(self._fitted(replace(task, release=f"shadow {len(records)}"), records, None), task)
 
         return Samples(self._drawn(PFGuard.load(folder), task), again)
+
+    def _uncovered(self, task: Task) -> dict[str, list[str]]:
+        if not task.source or not task.source.is_own or task.source.table or task.data.train.groups is None:
+            return {}
+        known = self.groups == "known"
+        return {"uncovered": ["the number of groups" if known else "the test records that were the reference set"]}
 
     def _reference(self, task: Task) -> int:
         if self.groups == "known":

@@ -46,7 +46,11 @@ class Training:
             raise UsageError("Choose an optimizer by its class, as in defense.optimizer._target_=torch.optim.SGD.")
         self.optimizer(model.parameters())
         sample = task.data.test.take(range(2))
-        if (shape := list(sample.logits(model, task.device).shape)) != [2, task.data.classes]:
+        try:
+            shape = list(sample.logits(model, task.device).shape)
+        except RuntimeError as error:
+            raise ValueError(f"the model fails on records of shape {list(sample.shape)}: {error}") from error
+        if shape != [2, task.data.classes]:
             raise ValueError(f"the model gave shape {shape} for 2 records of {task.data.classes} classes.")
 
     def release(self, task: Task, folder: Path) -> Outcome:
@@ -73,6 +77,7 @@ class Training:
             loss(model, batch, task.device).backward()
 
         model.train()
+        torch.manual_seed(task.seed)  # for shuffling and dropout; the engine draws nothing from it
         batches = (batch for _ in range(self.epochs) for batch in loader)
         for batch in track(batches, escape(f"{title:<32}"), self.epochs * len(loader), console=Console(stderr=True)):
             optimizer.step(partial(backward, batch))  # type: ignore[arg-type]
@@ -157,8 +162,14 @@ def finish(model: nn.Module, task: Task, folder: Path) -> dict[str, Any]:
     save_model(model, str(folder / _WEIGHTS))
     right = (logits.argmax(1) == test.labels).double()
     utility: dict[str, Any] = {"accuracy": float(right.mean())}
+    utility["majority_accuracy"] = int(test.labels.bincount().max()) / len(test)
     if len(held_out):
         guesses = held_out.logits(model, task.device).argmax(1)
         utility["validation_accuracy"] = float((guesses == held_out.labels).double().mean())
-    by_class = {str(label): float(right[test.labels == label].mean()) for label in test.labels.unique().tolist()}
-    return utility | {"accuracy_by_class": by_class}
+    for kind, values in (("class", test.labels), ("group", test.groups)):
+        if values is not None:
+            names = (task.source.names.get(kind) if task.source else None) or range(int(values.max()) + 1)
+            utility[f"accuracy_by_{kind}"] = {
+                str(names[one]): float(right[values == one].mean()) for one in values.unique().tolist()
+            }
+    return utility

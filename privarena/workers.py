@@ -61,6 +61,8 @@ def make_importable(config_dir: Path | None) -> None:
 
 
 def launch(jobs: Sequence[Job], plan: overrides.Plan, work: Work) -> None:
+    for job in jobs:  # so that a report can tell which never finished
+        job.folder.mkdir(parents=True, exist_ok=True)
     if plan.launcher == "basic":
         for job in jobs:
             job.run()

@@ -170,7 +170,7 @@ class Report:
         entries, found = self._ledger.used, []
         if self._uncovered:
             found.append(
-                f"This holds only if the following is public, as it was read off the data without noise: "
+                f"ε holds only if the following is public, as it was read off the data without noise: "
                 f"{'; '.join(self._uncovered)}."
             )
         if seeded := sum(entry.noise == "seeded" for entry in entries):

@@ -43,15 +43,15 @@ def table(
         raise UsageError("data=table needs data.label, the column to predict.")
     label, group, dropped = str(label), group and str(group), [folded(str(one)) for one in np.ravel(drop or [])]
     columns = read_columns(path_of(schema, root, "table")) if schema else {}
-    names = list(columns) or _header(path, label)
+    names = list(columns) if schema else _header(path, label)
     if absent := set(dropped) - set(map(folded, names)):
         raise UsageError(f"data.drop names {min(absent)}, which is no column.")
     rows = read_rows(path, names := [name for name in names if folded(name) not in dropped])[0]
     if rows.empty:
         raise UsageError(f"{path} has a header and no rows.")
     roles = [folded(label), folded(group or label)]
-    specs = {name: columns.get(name) or _fitted(name, rows[name], folded(name) in roles) for name in names}
-    layout = TableSchema({name: spec for name, spec in specs.items() if spec}, label=label, group=group)
+    specs = {name: columns[name] if schema else _fitted(name, rows[name], folded(name) in roles) for name in names}
+    layout = TableSchema({name: spec for name, spec in specs.items() if schema or spec}, label=label, group=group)
     if layout.classes < 2:
         raise UsageError(f"{label} must have 2 classes or more.")
     codes, notes = layout.encode(rows), []
@@ -61,6 +61,11 @@ def table(
             raise UsageError(f"No cell of {name} fits the schema. Check its values or bounds there.")
         if is_missing.any():
             effect = "so their rows are left out" if folded(name) in roles else "and count as missing"
+            strays = [one for one in rows[name][is_missing].dropna().astype(str) if folded(one) not in _BLANK]
+            if folded(name) in roles and len(strays) > len(rows) / 20:
+                raise UsageError(
+                    f"{len(strays):,} cells of {name} aren't among the schema's values, such as {strays[0]!r}."
+                )
             notes.append(f"{is_missing.sum():,} cells of {name} are empty or don't fit, {effect}.")
     records = as_records(rows, layout) if encoding == "bins" else _scaled(rows, codes, layout)
     words = {
@@ -68,7 +73,8 @@ def table(
         for role, name in (("class", layout.label), ("group", layout.group))
         if name
     }
-    source = Source(records, layout.classes, names=words, notes=notes, encoding={"encoding": encoding, **layout.spec()})
+    described = {"encoding": encoding, **layout.spec()}
+    source = Source(records, layout.classes, names=words, notes=notes, encoding=described, is_own=True)
     if not schema:
         return replace(source, uncovered=[_FITTED])
     return replace(source, table=layout if encoding == "bins" else None)
@@ -112,5 +118,7 @@ def _fitted(name: str, cells: pd.Series, is_category: bool) -> dict[str, Any] | 
                 found = reader.values(pd.Series(texts))
                 return reader.spanning(found[np.isfinite(found)])
     if len(values) > MOST_VALUES or (len(values) > 20 and len(values) > len(cells) / 2):
-        raise UsageError(f"{name} has {len(values):,} different values, too many for a category. See data.drop.")
+        raise UsageError(
+            f"{name} has {len(values):,} different values, too many for a category. Add data.drop=[{name}]."
+        )
     return Category(name, {"values": values}).spec()

@@ -127,7 +127,11 @@ def _source(features: Any, labels: Any, classes: Any, groups: Any = None) -> Sou
         None if groups is None else torch.from_numpy(np.searchsorted(group_names, groups)),
     )
     return Source(
-        records, len(names), names={"class": names, "group": group_names}, uncovered=[] if classes else [_CLASSES]
+        records,
+        len(names),
+        names={"class": names, "group": group_names},
+        is_own=True,
+        uncovered=[] if classes else [_CLASSES],
     )
 
 

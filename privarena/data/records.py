@@ -102,6 +102,7 @@ class Source:
     notes: Sequence[str] = ()
     unprotected: str = ""  # why no guarantee can be given for this data, if none can
     advice: str = ""  # for when there are too few records
+    is_own: bool = False  # a user's, so none of it can stand in for public data
     uncovered: Sequence[str] = ()  # what was read off the data without noise, and shapes a release
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each "class" and "group"
     encoding: Mapping[str, Any] | None = None  # how a table's rows became features

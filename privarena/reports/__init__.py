@@ -17,8 +17,9 @@ __all__ = ["ledger_total", "print_table", "publish", "run"]
 
 def run(out: Path, words: Sequence[str]) -> int:
     """`privarena report`. Returns 1 where a gate fails."""
-    given = settings(words, ("max_epsilon", "max_success", "gate"), "report")
-    gate = given.pop("gate", None)
+    given = settings(words, ("max_epsilon", "max_success", "gate", "assume_public"), "report")
+    gate, is_public = given.pop("gate", None), given.pop("assume_public", "false").lower()
+    require_choice("assume_public", is_public, ["true", "false"])
     limits = {
         key.removeprefix("max_"): require_positive(key, number(key, text), or_zero=True) for key, text in given.items()
     }
@@ -28,7 +29,7 @@ def run(out: Path, words: Sequence[str]) -> int:
         require_choice("gate", gate, ["any", "all"])
         if not limits:
             raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
-    passes = publish(out, Limits(**limits) if limits else None)
+    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public == "true") if limits else None)
     if gate is not None:
         print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
     return int(gate is not None and not passes[gate])
@@ -43,6 +44,10 @@ def publish(out: Path, limits: Limits | None = None) -> dict[str, bool]:
         costs, rows = totals(found, out), distinct(rows_of(found))
         judged = [limits.judge(study) for study in studies(rows)] if limits else []
         choices = [sentence for sentences, _ in judged for sentence in sentences]
+        if missing := [one.name for one in out.glob("runs/*/") if not (one / results.FILE).exists()]:
+            choices.append(
+                f"Jobs that never finished: {len(missing):,}, such as runs/{min(missing)}. Run their sweep again."
+            )
         table, html = csv_text(found), page(rows, costs, choices, out)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"A {results.FILE} in {out} has a missing or malformed field: {error!r}") from error
@@ -51,5 +56,5 @@ def publish(out: Path, limits: Limits | None = None) -> dict[str, bool]:
     print_table(found)
     print(*costs, *choices, sep="\n", end="\n\n" if costs or choices else "")
     print(f"Report: {out / 'report.html'}\nTable:  {out / 'results.csv'}")
-    is_sound = not any(row.breaks_bound for row in rows) and all(any(within) for _, within in judged)
+    is_sound = not (missing or any(row.breaks_bound for row in rows)) and all(any(within) for _, within in judged)
     return {"any": is_sound, "all": is_sound and all(all(within) for _, within in judged)}

@@ -1,11 +1,13 @@
 """Every kind of attack on one scale, and each defense's settings over their seeds: the matrix and the choice."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from pathlib import PurePath
 from statistics import fmean
 
 from privarena.reports.rows import Row
 
+_VOID = {"fixed seed": "its noise came from a fixed seed", "whole records leak": "its δ lets whole records leak"}
 _UTILITIES = {"validation_accuracy": "validation accuracy", "accuracy": "accuracy", "rouge1": "ROUGE-1"}
 
 
@@ -83,6 +85,14 @@ class Study:
             for attack, wins in self.won().items()
             if not wins
         ]
+        found += [
+            f"On {self.data}, the undefended model does no better than guessing the commonest class, so it can't show "
+            "what privacy costs. Scale the features, or tune lr and epochs."
+            for one in self.options
+            if one.is_undefended
+            and (majority := one.utilities("majority_accuracy"))
+            and max(one.shown_utility) <= max(majority)
+        ]
         return list(dict.fromkeys(found))
 
     def matrix(self) -> list[tuple[str, str, list[tuple[str, str, bool]]]]:
@@ -97,11 +107,13 @@ class Study:
 
 
 def studies(rows: list[Row]) -> list[Study]:
-    grouped: dict[str, dict[tuple[str, str], list[Row]]] = defaultdict(lambda: defaultdict(list))
+    grouped: dict[tuple[str, str], dict[tuple[str, str], list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        grouped[row.result.name("data")][row.result.name("model"), row.option].append(row)
-    found = []
-    for data, own in grouped.items():
+        name = PurePath(str(row.result.config["data"].get("file") or row.result.name("data"))).name
+        grouped[name, row.result.inputs.get("data.contents", "")][row.result.name("model"), row.option].append(row)
+    found, versions = [], Counter(name for name, _ in grouped)
+    for (name, contents), own in grouped.items():
+        data = name if versions[name] == 1 else f"{name} (contents {contents})"
         several = len({model for model, _ in own}) > 1
         options = [Option(f"{model}, {title}" if several else title, runs) for (model, title), runs in own.items()]
         found.append(Study(data, sorted(options, key=lambda one: (not one.is_undefended, one.epsilon is not None))))
@@ -125,6 +137,7 @@ def _cell(rows: list[Row]) -> tuple[str, str, bool]:
 class Limits:
     epsilon: float | None = None
     success: float | None = None
+    assume_public: bool = False
 
     def __str__(self) -> str:
         parts = [] if self.epsilon is None else [f"ε ≤ {self.epsilon:g}"]
@@ -132,32 +145,33 @@ class Limits:
 
     def fault(self, option: Option, won: dict[str, bool]) -> str | None:
         """Why the option isn't known to be within the limits. What wasn't measured never passes."""
-        if any(row.result.status == "failed" for row in option.rows) or not option.done:
+        if any(row.result.status == "failed" for row in option.rows):
             return "a run failed"
+        if not option.done:
+            return "none of its runs was applicable"
         if any(row.breaks_bound for row in option.done):
             return "an attack broke its bound"
         if self.epsilon is not None:
             if option.epsilon is None:
                 return "it has no guarantee"
-            if any(
-                "fixed seed" in one for row in option.done for one in (row.result.privacy or {}).get("warnings", [])
-            ):
-                return "its noise came from a fixed seed"
+            claims = [row.result.privacy or {} for row in option.done]
+            for sign, cause in _VOID.items():
+                if any(sign in warning for claim in claims for warning in claim.get("warnings", [])):
+                    return cause
+            if not self.assume_public and any(claim.get("uncovered") for claim in claims):
+                return "its ε needs facts that were read off the data to be public (if so, add assume_public=true)"
             if option.epsilon > self.epsilon:
                 return f"its ε is {option.epsilon:g}"
         if self.success is not None:
             if max(option.successes(), default=0) > self.success:
                 return f"an attack's success is {max(option.successes()):.1%}"
             if not any(won.get(row.attack_title) and row.verdict != "inconclusive" for row in option.done):
-                return "no attack that wins against defense=none gave a conclusive result on it"
+                return "it faced no attack that wins against defense=none (try attack=lira or data.planted=100)"
         return None
 
     def judge(self, study: Study) -> tuple[list[str], list[bool]]:
         """Sentences on the best option and on those that are out; and whether each defended one is within."""
-        won, options = (
-            study.won(),
-            [one for one in study.options if any(row.result.status != "not_applicable" for row in one.rows)],
-        )
+        won, options = study.won(), study.options
         faults = [self.fault(one, won) for one in options]
         within = [one for one, fault in zip(options, faults, strict=True) if not fault]
         found = [f"On {study.data}, nothing is within {self}."]
@@ -168,6 +182,9 @@ class Limits:
             deltas = [row.result.privacy["delta"] for row in best.done if row.result.privacy]
             delta = f" at δ = {max(deltas):g}" if deltas else ""
             found = [f"On {study.data}, the best within {self} is {best.title}{delta}{figure}."]
+            if plain := [fmean(own) for one in options if one.is_undefended and (own := one.utilities(key))]:
+                found[0] += f" With no defense it is {max(plain):.1%}."
+            found[0] += f" Its first run is {best.done[0].result.id}."
         judged = [(one, fault) for one, fault in zip(options, faults, strict=True) if not (fault and one.is_undefended)]
-        found += [f"Past the limit: {one.title}, as {fault}." for one, fault in judged if fault][:20]
+        found += [f"Ruled out: {one.title}, as {fault}." for one, fault in judged if fault][:20]
         return found, [not fault for _, fault in judged]

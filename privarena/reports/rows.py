@@ -238,7 +238,15 @@ def distinct(rows: list[Row]) -> list[Row]:
     unique: dict[Any, Row] = {}
     for number, row in enumerate(rows):
         result = row.result
-        unique.setdefault((result.release or number, result.status, json.dumps(result.config.get("attack"))), row)
+        unique.setdefault(
+            (
+                result.release or number,
+                result.status,
+                json.dumps([result.config.get("attack"), result.inputs]),
+                row.breaks_bound,
+            ),
+            row,
+        )
     return list(unique.values())
 
 

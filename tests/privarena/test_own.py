@@ -48,6 +48,8 @@ def test_a_fitted_encoding_is_listed_as_not_covered_and_stays_out_of_the_release
     for page in ("release/privacy.html", "statement.html"):
         assert "read off the data without noise: each column" in Path("out", page).read_text()
     assert not Path("out/release/encoding.json").exists()
+    gate = ("report", "out", "max_epsilon=3", "gate=all")
+    assert (cli(*gate).status, cli(*gate, "assume_public=true").status) == (1, 0)
     assert cli("account", "report=out/release/privacy.json").status == 0
     assert "data.schema" in cli("run", *TABLE, "defense=pfguard", "attack=nearest", "data.encoding=bins").err
 
@@ -70,6 +72,46 @@ def test_a_changed_file_is_never_served_an_old_result(cli, people):
         rows.to_csv("people (1).csv", index=False)
         assert "Already done" not in cli("run", "-m", *TABLE, "defense=none", "out=out").err
     assert pd.read_csv("out/results.csv").settings.str.startswith("data.contents=").tolist() == [True, True]
+    assert Path("out/report.html").read_text().count("Defenses and attacks on people (1).csv (contents") == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [("{min: 0, max: 100}", "{}", "needs either values"), ("[no, yes]", "[no, maybe]", "such as 'yes'")],
+)
+def test_a_schema_with_a_gap_is_refused_and_never_filled_from_the_data(cli, people, old, new, cause):
+    Path("schema.yaml").write_text(SCHEMA.replace(old, new))
+    assert cause in cli("run", *TABLE, "data.schema=schema.yaml", "out=out").err
+
+
+def test_pate_lists_its_queries_as_not_covered(cli, people):
+    cli(
+        "run",
+        *TABLE,
+        "data.schema=schema.yaml",
+        "defense=pate",
+        "defense.teachers=2",
+        "defense.queries=20",
+        "defense.steps=2",
+        "out=out",
+    )
+    assert "20 test records" in read("out/release/privacy.json")["warnings"][0]
+
+
+def test_the_published_seed_does_not_fix_a_users_noise_and_decorated_code_is_hashed(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    Path("noisy.py").write_text(
+        "import torch\nfrom privarena.parts import Outcome\n"
+        "class Noisy:\n    makes = ('model',)\n    def check(self, task): pass\n"
+        "    def release(self, task, folder):\n        task.new_model()\n"
+        "        return Outcome(None, {'draw': float(torch.randn(()))})\n"
+        "@torch.no_grad()\ndef make(**_): return Noisy()\n"
+    )
+    words = ("run", "-m", "defense=none", "defense._target_=noisy.make", "attack=none", "trial=0,1", "out=out")
+    cli(*words)
+    assert pd.read_csv("out/results.csv").draw.nunique() == 2
+    Path("noisy.py").write_text(Path("noisy.py").read_text() + "# edited\n")
+    assert "Already done" not in cli(*words).err
 
 
 def test_arrays_images_and_python_data_sets_agree(cli, monkeypatch):

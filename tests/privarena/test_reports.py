@@ -111,3 +111,14 @@ def test_what_was_not_measured_never_passes_a_gate(study, others, cause):
     done = study(("disk", 1, 0.5, 0.7, 0), *others)("max_success=0.1", "gate=any")
     assert done.status == 1
     assert cause in done.out
+
+
+def test_a_gate_sees_unfinished_jobs_and_every_version_of_an_attack(study):
+    run = study(("none", None, 0.9, 0.9, 0), ("disk", 1, 0.5, 0.7, 0))
+    assert run("max_success=0.1", "gate=all").status == 0
+    Path("study/runs/later").mkdir()
+    assert run("max_success=0.1", "gate=all").status == 1
+    later = json.loads(Path("study/runs/disk10/result.json").read_text())
+    later["inputs"]["attack.code"], later["attack"]["planted"]["auc"] = "edited", 0.6
+    Path("study/runs/later/result.json").write_text(json.dumps(later))
+    assert "an attack's success is 20.0%" in run("max_success=0.1", "gate=all").out
