@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
@@ -233,7 +234,7 @@ def _flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
 
 
 def spelling(text: str) -> str:
-    text = " ".join(text.split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
     text = {"true": "1", "yes": "1", "false": "0", "no": "0"}.get(text, text)
     whole = re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)
     return whole[1] + whole[2] if whole else text
