@@ -94,10 +94,7 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
         if len(jobs) > MOST_JOBS:
             raise UsageError(f"A sweep can have {MOST_JOBS:,} jobs at most. Split this one.")
         jobs = [[*job, "sweeps=null"] if first.sweeps else job for job in jobs]
-        plain = {key for key in first if isinstance(key, str) and key not in first.hydra.runtime.choices} - {
-            "sweeps",
-            "hydra",
-        }
+        plain = set(map(str, first)) - {*first.hydra.runtime.choices, "sweeps", "hydra"}
         jobs, configs, unknown = zip(*_configs(jobs, plain), strict=True)
         for key in (key for key in unknown[0] if all(key in errors for errors in unknown)):
             raise unknown[0][key]

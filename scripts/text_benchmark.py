@@ -81,7 +81,7 @@ def main():
     parser.add_argument("part", choices=["scorer", "adversary", "anonymize"])
     parser.add_argument("--root", required=True)
     parser.add_argument("--development", action="store_true")
-    parser.add_argument("--texts", type=int, default=200)
+    parser.add_argument("--texts", type=int, help="only so many, drawn at random")
     parser.add_argument("--all-attributes", action="store_true", help="hide all eight, and not only the labelled one")
     parser.add_argument("--cache", help="a file of answers, to resume from; times then mean nothing")
     given = parser.parse_args()

@@ -7,7 +7,8 @@ from privacy.errors import require_choice, require_positive
 from privacy.files import write_text
 from privarena import results
 from privarena.errors import UsageError, number, settings
-from privarena.reports.overview import Limits, studies
+from privarena.reports.limits import Limits
+from privarena.reports.overview import studies
 from privarena.reports.rows import distinct, rows_of
 from privarena.reports.tables import csv_text, print_table
 from privarena.reports.totals import ledger_total, totals
