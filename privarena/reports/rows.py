@@ -195,7 +195,7 @@ class Row:
             "floor": number(self.inferred.get("floor", {}).get("top1"), ".0%"),
             "original": accuracy(self.inferred["original"]) if self.inferred else "–",
             "protected": accuracy(self.inferred["protected"]) if self.inferred else "–",
-            "margin removed": number(self.inferred.get("margin_removed"), ".0%"),
+            "margin removed": number(self.inferred.get("margin_removed"), "z.0%"),
             "ROUGE-1": number(result.utility.get("rouge1"), ".2f"),
             "audit": self.audit or "–",
             "seconds": number(result.seconds, ".1f"),
