@@ -16,7 +16,7 @@ _CAPTIONS = {
     "planted": "Planted records have a wrong label, so fitting one takes memorising it. Bars are 95% intervals.",
     "ordinary": "Ordinary records are harder to tell apart, since a good model also fits those it never saw.",
 }
-_MOST_TABLES = 20
+_MOST_TABLES, _MOST_CURVES = 20, 6
 
 
 @dataclass(frozen=True)
@@ -145,13 +145,17 @@ def _figures(rows: list[Row]) -> list[tuple[str, str]]:
                 "What privacy costs. With several seeds, bars span their range.",
             )
         )
+    scored = [row for row in rows if row.score()]
+    attacks = list(dict.fromkeys(row.attack_title for row in scored))
     for records, caption in _CAPTIONS.items():
-        if scored := [row for row in rows if row.score(records)]:
-            figures.append((plots.attack(scored, records), caption))
-    if scored := [row for row in rows if row.score()]:
+        ranked = sorted((row.score(records)["auc"], place) for place, row in enumerate(scored) if row.score(records))
+        if best := sorted({scored[place].result.release: place for _, place in ranked}.values()):
+            which = " Each model is shown under its best attack." * (len(attacks) > 1)
+            figures.append((plots.attack([scored[place] for place in best], records), caption + which))
+    for attack in attacks[:_MOST_CURVES]:
         caption = (
-            "Every threshold on ordinary records, for each attack's best run. The bound holds on average, so a sample "
-            "can stray above it."
+            f"The {attack} attack at every threshold, on ordinary records in each defense's worst run. The bound holds "
+            "on average, so a sample can stray above it."
         )
-        figures.append((plots.roc(scored), caption))
+        figures.append((plots.roc([row for row in scored if row.attack_title == attack]), caption))
     return figures

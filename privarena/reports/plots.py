@@ -182,10 +182,9 @@ def _place(row: Row) -> float:
 
 
 def _series(rows: list[Row]) -> dict[str, list[Row]]:
-    several = len({row.result.name("attack") for row in rows}) > 1 and all(row.score() for row in rows)
     series = defaultdict(list)
     for row in rows:
-        series[f"{row.label}, {row.result.name('attack')}" if several else row.label].append(row)
+        series[row.defense].append(row)
     return series
 
 

@@ -35,14 +35,17 @@ class Row:
         return self.label if self.epsilon is None else f"{self.label}, ε = {round_up(self.epsilon, 2):g}"
 
     @cached_property
+    def defense(self) -> str:
+        return " ".join([self.result.name("defense"), *(one for one in self._parts if not one.startswith("attack."))])
+
+    @cached_property
     def option(self) -> str:
         """The same for all seeds, trials and attacks, and from the settings alone, so that a failed run has it too."""
         defense = self.result.config.get("defense", {})
-        words = [self.result.name("defense"), *(one for one in self._parts if not one.startswith("attack."))]
         if (noise := defense.get("noise_multiplier")) is not None:
-            return f"{' '.join(words)}, σ = {noise:g}"
+            return f"{self.defense}, σ = {noise:g}"
         has_target = defense.get("epsilon") is not None and defense.get("private", True)
-        return " ".join(words) + (f", ε = {defense['epsilon']:g}" if has_target else "")
+        return self.defense + (f", ε = {defense['epsilon']:g}" if has_target else "")
 
     @property
     def _parts(self) -> list[str]:
