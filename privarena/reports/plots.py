@@ -89,9 +89,9 @@ def front(options: list[Option]) -> str:
             x, y = np.array(own).transpose(1, 2, 0)
             colour = _UNDEFENDED if name == "none" else next(colours)
             axes.errorbar(x[0], y[0], abs(y[1:] - y[0]), abs(x[1:] - x[0]), mark, color=colour, label=name, lw=1)
-        for one, own, worths in points if len(points) <= _MOST_LABELS else ():
+        for one, successes, worths in points if len(points) <= _MOST_LABELS else ():
             level = one.title.rpartition(", ")[2] if one.epsilon else ""
-            axes.annotate(level, (fmean(own), fmean(worths)), (4, 4), textcoords="offset points", fontsize=8)
+            axes.annotate(level, (fmean(successes), fmean(worths)), (4, 4), textcoords="offset points", fontsize=8)
         best: list[tuple[float, float]] = []
         for success, worth in sorted((fmean(own), fmean(worths)) for _, own, worths in points):
             best += [(success, worth)] if not best or worth > best[-1][1] else []
