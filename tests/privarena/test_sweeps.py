@@ -18,7 +18,7 @@ SWEEP = ["run", "-m", "defense=none,disk", "attack=loss,rmia", "epochs=2", "inse
 
 
 def start(folder, *words, **variables):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", **variables}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0", **variables}
     command = [sys.executable, "-m", "privarena", *words]
     return subprocess.Popen(
         command, cwd=folder, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
