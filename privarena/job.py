@@ -20,7 +20,7 @@ from privacy.errors import require_count, require_positive, require_probability
 from privacy.files import write_text
 from privarena import results, store
 from privarena.errors import NotApplicableError, UsageError, suggestion
-from privarena.overrides import flatten, is_hydras, unquoted
+from privarena.overrides import flatten, job_words, unquoted
 from privarena.results import GROUPS, Result
 
 if TYPE_CHECKING:
@@ -73,9 +73,7 @@ class Job:
 
     @property
     def _command(self) -> str:
-        words = [
-            one for one in self.words if not (is_hydras(one) or one.startswith("out=") or "insecure_noise_seed" in one)
-        ]
+        words = [one for one in job_words(self.words) if "insecure_noise_seed" not in one]
         own = ["--config-dir", str(self.config_dir)] if self.config_dir else []
         return shlex.join(["privarena", "run", *own, *map(unquoted, words), f"out=outputs/{self.id}"])
 

@@ -24,7 +24,7 @@ class LossAttack:
         """Every split has members and non-members."""
 
     def run(self, release: nn.Module, task: Task) -> dict[str, Any]:
-        return _scored(task, _MOST, lambda own: loss_attack(own.logits(release, task.device), own.labels))
+        return score(task, lambda own: loss_attack(own.logits(release, task.device), own.labels))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Lira:
             references = task.references(candidates, others, self.references)
             return self._scores(candidates.logits(release, task.device), candidates.labels, *references)
 
-        return _scored(task, _MOST, scores)
+        return score(task, scores)
 
     def _scores(self, *given: Any) -> np.ndarray:
         return lira_attack(*given, online=self.online)
@@ -136,7 +136,7 @@ def _scored(task: Task, most: int, attack: Callable[[Records], np.ndarray]) -> d
     # No place may give a member away, and this stream must be none that an attack draws its halves from.
     order = np.random.default_rng([task.seed, *b"candidates"]).permutation(len(candidates))
     answers = np.asarray(attack(candidates.take(order.tolist())))[order.argsort()]
-    scores = np.split(np.asarray(answers), np.cumsum([len(one) for one in parts[:-1]]))
+    scores = np.split(answers, np.cumsum([len(one) for one in parts[:-1]]))
     for name, (inside, outside) in {"ordinary": scores[:2], "planted": scores[2:]}.items():
         if len(inside):
             both = np.concatenate([inside, outside])

@@ -35,8 +35,9 @@ class Plan:
     sweeper: str
 
 
-def is_hydras(word: str) -> bool:
-    return word.lstrip("+~").startswith(("hydra.", "hydra/"))
+def job_words(words: Sequence[str]) -> list[str]:
+    """Without those that say only where and how a job runs."""
+    return [one for one in words if not (one.lstrip("+~").startswith(("hydra.", "hydra/")) or one.startswith("out="))]
 
 
 def quote(text: str) -> str:

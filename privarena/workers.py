@@ -73,7 +73,9 @@ def launch(jobs: Sequence[Job], plan: overrides.Plan, work: Work) -> None:
         launcher = Plugins.instance().instantiate_launcher(**parts)
         size = cpu_count() if plan.launcher == "submitit_local" else len(jobs)  # which would start them all at once
         for start in range(0, len(jobs), size):
-            for returned in launcher.launch([_own(job.words) for job in jobs[start : start + size]], start):
+            for returned in launcher.launch(
+                [overrides.job_words(job.words) for job in jobs[start : start + size]], start
+            ):
                 if returned.status == JobStatus.FAILED:
                     _ = returned.return_value  # raises what the worker did
 
@@ -87,7 +89,7 @@ def search(plan: overrides.Plan, work: Work) -> list[str]:
                 sweeper.direction = "maximize"
                 if sweeper.sampler.get("seed", 0) is None:  # the same trials again, so that a search resumes
                     sweeper.sampler.seed = 0
-            Plugins.instance().instantiate_sweeper(**parts).sweep(_own(plan.words))
+            Plugins.instance().instantiate_sweeper(**parts).sweep(overrides.job_words(plan.words))
         return sorted(path.name for path in Path(log).iterdir())
 
 
@@ -95,10 +97,6 @@ def _spread(jobs: Sequence[Job]) -> list[Job]:
     """Each release's first job goes before any second one, so that no worker waits for another's training."""
     turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
     return sorted(jobs, key=lambda job: next(turns[job.release]))
-
-
-def _own(words: Sequence[str]) -> list[str]:
-    return [word for word in words if not overrides.is_hydras(word) and not word.startswith("out=")]
 
 
 @contextmanager

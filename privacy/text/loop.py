@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 from privacy.errors import PrivacyError, require_count, require_positive
@@ -23,7 +24,7 @@ class Round:
         statuses = [one.status for one in self.inferences.values()]
         return next((f"adversary_{status}" for status in statuses if status not in ("ok", "no_guess")), None)
 
-    @property
+    @cached_property
     def leaks(self) -> Inferences:
         """The guesses that quote the text, however unsure: a strong model's least certain ones are right more often
         than not. A sure guess counts without a quote."""

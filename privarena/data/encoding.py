@@ -18,7 +18,7 @@ from privarena.data.own import path_of
 from privarena.data.own_tables import is_parquet, read_columns, read_rows
 from privarena.data.records import Records, Source
 from privarena.data.tables import find_header, folded, read_text
-from privarena.data.tabular import as_records
+from privarena.data.tabular import as_records, labelled
 from privarena.errors import UsageError
 
 _FITTED = (
@@ -88,12 +88,7 @@ def _scaled(rows: pd.DataFrame, codes: dict[str, np.ndarray], layout: TableSchem
         for name, one in layout.columns.items()
         if name != layout.label
     ]
-    labels, groups = (torch.from_numpy(codes[name]) if name else None for name in (layout.label, layout.group))
-    assert labels is not None
-    is_known = (labels < layout.classes) & (True if groups is None else groups < layout.groups)
-    return Records(torch.cat([part.float() for part in parts], 1), labels, groups).take(
-        torch.where(is_known)[0].tolist()
-    )
+    return labelled(parts, codes, layout)
 
 
 def _header(path: Path, label: str) -> list[str]:

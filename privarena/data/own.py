@@ -15,7 +15,7 @@ import torch
 
 from privacy.errors import require_count
 from privarena.data.files import MOST_BYTES, located
-from privarena.data.own_images import from_folders, read_arrays
+from privarena.data.own_images import as_names, from_folders, read_arrays
 from privarena.data.records import Records, Source
 from privarena.data.tables import folded
 from privarena.errors import UsageError
@@ -113,14 +113,14 @@ def python(dataset: Callable[[], Any] | None, root: str | None = None, classes: 
 def _source(features: Any, labels: Any, classes: Any, groups: Any = None) -> Source:
     if torch.is_tensor(features) and not features.isfinite().all():
         raise UsageError("Some features are NaN or infinite. Fill them with a public value.")
-    texts = _texts(labels)
+    texts = as_names(labels)
     names = _listed(classes) or _distinct(texts)
     if not 2 <= len(names) <= MOST_CLASSES:
         raise UsageError(f"There must be 2 to {MOST_CLASSES:,} classes; there are {len(names):,}.")
     places = {name: place for place, name in enumerate(names)}
     if strays := Counter(text for text in texts if text not in places):
         raise UsageError(f"{strays.total():,} records have a label that is missing, or not among data.classes.")
-    group_names = [] if groups is None else sorted(set(groups := _texts(groups)))
+    group_names = [] if groups is None else sorted(set(groups := as_names(groups)))
     records = Records(
         features,
         torch.tensor([places[text] for text in texts], dtype=torch.long),
@@ -135,13 +135,6 @@ def _source(features: Any, labels: Any, classes: Any, groups: Any = None) -> Sou
     )
 
 
-def _texts(values: Any) -> list[str]:
-    plain = np.asarray(values).ravel().tolist()
-    return [
-        folded(one.decode(errors="replace") if isinstance(one, bytes) else str(one)).removesuffix(".0") for one in plain
-    ]
-
-
 def _distinct(texts: list[str]) -> list[str]:
     return sorted(set(texts) - {"", "nan", "none"}, key=lambda text: text.zfill(20) if text.isdecimal() else text)
 
@@ -149,5 +142,5 @@ def _distinct(texts: list[str]) -> list[str]:
 def _listed(classes: Any) -> list[str]:
     """A list of names, or a count that stands for 0, 1, and so on."""
     if classes is None or isinstance(classes, list | tuple):
-        return list(dict.fromkeys(_texts([str(one) for one in classes or ()])))
+        return list(dict.fromkeys(as_names([str(one) for one in classes or ()])))
     return list(map(str, range(min(require_count("data.classes", classes, least=2), MOST_CLASSES + 1))))

@@ -44,6 +44,14 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
+def as_names(values: Any) -> list[str]:
+    """Classes or groups, spelled so that 1, 1.0 and b"1" are one."""
+    plain = np.asarray(values).ravel().tolist()
+    return [
+        folded(one.decode(errors="replace") if isinstance(one, bytes) else str(one)).removesuffix(".0") for one in plain
+    ]
+
+
 def from_arrays(path: Path, classes: list[str], groups: list[str]) -> Pictures:
     """An .npz with `images` and any of `labels`, `groups` and `ids`, or an .npy of images."""
     arrays = read_arrays(path)
@@ -66,11 +74,7 @@ def from_arrays(path: Path, classes: list[str], groups: list[str]) -> Pictures:
         if (name in arrays) != bool(names):
             raise UsageError(f"Give {key}=A,B,... exactly when {path} has {name}. The list must be public knowledge.")
         places = {folded(one): place for place, one in enumerate(names)}
-        given = arrays[name].tolist() if names else []
-        texts = (
-            folded(one.decode(errors="replace") if isinstance(one, bytes) else str(one)).removesuffix(".0")
-            for one in given
-        )
+        texts = as_names(arrays[name]) if names else []
         numbers[name] = np.array([places.get(text, -1) for text in texts], int) if names else np.zeros(len(images), int)
     kept = (numbers["labels"] >= 0) & (numbers["groups"] >= 0)
     left_out = +Counter({"with a class or a group that isn't listed": int((~kept).sum())})

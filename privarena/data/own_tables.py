@@ -6,12 +6,11 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import yaml
 from pyarrow import parquet
 
 from privacy.files import replacing
 from privarena.data.files import MOST_BYTES
-from privarena.data.tables import folded, read_table, read_text
+from privarena.data.tables import folded, parsed_yaml, read_table, read_text
 from privarena.errors import UsageError, suggestion
 
 NO_SCHEMA = """\
@@ -28,13 +27,9 @@ _MOST_SCHEMA_BYTES = 1_000_000
 
 
 def read_columns(path: Path) -> dict[str, Any]:
-    """Every value is kept as text, so that `no` and `007` stay as they were written."""
     if len(text := read_text(path)) > _MOST_SCHEMA_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MB for a schema.")
-    try:
-        stated = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    stated = parsed_yaml(path, text)
     if not isinstance(stated, dict) or list(stated) != ["columns"] or not isinstance(stated["columns"], dict):
         raise UsageError(f"{path} must hold `columns:` and nothing else. {NO_SCHEMA}")
     return stated["columns"]

@@ -7,6 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from privarena.data.files import MOST_BYTES
 from privarena.errors import UsageError, suggestion
@@ -54,6 +57,14 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+
+
+def parsed_yaml(path: Path, text: str) -> Any:
+    """Every value is kept as text, so that `no` and `007` stay as they were written."""
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 def read_table(path: Path, needed: Sequence[str], advice: str = "") -> Table:

@@ -23,11 +23,22 @@ _ADULT += " capital-gain capital-loss hours-per-week native-country income"
 
 
 def as_records(table: pd.DataFrame, schema: TableSchema) -> Records:
-    codes = {name: torch.from_numpy(own) for name, own in schema.encode(table).items()}
-    parts = [F.one_hot(codes[name], one.size) for name, one in schema.columns.items() if name != schema.label]
-    labels, groups = codes[str(schema.label)], codes[schema.group] if schema.group else None
+    codes = schema.encode(table)
+    parts = [
+        F.one_hot(torch.from_numpy(codes[name]), one.size)
+        for name, one in schema.columns.items()
+        if name != schema.label
+    ]
+    return labelled(parts, codes, schema)
+
+
+def labelled(parts: list[torch.Tensor], codes: dict[str, np.ndarray], schema: TableSchema) -> Records:
+    """`parts` side by side as features, without the rows whose label or group is missing."""
+    labels = torch.from_numpy(codes[str(schema.label)])
+    groups = torch.from_numpy(codes[schema.group]) if schema.group else None
     known = (labels < schema.classes) & (True if groups is None else groups < schema.groups)
-    return Records(torch.cat(parts, 1).float(), labels, groups).take(torch.where(known)[0].tolist())
+    features = torch.cat([part.float() for part in parts], 1)
+    return Records(features, labels, groups).take(torch.where(known)[0].tolist())
 
 
 def codes_of(records: Records, schema: TableSchema) -> dict[str, np.ndarray]:

@@ -42,14 +42,15 @@ def publish(out: Path, limits: Limits | None = None) -> dict[str, bool]:
 
     found = results.read_all(out)
     try:
-        costs, rows = totals(found, out), distinct(rows_of(found))
+        every = rows_of(found)
+        costs, rows = totals(found, out), distinct(every)
         judged = [limits.judge(study) for study in studies(rows)] if limits else []
         choices = [sentence for sentences, _ in judged for sentence in sentences]
         if missing := [one.name for one in out.glob("runs/*/") if not (one / results.FILE).exists()]:
             choices.append(
                 f"Jobs that never finished: {len(missing):,}, such as runs/{min(missing)}. Run their sweep again."
             )
-        table, html = csv_text(found), page(rows, costs, choices, out)
+        table, html = csv_text(every), page(rows, costs, choices, out)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"A {results.FILE} in {out} has a missing or malformed field: {error!r}") from error
     write_text(out / "results.csv", table)

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from statistics import fmean
 
-from scipy.special import ndtr
-
 from privarena.reports import plots
 from privarena.reports.rows import Row
 
@@ -70,7 +68,7 @@ def _curves(rows: list[Row]) -> tuple[plots.Curves, plots.Curves]:
         values = {
             f"{attack}: exact": row.leak.get("exact"),
             f"{attack}: features": row.leak.get("feature_leakage"),
-            "canary": 2 * ndtr(audit["mu"] / 2) - 1 if audit.get("kind") == "canary" else None,
+            "canary": row.success if audit.get("kind") == "canary" else None,
             "accuracy": result.utility.get("accuracy"),
             "ε of training": row.epsilon,
             "ε of one client's updates": row.leak.get("update_epsilon"),

@@ -60,9 +60,9 @@ def notes(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def csv_text(results: list[Result]) -> str:
+def csv_text(rows: list[Row]) -> str:
     """One line for each job."""
-    lines = [_line(row) for row in rows_of(results)]
+    lines = [_line(row) for row in rows]
     text = io.StringIO()
     writer = csv.writer(text)
     columns = list(dict.fromkeys(key for line in lines for key in line))

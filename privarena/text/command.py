@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from privacy.errors import require_choice
 from privacy.files import write_text
 from privacy.text import Anonymized, Case, anonymize, attributes_of, rewrite
 from privacy.text.loop import Round, check_limits
-from privarena.data.tables import folded, read_text
+from privarena.data.tables import folded, parsed_yaml, read_text
 from privarena.errors import UsageError, number, settings
 from privarena.text import files
 
@@ -146,12 +144,8 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
 def _attributes(given: str | None) -> Any:
     if given is None or not given.lower().endswith((".yaml", ".yml")):
         return attributes_of(given and given.strip("[]").split(","))
-    try:
-        # Every value stays text, or the options yes and no would become booleans.
-        listed = yaml.load(read_text(Path(given).expanduser()), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{given} is not valid YAML: {' '.join(str(error).split())}") from error
-    return attributes_of(listed or ())
+    path = Path(given).expanduser()
+    return attributes_of(parsed_yaml(path, read_text(path)) or ())
 
 
 def _model(given: dict[str, Any], prefix: str) -> "Model":

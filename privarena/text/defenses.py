@@ -107,21 +107,22 @@ class Given(Unchanged):
 
 
 @dataclass
-class Rewrite(Unchanged):
+class _ByModel(Unchanged):
     model: dict[str, Any] = field(default_factory=dict)
     only_labelled: bool = False
 
+
+class Rewrite(_ByModel):
     def check(self, task: TextTask) -> None:
         super().check(task)
-        if type(self) is Rewrite:
-            _ = task.model(self.model).rewriter
+        _ = task.model(self.model).rewriter
 
     def _anonymized(self, task: TextTask) -> list[Anonymized]:
         return rewrite(task.cases(self.only_labelled), task.model(self.model).rewriter)
 
 
 @dataclass
-class Adversarial(Rewrite):
+class Adversarial(_ByModel):
     rounds: int = 3
     least_rouge: float | None = None
     stop_when_wrong: bool = False

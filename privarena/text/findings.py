@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class Finding:
     before: Round
     after: Round | None
 
-    @property
+    @cached_property
     def is_withheld(self) -> bool:
         if self.after is None or self.after.failure is not None:
             return True
@@ -67,7 +68,7 @@ class Finding:
         )
         return f"{state}: {cause}."
 
-    @property
+    @cached_property
     def leaks(self) -> dict[str, str]:
         """A guess that had evidence and still stands counts, however unsure the reader has become."""
         if self.after is None or self.is_withheld:
