@@ -1,11 +1,11 @@
 """Wiring one sampler, clipper, noise source and ledger into a user's training loop."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from privacy import checkpoint, validation
-from privacy.accounting import accountant, planning
+from privacy.accounting import accountant, opacus_history, planning
 from privacy.accounting.audits import Audit
 from privacy.accounting.bookkeeper import Bookkeeper, Plan
 from privacy.accounting.events import Analysis
@@ -28,65 +28,13 @@ from privacy.clipping.clip import Clipping
 from privacy.clipping.recorder import Recorder, recorder_of, require_inside
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive, require_probability
 from privacy.optim import state
-from privacy.optim.disk import DiSK, Filter
+from privacy.optim.disk import Filter
 from privacy.optim.optimizer import Mechanism, PrivateOptimizer
+from privacy.options import Chosen, Options
 from privacy.randomness import Randomness
+from privacy.ranks import Ranks
 from privacy.sampling.loader import PrivateLoader
-
-_MODES = ["hooks", "functorch", "ew", "ghost"]
-
-
-class Options(TypedDict, total=False):
-    """The optional arguments of both `make_private` methods. `_Options` gives their defaults."""
-
-    denoiser: DiSK | None
-    clipping: str
-    loss_reduction: str
-    poisson_sampling: bool
-    batch_first: bool
-    insecure_noise_seed: int | None
-    noise_generator: torch.Generator | None
-    criterion: Callable[..., Tensor] | None
-    grad_sample_mode: str
-    wrap_model: bool
-    rand_on_empty: bool
-
-
-@dataclass(frozen=True, repr=False)
-class _Options:
-    denoiser: DiSK | None = None
-    clipping: str = "flat"
-    loss_reduction: str = "mean"
-    poisson_sampling: bool = True
-    batch_first: bool = True
-    insecure_noise_seed: int | None = None
-    noise_generator: torch.Generator | None = None
-    # Accepted for scripts written for Opacus. There is one way of clipping here, and the model is never wrapped.
-    criterion: Callable[..., Tensor] | None = None
-    grad_sample_mode: str = "hooks"
-    wrap_model: bool = True
-    rand_on_empty: bool = False
-
-    @classmethod
-    def parse(cls, given: Options) -> "_Options":
-        if unknown := sorted(set(given) - set(Options.__annotations__)):
-            known = ", ".join(Options.__annotations__)
-            raise TypeError(f"Unexpected keyword argument {', '.join(unknown)}. The optional ones are {known}.")
-        options = cls(**given)
-        require_choice("loss_reduction", options.loss_reduction, ["mean", "sum"])
-        require_choice("grad_sample_mode", options.grad_sample_mode, _MODES)
-        if not isinstance(options.denoiser, DiSK | None):
-            raise PrivacyError(f"denoiser must be DiSK(...) or None; got {options.denoiser!r}.")
-        return options
-
-    def seed(self) -> int | None:
-        if self.noise_generator is None:
-            given = self.insecure_noise_seed
-            return None if given is None else require_count("insecure_noise_seed", given, least=0)
-        if self.insecure_noise_seed is not None:
-            raise PrivacyError("Give noise_generator or insecure_noise_seed, not both.")
-        drawn = torch.randint(256, (16,), generator=self.noise_generator, device=self.noise_generator.device)
-        return int.from_bytes(drawn.tolist())
+from privacy.sampling.records import fingerprint
 
 
 class PrivacyEngine:
@@ -95,7 +43,8 @@ class PrivacyEngine:
     Args:
         accountant: "pld" reports the smaller of the PLD and RDP bounds; "prv", Opacus's name for the same method,
             does too. "rdp" reports the RDP bound alone.
-        secure_mode: draw noise and samples from the operating system's cryptographic generator. It is slower.
+        secure_mode: draw noise and samples from a cryptographic generator, and round each noisy sum so that its last
+            digits give nothing away.
         ledger: a `LedgerFile` or its path. Each step is written there before it is released, and `get_epsilon` and
             `report` then cover all that the file holds.
     """
@@ -132,12 +81,11 @@ class PrivacyEngine:
 
         Each step releases a sum of per-example gradients, each clipped to L2 norm `max_grad_norm`, plus Gaussian
         noise of `noise_multiplier` times that. Neighbouring data sets differ by adding or removing one record of
-        the loader, or by zeroing one if `poisson_sampling` is False. The number of records is taken to be public.
+        the loader (one user, with `user_ids`), or by zeroing one if `poisson_sampling` is False. Their number is
+        taken to be public.
         """
         sigma = require_positive("noise_multiplier", noise_multiplier, or_zero=True)
-        return self._wire(
-            module, optimizer, data_loader, max_grad_norm, _Options.parse(options), lambda *_: Plan(sigma)
-        )
+        return self._wire(module, optimizer, data_loader, max_grad_norm, Chosen.parse(options), lambda *_: Plan(sigma))
 
     def make_private_with_epsilon(
         self,
@@ -147,12 +95,13 @@ class PrivacyEngine:
         data_loader: DataLoader[Any],
         target_epsilon: float,
         target_delta: float,
-        epochs: int,
         max_grad_norm: float | Sequence[float],
+        epochs: int | None = None,
+        steps: int | None = None,
         enforce_budget: bool = True,
         **options: Unpack[Options],
     ) -> tuple[Any, ...]:
-        """As `make_private`, with the least noise that keeps this engine within the target after `epochs` epochs.
+        """As `make_private`, with the least noise that keeps this engine within the target after `epochs` or `steps`.
 
         A step that would pass the target raises `BudgetExceededError`, unless `enforce_budget` is False.
         """
@@ -160,20 +109,29 @@ class PrivacyEngine:
             require_positive("target_epsilon", target_epsilon),
             require_probability("target_delta", target_delta),
         )
-        require_count("epochs", epochs)
-        chosen = _Options.parse(options)
+        if epochs is not None and steps is not None:
+            raise PrivacyError("Give epochs or steps, not both.")
+        length = require_count("epochs", epochs) if steps is None else require_count("steps", steps)
+        chosen = Chosen.parse(options)
 
         def plan(entry: Entry, batches: int) -> Plan:
-            uses, spent = epochs * (batches if chosen.poisson_sampling else 1), self._ledger.events()
+            planned, spent = length * (batches if steps is None else 1), self._ledger.events()
+            uses = math.ceil(planned / entry.sampling.steps_per_use(batches))
             limit = planning.Target("epsilon", target, delta, self._analysis)
             sigma = planning.least_noise([entry.sampling.event(1.0, uses)], limit, spent)
-            return Plan(sigma, uses + sum(one.times for one in spent), limit if enforce_budget else None)
+            uses += sum(one.times for one in spent)
+            return Plan(sigma, uses, planned + self._ledger.steps, limit if enforce_budget else None)
 
         return self._wire(module, optimizer, data_loader, max_grad_norm, chosen, plan)
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on ε for every step so far. It is infinite if an assumption is known to be broken."""
         return accountant.spent(self._whole(), delta, self._analysis)
+
+    @property
+    def accountant(self) -> opacus_history.View:
+        """What scripts for Opacus read: `get_epsilon(delta)` and `history`."""
+        return opacus_history.View(self._whole, self.get_epsilon)
 
     def report(
         self,
@@ -199,7 +157,12 @@ class PrivacyEngine:
         return Report(self._ledger if alone else whole, delta, analysis, audits, utility)
 
     def _whole(self) -> Ledger:
-        return self._ledger if self._file is None else self._file._store.exchange(self._ledger)
+        if self._file is None:
+            return self._ledger
+        if Ranks.current().rank == 0:
+            return self._file._store.exchange(self._ledger)
+        (whole := self._file._store.read().ledger).merge(self._ledger)  # only the first rank writes
+        return whole
 
     def validate(
         self,
@@ -276,7 +239,7 @@ class PrivacyEngine:
         optimizer: Optimizer,
         data_loader: DataLoader[Any],
         max_grad_norm: float | Sequence[float],
-        options: _Options,
+        options: Chosen,
         make_plan: Callable[[Entry, int], Plan],
     ) -> tuple[Any, ...]:
         """Every refusal comes before the first change to the user's objects."""
@@ -286,19 +249,27 @@ class PrivacyEngine:
         randomness = Randomness(lambda: self._ledger.steps, self._secure, options.seed())
         if randomness.secure and randomness.seed is not None:
             raise PrivacyError("secure_mode can't be combined with noise_generator or insecure_noise_seed.")
-        loader = PrivateLoader(data_loader, randomness, poisson=options.poisson_sampling)
-        disk = options.denoiser
+        loader = PrivateLoader(
+            data_loader, randomness, poisson=options.poisson_sampling, bands=options.bands, user_ids=options.user_ids
+        )
+        disk, ranks = options.denoiser, loader.ranks
         unit = "graph" if nested.is_graph(loader.dataset[int(loader.records[0])]) else "example"
+        unit = unit if loader.users is None else "user"
         entry = Entry(loader.sampling, clipping.mode, repr(disk) if disk else None, randomness.kind, unit)
         self._ledger.require_compatible(entry.neighbours)
         plan, observations = make_plan(entry, len(loader)), self._observations.get(module, Observations())
-        bookkeeper = Bookkeeper(self._ledger, entry, plan, observations, self._file)
+        if ranks.size > 1:
+            entry.id, plan = _agree(ranks, loader, entry, plan, trainable)
+        bookkeeper = Bookkeeper(self._ledger, entry, plan, observations, self._file if ranks.rank == 0 else None)
         bookkeeper.require_room()
         denoiser = Filter(disk) if disk and disk.kappa < 1 else None
         state.adopt(original, self._ledger, denoiser)
         self._ledger.add(entry)
 
         _warn_of_surprises(module, trainable, is_ours=module in self._observations)
+        if options.diagnostics:
+            warnings.warn("optimizer.diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=3)
+        ranks.copy_first([*module.parameters(), *module.buffers()])
         self._own.add(entry.id)
         self._observations[module] = observations
         observations.entries.append((entry, Observed()))
@@ -307,11 +278,37 @@ class PrivacyEngine:
         recorder.attach()
         original.zero_grad(set_to_none=True)
         recorder.planner.on_late_mixing = bookkeeper.void_model
-        mechanism = Mechanism(loader, recorder, clipping, randomness, self._ledger, bookkeeper.charge)
+
+        def catch_up() -> None:
+            bookkeeper.catch_up()
+            if ranks.size > 1:
+                self._ledger.merge(Ledger.from_dict(ranks.gather(self._ledger.to_dict())[0]))
+
+        def steps_left() -> int:
+            catch_up()
+            return bookkeeper.steps_left(entry.sampling.steps_per_use(batches), -draws.turn % entry.sampling.bands)
+
+        loader.steps_left, batches, draws = steps_left, len(loader), loader.draws
+        books = (self._ledger, bookkeeper.charge, bookkeeper.note, catch_up)
+        mechanism = Mechanism(loader, recorder, clipping, randomness, *books, options.diagnostics)
         private = PrivateOptimizer(original, mechanism, plan.noise_multiplier, bound, denoiser)
         if options.grad_sample_mode == "ghost" and options.criterion is not None:
             return module, private, options.criterion, loader
         return module, private, loader
+
+
+def _agree(ranks: Ranks, loader: PrivateLoader, entry: Entry, plan: Plan, trainable: list[Tensor]) -> tuple[str, Plan]:
+    """Refuse ranks that were set up differently. Returns the first rank's entry id and plan."""
+    users = loader.users and hash(tuple(hash(tuple(records.tolist())) for records in loader.users))
+    ranks.require_same({
+        "the data set (give every rank all of it, split and ordered with one seed; the engine shards it)":
+            (fingerprint(loader, loader.records), users),
+        "the batch size or the privacy settings":
+            (entry.sampling, entry.clipping, entry.denoiser, entry.noise, len(loader), plan.steps, plan.target),
+        "the trainable parameters": [(tuple(one.shape), str(one.dtype)) for one in trainable],
+    })  # fmt: skip
+    first = ranks.gather((entry.id, plan))[0]
+    return first[0], first[1] if plan.steps else plan  # calibration can differ in its last digits between machines
 
 
 def _warn_of_surprises(module: nn.Module, trainable: list[Tensor], *, is_ours: bool) -> None:
@@ -332,12 +329,6 @@ def _require_supported(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
             f"{type(optimizer).__name__} needs the loss itself or sparse gradients, and a private step gives only a "
             "dense noisy gradient. Use another optimizer."
         )
-    if (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() > 1
-    ):
-        raise PrivacyError("Training on several processes isn't supported: each would account for its own steps alone.")
     trainable = [parameter for parameter in state.parameters_of(optimizer) if parameter.requires_grad]
     if not trainable:
         raise PrivacyError("The optimizer has no trainable parameter.")

@@ -1,13 +1,14 @@
 """The secret random numbers behind sampling and noise. None of it follows a global seed, or outlives its use."""
 
 import os
+import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-_SAMPLING, _NOISE = 0, 1
+_SAMPLING, _NOISE, _GROUPS = 0, 1, 2
 
 
 class Source:
@@ -28,13 +29,13 @@ class Source:
 
 
 class SystemSource(Source):
-    """The operating system's cryptographic generator."""
+    """OpenSSL's cryptographic generator, which the operating system seeds. It is several times as fast as that."""
 
     def __init__(self) -> None:
         pass
 
     def words(self, count: int) -> NDArray[np.uint64]:
-        return np.frombuffer(bytearray(os.urandom(8 * count)), dtype=np.uint64)
+        return np.frombuffer(bytearray(ssl.RAND_bytes(8 * count)), dtype=np.uint64)
 
     def poisson(self, size: int, rate: float) -> NDArray[np.int64]:
         return np.flatnonzero(self.words(size) >> 11 < int(rate * 2**53))
@@ -57,6 +58,9 @@ class Randomness:
 
     def sampler(self, epoch: int) -> Source:
         return self._source(_SAMPLING, epoch)
+
+    def groups(self) -> Source:
+        return self._source(_GROUPS)
 
     def noise(self) -> Source:
         return self._source(_NOISE)

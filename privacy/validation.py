@@ -253,7 +253,7 @@ def _norm(parts: list[Tensor]) -> float:
 @contextmanager
 def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Recorder]:
     """Record `module` for a while, then leave it, its gradients and the global generators as they were."""
-    owner, random = recorder_of(module), RandomState()
+    owner, random, forward = recorder_of(module), RandomState(), module.forward
     modes = {layer: layer.training for layer in module.modules()}
     ready = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     gradients = {parameter: parameter.grad for parameter in ready}
@@ -271,6 +271,7 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
         recorder.detach()
         if owner:
             owner.attach()
+            module.forward = forward
         random.restore()
         for layer, training in modes.items():
             layer.training = training

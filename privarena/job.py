@@ -32,6 +32,8 @@ _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
 _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
 # Where things are kept, which changes no result.
 _LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema")
+# Settings that change nothing, and that older configs lack. Leaving them out keeps stored runs under their hashes.
+_IDLE = (("average", 0), ("bands", 1), ("standardise", False))
 
 
 @dataclass
@@ -190,7 +192,7 @@ class Job:
 
         def essence(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: essence(one) for key, one in value.items()}
+                return {key: essence(one) for key, one in value.items() if (key, one) not in _IDLE}
             return int(value) if isinstance(value, float) and value.is_integer() else value
 
         chosen = {key: self.config[key] for key in keys if key not in _LOCATIONS}

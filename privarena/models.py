@@ -24,14 +24,50 @@ def mlp(shape: Shape, classes: int, hidden: Sequence[int]) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], classes))
 
 
-def cnn(shape: Shape, classes: int) -> nn.Module:
+class _Standardise(nn.Module):
+    """Each grey image by its own mean and deviation. The result has channels last, where pooling is much faster."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.layer_norm(images, images.shape[1:]).view(-1, *images.shape[2:], 1).permute(0, 3, 1, 2)
+
+
+def cnn(shape: Shape, classes: int, standardise: bool = False) -> nn.Module:
     """The tanh network of Tramèr and Boneh (arXiv 2011.11660)."""
     if tuple(shape) != (1, 28, 28):
         raise UsageError("model=cnn takes grey images of 28 × 28 pixels. Use model=mlp, or model=gcn for graphs.")
     return nn.Sequential(
+        *[_Standardise()] * standardise,
         *(nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
         *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
         *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, classes)),
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, before: int, width: int) -> None:
+        super().__init__()
+        stride = width // before
+        self.skip = nn.Identity() if stride == 1 else nn.Conv2d(before, width, 1, stride)
+        self.body = nn.Sequential(
+            *(nn.GroupNorm(4, before), nn.ReLU(), nn.Conv2d(before, width, 3, stride, 1, bias=False)),
+            *(nn.GroupNorm(4, width), nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1, bias=False)),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.skip(x) + self.body(x)
+
+
+def resnet(shape: Shape, classes: int, width: int, blocks: int) -> nn.Module:
+    """A pre-activation ResNet with GroupNorm: three stages of `blocks` blocks, each stage twice as wide as the last."""
+    if len(shape) != 3 or shape[0] is None:
+        raise UsageError("model=resnet takes images. Use model=mlp, or model=gcn for graphs.")
+    if require_count("model.width", width) % 4:
+        raise UsageError(f"model.width={width} must be a multiple of 4, the number of groups.")
+    widths = [width, *(width * 2**stage for stage in range(3) for _ in range(require_count("model.blocks", blocks)))]
+    return nn.Sequential(
+        nn.Conv2d(shape[0], width, 4, 2, 1),
+        *itertools.starmap(_Residual, itertools.pairwise(widths)),
+        *(nn.GroupNorm(4, 4 * width), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, classes)),
     )
 
 

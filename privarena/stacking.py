@@ -18,7 +18,7 @@ _MOST_WORK = 10**7  # parameters × batch size, above which a CPU is busy enough
 
 def pays(defense: object, task: Task) -> bool:
     """Decided by sizes and never by a clock, so that a run gives the same figures each time."""
-    if type(defense) is not Training or not isinstance(task.data.train.features, Tensor):
+    if type(defense) is not Training or defense.average or not isinstance(task.data.train.features, Tensor):
         return False
     model = task.new_model().train()
     if any(True for _ in model.buffers()) or type(defense.optimizer(model.parameters())) not in _ENTRYWISE:

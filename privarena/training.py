@@ -1,5 +1,6 @@
 """The defenses that release a trained classifier: none, DP-SGD and DiSK. All share one loop."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +14,13 @@ from rich.markup import escape
 from rich.progress import track
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from privacy import DiSK, LedgerFile, PrivacyEngine
 from privacy.accounting import accountant
-from privacy.accounting.events import Event
 from privacy.accounting.ledger import Sampling
 from privacy.accounting.ledger_store import Store
-from privacy.errors import require_count
+from privacy.errors import require_count, require_positive
 from privacy.files import read_json
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
@@ -31,14 +32,20 @@ _WEIGHTS = "model.safetensors"
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """Ordinary training, with no defense. `optimizer` is called with the model's parameters."""
+    """Ordinary training, with no defense. `optimizer` is called with the model's parameters.
+
+    With `average`, the release is a moving average of the weights over about that last share of the steps.
+    """
 
     makes: ClassVar[tuple[str, ...]] = ("model", "gradient", "samples")
     epochs: int
     batch_size: int
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
+    average: float = 0.0
 
     def check(self, task: Task) -> None:
+        if require_positive("defense.average", self.average, or_zero=True) > 0.5:
+            raise UsageError(f"defense.average is a share of the steps, 0.5 at most; got {self.average}.")
         require_count("epochs", self.epochs)
         Sampling("shuffle", len(task.data.train), self.batch_size)
         model = task.new_model()
@@ -79,20 +86,30 @@ class Training:
         model.train()
         torch.manual_seed(task.seed)  # for shuffling and dropout; the engine draws nothing from it
         batches = (batch for _ in range(self.epochs) for batch in loader)
+        averaged = moving_average(model, self.average) if self.average else None
         for batch in track(batches, escape(f"{title:<32}"), self.epochs * len(loader), console=Console(stderr=True)):
             optimizer.step(partial(backward, batch))  # type: ignore[arg-type]
+            if averaged:
+                averaged.update_parameters(model)
+        if averaged:
+            model.load_state_dict(averaged.module.state_dict())
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PrivateTraining(Guaranteed, Training):
     """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`."""
 
-    makes: ClassVar[tuple[str, ...]] = ("model", "gradient")
     max_grad_norm: float
     noise_multiplier: float | None = None
     clipping: str = "flat"
     kappa: float = 1.0
     gamma: float | None = None
+    bands: int = 1
+
+    @property
+    def makes(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Banded noise is cancelled across steps, so one step's gradient says nothing of what it hides."""
+        return ("model", "gradient") if self.bands == 1 else ("model",)
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -137,17 +154,29 @@ class PrivateTraining(Guaranteed, Training):
         if self.noise_multiplier is not None:
             make = partial(engine.make_private, noise_multiplier=self.noise_multiplier)
             if file is not None:  # the engine isn't told the length, and would stop halfway
-                rate, steps = self.batch_size / len(task.data.train), self.epochs * len(loader)
+                scheme = "banded" if self.bands > 1 else "poisson"
+                sampling = Sampling(scheme, len(task.data.train), self.batch_size, self.bands)
+                planned = sampling.event(self.noise_multiplier, math.ceil(self.epochs * len(loader) / self.bands))
                 with (store := Store(file.path)).editing() as contents:
-                    if not store.fits(contents, "", [Event(rate, self.noise_multiplier, steps)]):
+                    if not store.fits(contents, "", [planned]):
                         raise store.refusal(contents, "This run")
         else:
             target: Any = {"target_epsilon": self.epsilon, "target_delta": self.delta, "epochs": self.epochs}
             make = partial(engine.make_private_with_epsilon, **target)
         model, optimizer, loader = make(
-            module=model, optimizer=self._optimizer(model), data_loader=loader, **self._options(task.release)
+            module=model,
+            optimizer=self._optimizer(model),
+            data_loader=loader,
+            bands=self.bands,
+            **self._options(task.release),
         )
         return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
+
+
+def moving_average(model: nn.Module, share: float) -> AveragedModel:
+    """Its centre of mass lags `share` of the steps so far behind the weights. It is post-processing, and free."""
+    gain = 1 / share - 1
+    return AveragedModel(model, avg_fn=lambda mean, new, count: mean.lerp(new, gain / (int(count) + gain)))
 
 
 def loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:

@@ -24,8 +24,8 @@ from workloads import ALL, Workload
 
 from privacy import DiSK, PrivacyEngine
 
-METHODS = ["plain", "Opacus hooks", "Opacus ghost", "DP-SGD", "DiSK", "two-point DiSK"]
-_DENOISERS = {"DP-SGD": None, "DiSK": DiSK(), "two-point DiSK": DiSK(0.7, 0.5)}
+METHODS = ["plain", "Opacus hooks", "Opacus ghost", "DP-SGD", "DiSK", "two-point DiSK", "secure DiSK"]
+_DENOISERS = {"DP-SGD": None, "DiSK": DiSK(), "two-point DiSK": DiSK(0.7, 0.5), "secure DiSK": DiSK()}
 _MOST_BYTES = 6e9  # of per-example gradients, past which Opacus's hooks aren't tried
 
 
@@ -43,7 +43,10 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
         "max_grad_norm": 1.0,
     }
     if method == "Opacus hooks":
-        if 4 * len(workload.records) * sum(one.numel() for one in model.parameters()) > _MOST_BYTES:
+        if (
+            4 * len(workload.records) * sum(one.numel() for one in model.parameters() if one.requires_grad)
+            > _MOST_BYTES
+        ):
             raise MemoryError(f"its per-example gradients pass {_MOST_BYTES / 1e9:g} GB")
         model, optimizer, _ = opacus.PrivacyEngine().make_private(**given)
     elif method == "Opacus ghost":
@@ -51,7 +54,8 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
             **given, criterion=criterion, grad_sample_mode="ghost"
         )
     elif method != "plain":
-        model, optimizer, source = PrivacyEngine().make_private(**given, denoiser=_DENOISERS[method])
+        engine = PrivacyEngine(secure_mode=method == "secure DiSK")
+        model, optimizer, source = engine.make_private(**given, denoiser=_DENOISERS[method])
 
     def backward(inputs: Any, labels: torch.Tensor) -> None:
         optimizer.zero_grad()

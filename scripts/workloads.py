@@ -1,7 +1,8 @@
 """The models and batches of the step benchmark. Each function takes a batch multiple and a length multiple."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,4 +82,22 @@ def gcn(batch: int, length: int) -> Workload:
     )
 
 
-ALL = {make.__name__: make for make in (mlp, encoder, distilgpt2, cnn, gcn)}
+def gat(batch: int, length: int) -> Workload:
+    plain = gcn(batch, length)
+    return replace(plain, new_model=lambda: models.GCN(plain.records.shape, 2, width=128, layers=3, heads=4))
+
+
+def resnet(batch: int, length: int) -> Workload:
+    records = Records(torch.rand(64 * batch, 3, 32, 32), torch.randint(10, (64 * batch,)))
+    return Workload(lambda: models.resnet((3, 32, 32), 10, width=32, blocks=3), records)
+
+
+def lora(batch: int, length: int) -> Workload:
+    """Adapters of rank 8 on every linear map in distilgpt2's blocks."""
+    from peft import LoraConfig, get_peft_model
+
+    whole, config = distilgpt2(batch, length), LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True)
+    return replace(whole, new_model=lambda: get_peft_model(whole.new_model(), copy.deepcopy(config)))
+
+
+ALL = {make.__name__: make for make in (mlp, encoder, distilgpt2, lora, cnn, resnet, gcn, gat)}

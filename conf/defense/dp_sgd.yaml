@@ -9,6 +9,7 @@ delta: ${delta}
 noise_multiplier: ${noise_multiplier}
 max_grad_norm: ${max_grad_norm}
 clipping: flat # or per_layer, automatic
+bands: 1 # more correlate the noise over that many steps
 secure_mode: false
 ledger: ${ledger}
 budget: ${budget}

@@ -107,7 +107,7 @@ def _noise(entries: Sequence[Entry | Stated]) -> tuple[str, str]:
 
 def _generator(entries: Sequence[Entry | Stated]) -> tuple[str, str]:
     if all(entry.noise == "cryptographic" for entry in entries):
-        return "checked", "Every bit came from the operating system's generator (secure_mode)."
+        return "checked", "Every bit came from a cryptographic generator (secure_mode)."
     return (
         "unchecked",
         "Only secure_mode's is. With a faster one, the guarantee assumes that nobody works out its state.",

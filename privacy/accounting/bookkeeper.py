@@ -16,10 +16,11 @@ from privacy.errors import BudgetExceededError, PrivacyError
 
 @dataclass(frozen=True)
 class Plan:
-    """`uses` counts all of the engine's, once the planned epochs are done. With no `target`, none is enforced."""
+    """`uses` and `steps` count all of the engine's, once the plan is done. With no `target`, none is enforced."""
 
     noise_multiplier: float
     uses: int = 0
+    steps: int = 0
     target: Target | None = None
 
 
@@ -68,11 +69,25 @@ class Bookkeeper:
                 contents.put(charged)
         self._entry.charge(step)
 
+    def note(self, seen: Observed) -> None:
+        """Add what other ranks observed of the step that was just charged."""
+        self._seen.note(self._entry, seen)
+
+    def steps_left(self, per_use: int, in_this_use: int) -> int:
+        """Of the plan, given the steps that one use of the mechanism covers, and that the current one still does."""
+        if not self._plan.steps:
+            raise PrivacyError("remaining() needs a plan of so many epochs. Use make_private_with_epsilon.")
+        return max(0, min(self._plan.steps - self._ledger.steps, self._left() * per_use + in_this_use))
+
+    def catch_up(self) -> None:
+        """Take in the steps that the file holds of a run that was killed after its last checkpoint."""
+        if self._store:
+            self._store.exchange(self._ledger)
+
     def void_model(self) -> None:
         if self._entry.segments:
             self._entry.checks["model"] = "broken"
-            if self._store:
-                self._store.exchange(self._ledger)
+            self.catch_up()
 
     def _left(self, *pending: Segment) -> int:
         earlier = sum(event.times for event in self._ledger.events(without=self._entry))

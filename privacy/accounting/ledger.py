@@ -9,17 +9,22 @@ from privacy.accounting.events import Event, combine
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 
 FORMAT = 1
-NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out"}
+NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out", "banded": "add_remove"}
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How batches are drawn. The loader samples from this object and the ledger accounts from it."""
+    """How batches are drawn. The loader samples from this object and the ledger accounts from it.
+
+    Under "banded", each record is in one of `bands` groups, and the steps sample the groups in turn. A round of that
+    many steps costs one Poisson step at `bands` times the rate (Choquette-Choo et al., arXiv 2306.08153, Theorem 4).
+    """
 
     scheme: str
     dataset_size: int
     batch_size: int
+    bands: int = 1
 
     def __post_init__(self) -> None:
         require_choice("The sampling scheme", self.scheme, NEIGHBOURS)
@@ -28,6 +33,13 @@ class Sampling:
             raise PrivacyError(
                 f"batch_size={self.batch_size} is larger than the data set ({self.dataset_size} records), "
                 f"so the sample rate would pass 1. Use a batch size of at most {self.dataset_size}."
+            )
+        if (require_count("bands", self.bands) > 1) != (self.scheme == "banded"):
+            raise PrivacyError("Banded noise takes 2 bands or more, and poisson_sampling=True.")
+        if self.bands * self.batch_size > self.dataset_size:
+            raise PrivacyError(
+                f"With bands={self.bands}, each group would be sampled at a rate above 1. Use at most "
+                f"{self.dataset_size // self.batch_size} bands (records over batch size), or a smaller batch."
             )
 
     @property
@@ -39,13 +51,17 @@ class Sampling:
         return NEIGHBOURS[self.scheme]
 
     def event(self, noise_multiplier: float, times: int) -> Event:
-        """The cost of `times` Poisson steps, or of `times` shuffled epochs, which get no amplification."""
-        return Event(self.rate if self.scheme == "poisson" else 1.0, noise_multiplier, times)
+        """The cost of `times` Poisson steps, banded rounds, or shuffled epochs, which get no amplification."""
+        rate = 1.0 if self.scheme == "shuffle" else self.bands * self.batch_size / self.dataset_size
+        return Event(rate, noise_multiplier, times)
+
+    def steps_per_use(self, batches: int) -> int:
+        return batches if self.scheme == "shuffle" else self.bands
 
 
 @dataclass
 class Segment:
-    """Consecutive steps with the same settings. `epoch` numbers the shuffle, and is None under Poisson sampling."""
+    """Consecutive steps with the same settings. `epoch` numbers the shuffle or the banded round, if any."""
 
     noise_multiplier: float
     max_grad_norm: float
@@ -77,7 +93,7 @@ class Entry:
 
     @property
     def neighbours(self) -> str:
-        return self.sampling.neighbours
+        return BY_PERSON if self.unit == "user" else self.sampling.neighbours
 
     @property
     def dataset_size(self) -> int:
@@ -87,7 +103,7 @@ class Entry:
         return replace(self, segments=[copy(segment) for segment in self.segments], checks=dict(self.checks))
 
     def uses(self, *pending: Segment) -> int:
-        """Of the mechanism: Poisson steps, or shuffled epochs."""
+        """Of the mechanism: Poisson steps, banded rounds, or shuffled epochs."""
         if self.sampling.scheme == "poisson":
             return self.steps + len(pending)
         return len({segment.epoch for segment in (*self.segments, *pending)})
@@ -103,7 +119,7 @@ class Entry:
         segments = [*self.segments, *pending]
         if self.sampling.scheme == "poisson":
             return [self.sampling.event(segment.noise_multiplier, segment.steps) for segment in segments]
-        # A record is in one batch of each shuffle: at worst, the one with the least noise.
+        # A record is in one batch of each shuffle or round: at worst, the one with the least noise.
         least: dict[int | None, float] = {}
         for segment in segments:
             least[segment.epoch] = min(segment.noise_multiplier, least.get(segment.epoch, segment.noise_multiplier))
@@ -230,6 +246,7 @@ def stored_form(entry: Entry | Stated) -> dict[str, Any]:
         "kind": "training",
         "neighbours": entry.neighbours,
         **asdict(replace(entry, segments=[])),
+        "sampling": {key: value for key, value in vars(entry.sampling).items() if (key, value) != ("bands", 1)},
         "segments": segments,
     }
 
@@ -241,10 +258,13 @@ def _entry(fields: dict[str, Any]) -> Entry | Stated:
         raise KeyError(min(missing))
     if kind == "stated":
         return Stated(**fields)
-    sampling = Sampling(**fields.pop("sampling"))
-    require_choice("Its neighbours", fields.pop("neighbours"), [sampling.neighbours])
+    sampling, neighbours = Sampling(**fields.pop("sampling")), fields.pop("neighbours")
     segments = [Segment(**{key: one[key] for key in Segment.__dataclass_fields__}) for one in fields.pop("segments")]
-    return Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields)
+    entry = Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields)
+    require_choice("Its neighbours", neighbours, [entry.neighbours])
+    if any((segment.epoch is None) != (sampling.scheme == "poisson") for segment in segments):
+        raise PrivacyError(f"its segments' epochs don't suit {sampling.scheme} sampling")
+    return entry
 
 
 def _require_noise(noise: object) -> None:

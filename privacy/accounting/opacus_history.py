@@ -1,16 +1,33 @@
-"""The ledger of a run that Opacus accounted."""
+"""Between a ledger and the history that Opacus's accountants keep."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from privacy.accounting.ledger import Ledger, Stated
 from privacy.errors import PrivacyError
 
 
+@dataclass(frozen=True)
+class View:
+    """An engine's ledger, for reading as if it were an Opacus accountant."""
+
+    _ledger: Callable[[], Ledger]
+    get_epsilon: Callable[[float], float]
+
+    @property
+    def history(self) -> list[tuple[float, float, int]]:
+        """(σ, sample rate, uses), as they are accounted."""
+        events = (event for entry in self._ledger().used for event in entry.events())
+        return [(event.noise_multiplier, event.sample_rate, event.times) for event in events]
+
+
 def read(source: Any) -> Ledger:
     """From an engine, an accountant, a checkpoint's contents, a state_dict, or [(σ, sample rate, steps), ...]."""
     history = getattr(source, "accountant", source)
+    if isinstance(history, View):
+        raise PrivacyError("This engine is Privarena's, and knows more than a history holds. Use engine.report(delta).")
     if isinstance(history, Mapping):
         history = history.get("privacy_accountant_state_dict", history)
     history = history.get("history") if isinstance(history, Mapping) else getattr(history, "history", history)

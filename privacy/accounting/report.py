@@ -14,7 +14,7 @@ from typing import Any
 from privacy.accounting import accountant, audits, opacus_history, render, statement
 from privacy.accounting.assumptions import assumptions
 from privacy.accounting.events import PLAIN, Analysis, Event, Tuning
-from privacy.accounting.ledger import Ledger, Stated
+from privacy.accounting.ledger import Entry, Ledger, Stated
 from privacy.accounting.risk import LEAST_FPR, Risk
 from privacy.accounting.rounding import round_up
 from privacy.errors import PrivacyError, require_probability
@@ -49,6 +49,8 @@ class Report:
         self._utility = {str(name): float(value) for name, value in (utility or {}).items()}
         if not all(map(math.isfinite, self._utility.values())):
             raise PrivacyError("Each utility must be a finite number.")
+        if analysis.group_size > 1 and any(isinstance(one, Entry) and one.sampling.bands > 1 for one in ledger.used):
+            raise PrivacyError("No proved bound is known here for a group under banded noise. Leave group_size out.")
         self._events = self._ledger.events()
         bound = accountant.epsilon(self._events, delta, self._analysis)
         self.accountant, claimed = bound.accountant, round_up(bound.epsilon) if bound.epsilon < math.inf else None

@@ -141,7 +141,7 @@ def _audit(audit: Figures) -> _Rows:
 
 def _scope(figures: Figures) -> Section:
     is_sampled = any(one["kind"] == "training" or one["origin"] != "release" for one in figures["ledger"]["entries"])
-    size = "the size of the data set and of each batch; " * (figures["neighbours"] == "add_remove" and is_sampled)
+    size = "the size of the data set and of each batch; " * (figures["neighbours"].startswith("add_") and is_sampled)
     tuning = "" if figures["analysis"]["tuning"] else "settings chosen by looking at results; "
     return Section("Scope", [
         ("Trust", "Whoever runs the training sees the raw data. Everyone else sees only what is covered."),
@@ -153,10 +153,15 @@ def _scope(figures: Figures) -> Section:
 
 def _training(entry: Entry) -> _Rows:
     sampling, bounds = entry.sampling, [segment.max_grad_norm for segment in entry.segments]
-    if sampling.scheme == "poisson":
-        batches = f"Poisson, at rate {sampling.batch_size}/{sampling.dataset_size} = {sampling.rate:.6g}"
-    else:
+    batches = f"Poisson, at rate {sampling.batch_size}/{sampling.dataset_size} = {sampling.rate:.6g}"
+    batches += ", over users" * (entry.unit == "user")
+    if sampling.scheme == "shuffle":
         batches = f"{sampling.dataset_size} records shuffled, with no amplification; epochs: {entry.uses()}"
+    elif sampling.scheme == "banded":
+        batches += (
+            f", from {sampling.bands} groups in turn, with noise correlated over as many steps. Accounted as "
+            f"{entry.uses()} Poisson steps at rate {sampling.bands * sampling.rate:.6g}"
+        )
     return [
         ("Sampling", batches),
         ("Steps", str(entry.steps)),

@@ -1,6 +1,5 @@
 """Layers and operations that can never be private, found by what they are rather than by probing."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from privacy.errors import PrivacyError
+from privacy.ranks import digest
 
 _BATCH_NORM = (
     "normalises by the statistics of the batch, so each example changes the others' gradients. Replace it with "
@@ -35,9 +35,14 @@ def _problem(layer: nn.Module) -> str | None:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return _MAX_NORM if layer.max_norm is not None else _BY_FREQUENCY if layer.scale_grad_by_freq else None
     if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return "splits batches over devices, which isn't supported. Train on one device."
-    if isinstance(layer, torch.jit.ScriptModule) or "_orig_mod" in layer._modules:
-        return "is compiled, which hides its operations from clipping. Pass the uncompiled module."
+        return (
+            "would share unclipped gradients between devices. Pass the module inside it: under torchrun, the engine "
+            "itself keeps the ranks in step."
+        )
+    if any(kind.__name__ in ("FullyShardedDataParallel", "FSDPModule") for kind in type(layer).__mro__):
+        return "is sharded, which isn't supported. Keep a whole copy on each rank, and train adapters to save memory."
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "is compiled to TorchScript, which hides its operations from clipping. Pass the uncompiled module."
     if vars(layer).get("cached") is True and hasattr(layer, "propagate"):
         return "has cached=True, so it would reuse the first batch's edges for every other. Set cached=False."
     if any(nn.parameter.is_lazy(parameter) for parameter in layer._parameters.values() if parameter is not None):
@@ -81,7 +86,7 @@ class StateWatch:
             return {name: (id(buffer), _version(buffer)) for name, buffer in self._module.named_buffers()}
         # A write through `.data` shows only in the values.
         held = [*self._module.named_buffers(), *self._module.named_parameters()]
-        return {name: (id(tensor), _version(tensor), _digest(tensor.detach())) for name, tensor in held}
+        return {name: (id(tensor), _version(tensor), digest([tensor])) for name, tensor in held}
 
     def require_unchanged(self) -> None:
         if changed := [name for name, state in self._state().items() if state != self._before.get(name)]:
@@ -94,7 +99,3 @@ class StateWatch:
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def _digest(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)

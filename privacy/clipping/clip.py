@@ -52,9 +52,9 @@ class Clipping:
 
 @dataclass
 class BatchGradients:
-    """A batch's per-example gradients. Each is `gain` times what is held, which undoes a mean loss."""
+    """A batch's per-example gradients. Each is its `gain` times what is held, which undoes a mean loss."""
 
-    gain: float
+    gain: float | Tensor
     parameters: dict[Tensor, Gradients] = field(default_factory=dict)
 
     def squared_norms(self) -> dict[Tensor, Tensor]:
@@ -72,10 +72,13 @@ class ClippedSum:
         self._held = {
             parameter: batch.parameters[parameter] for parameter in trainable if parameter in batch.parameters
         }
+        self.norms = torch.empty(0, dtype=torch.float64)  # not private, and nor is which examples were `clipped`
+        self.clipped = self.norms.bool()
         if not self._held:
             return
         squared = [held.squared_norms() for held in self._held.values()]
-        squares = torch.stack([part.to(squared[0].device) for part in squared]) * batch.gain**2
+        gain = torch.as_tensor(batch.gain, dtype=torch.float64, device=squared[0].device)
+        squares = torch.stack([part.to(gain.device) for part in squared]) * gain**2
         norms = squares.sum(0, keepdim=True).sqrt()
         usable = norms.isfinite()
         if clipping.mode == "automatic":
@@ -85,7 +88,8 @@ class ClippedSum:
         else:
             shares = squares.new_tensor([clipping.share(parameter, len(trainable)) for parameter in self._held])
             scales = (bound * shares[:, None] / squares.sqrt()).clamp(max=1)
-        scales = (scales * batch.gain).where(usable, 0).expand(len(self._held), -1)
+        self.norms, self.clipped = norms[0], (scales < 1).any(0)
+        scales = (scales * gain).where(usable, 0).expand(len(self._held), -1)
         self._scales = dict(zip(self._held, scales, strict=True))
         self._clean = bool(usable.all())
 

@@ -1,7 +1,6 @@
 """What the autograd graph of a loss shows: its marked sites, and every gradient that would go around them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 # Operations that move rows to places chosen by data, so that one batch's owners say nothing of the next's.
 _ROUTING = ("Index", "Gather", "Scatter", "Sort", "Topk", "MaskedSelect", "MaskedScatter", "Take", "Put", "PackPadded")
-_NEUTRAL = {"AliasBackward0", "_TapBackward"}
+_NEUTRAL = {"AliasBackward0", "_TapBackward", "LossScaleBackward"}
 
 
 class Graph:
@@ -26,6 +25,7 @@ class Graph:
         self.nodes: list[Any] = list(_walk(loss.grad_fn, lambda node: False))
         self.sites: list[Site] = [node.site for node in self.nodes if _site(node)]
         self.means = [node for node in self.nodes if type(node).__name__ == "RowMeanBackward"]
+        self.scales = [node for node in self.nodes if type(node).__name__ == "LossScaleBackward"]
         self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node).__name__ == "AccumulateGrad"]
         self.calls: list[Call] = list(dict.fromkeys(site.call for site in self.sites if site.call))
 
@@ -93,24 +93,10 @@ class Graph:
 
     def require_no_checkpoints(self) -> None:
         if any(type(node).__name__ == "CheckpointFunctionBackward" for node in self.nodes):
-            raise PrivacyError(_CHECKPOINTING)
-
-
-_CHECKPOINTING = (
-    "Activation checkpointing and other saved-tensor hooks aren't supported in a private model: the repeated "
-    "forward pass would use its parameters unrecorded. Turn them off, and save memory with BatchMemoryManager."
-)
-
-
-@contextmanager
-def without_checkpointing() -> Iterator[None]:
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
-            yield
-    except RuntimeError as error:
-        if _CHECKPOINTING in str(error):
-            raise PrivacyError(_CHECKPOINTING) from error
-        raise
+            raise PrivacyError(
+                "Reentrant activation checkpointing around the model or the loss hides parameters from clipping. "
+                "Checkpoint inside the model's forward(), with torch.utils.checkpoint.checkpoint."
+            )
 
 
 def edge_shape(edge: GradientEdge) -> torch.Size:

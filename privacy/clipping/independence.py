@@ -63,7 +63,7 @@ def _observe(call: "Call", arguments: object, rows: dict[Site, Rows]) -> dict[Si
             dim = rows[site].dim or 0  # inputs count too, since a weight of zero hides them from the output
             alike = [one for one in inputs if one.ndim == tensor.ndim and one.shape[dim] == tensor.shape[dim]]
             sums = torch.stack([_summary(one, rows[site]) for one in (tensor, *alike)], dim=1)
-            seen[site] = (sums, 2e-4 if tensor.element_size() >= 4 and not call.low_precision else 0.1)
+            seen[site] = (sums, 2e-4 if tensor.element_size() >= 4 and call.conditions.autocast is None else 0.1)
 
     try:
         call.recorder.replay(call, arguments, record)
@@ -92,7 +92,7 @@ def _per_example_inputs(call: "Call") -> dict[int, Rows]:
     found: dict[int, Rows] = {}
     for tensor in inputs:
         if examples.nodes is None:
-            fits = tensor.ndim > batch_dim and tensor.shape[batch_dim] == examples.count
+            fits = tensor.ndim > batch_dim and tensor.shape[batch_dim] in call.widths
             layouts = [Layout(batch_dim, "blocks")] if fits else []
         elif _is_structure(tensor, examples.edge_index):
             continue

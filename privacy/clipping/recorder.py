@@ -1,6 +1,7 @@
 """Recording a model's forward and backward passes as per-example gradients."""
 
 import functools
+import inspect
 import itertools
 import operator
 import warnings
@@ -14,18 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from privacy.clipping import fallback, nested
+from privacy.clipping import fallback, nested, scaling
 from privacy.clipping.checks import StateWatch, layer_problems
 from privacy.clipping.clip import BatchGradients
 from privacy.clipping.gradients import Gradients
-from privacy.clipping.graph import Graph, without_checkpointing
+from privacy.clipping.graph import Graph
 from privacy.clipping.losses import share_out
 from privacy.clipping.plan import Planner
+from privacy.clipping.recompute import checkpoints_followed, eagerly
 from privacy.clipping.replay import Conditions
 from privacy.clipping.rows import Rows
 from privacy.clipping.rules import Use
 from privacy.clipping.shared import Shared, StandIn
-from privacy.clipping.tape import OUTPUT, Site, tap
+from privacy.clipping.tape import OUTPUT, Site, retap, tap
 from privacy.clipping.trace import Trace
 from privacy.clipping.tracked import track, untrack
 from privacy.errors import PrivacyError
@@ -47,7 +49,7 @@ class Call:
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     values: dict[Tensor, Tensor]  # parameter -> the point at which its gradient is taken
     conditions: Conditions
-    low_precision: bool
+    widths: set[int]  # the batch's size, and that of its flattened views
     given: list[bool]  # for each input, whether it is as the loader gave it
     operations: frozenset[str] = frozenset()
     slow: set[Tensor] = field(default_factory=set)
@@ -63,6 +65,8 @@ class Recording:
     loss_forms: set[str] = field(default_factory=set)
     recognised: bool = True  # each forward pass got something that the loader gave
     slow: set[Tensor] = field(default_factory=set)
+    scale: float = 1.0  # of its backward passes, against underflow in float16
+    decoy: Tensor | None = None  # a .grad of zeros, for a GradScaler to look at
 
 
 class Recorder:
@@ -80,7 +84,7 @@ class Recorder:
         self.anchor.register_post_accumulate_grad_hook(_weakly(self._untracked_backward))
         self.planner = Planner(self.anchor, batch_dim)
         self._parameters = parameters
-        self._plain = module.forward.__wrapped__ if recorder_of(module) else module.forward  # type: ignore[attr-defined]
+        self._plain: Callable[..., Any] = previous._plain if (previous := recorder_of(module)) else module.forward
         self._guards: dict[Tensor, RemovableHandle] = {}
         self._unmatched: str | None = None
         self._inside = self._trains_in_eval_mode = False
@@ -142,9 +146,9 @@ class Recorder:
         device = next(iter(trainable)).device.type
         arguments = nested.replace((args, kwargs), untrack)
         given = [draw.gave(tensor) for tensor in nested.tensors(arguments)]
-        call = Call(self, draw, arguments, values, Conditions(device), torch.is_autocast_enabled(device), given)
-        with without_checkpointing():
-            output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
+        widths = {draw.examples.count, *(len(tensor) for tensor in inputs if draw.flattened(tensor))}
+        call = Call(self, draw, arguments, values, Conditions(device), widths, given)
+        output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
         return nested.replace(output, track)
 
     def replay(self, call: Call, arguments: Any, observe: Callable[..., None]) -> None:
@@ -165,11 +169,11 @@ class Recorder:
                 shared[id(parameter)] = Shared.of(parameter, call.values[parameter], name, call.slow)
             elif parameter.requires_grad:
                 frozen[id(parameter)] = parameter.detach()
-        examples = call.draw.examples
-        data = [one for one in nested.tensors(arguments) if examples.nodes is not None or examples.count in one.shape]
-        self._inside = True
+        is_graph = call.draw.examples.nodes is not None
+        data = [one for one in nested.tensors(arguments) if is_graph or call.widths.intersection(one.shape)]
+        trace, self._inside = Trace(shared, frozen, data, mark), True
         try:
-            with Trace(shared, frozen, data, mark) as trace:
+            with checkpoints_followed(trace, functools.partial(retap, self.anchor)), eagerly(), trace:
                 output = self._plain(*arguments[0], **arguments[1])
             call.operations = call.operations or frozenset(trace.operations)
         finally:
@@ -191,24 +195,39 @@ class Recorder:
 
     def _backward(self, graph: Graph, draw: Draw, gradient: Tensor | None, retain: bool, inputs: list[Tensor]) -> None:
         count = draw.examples.count
+        for node in graph.scales:
+            node.factor = 1.0
         rows = self.planner.owners(graph, gradient, draw.examples)
         for node in graph.pooled_means(draw.examples):
             if (site := node.next_functions[0][0].site) in rows:
                 share_out(node, rows[site])
-        recording = self.recording or Recording(draw, BatchGradients(count if self.reduction == "mean" else 1))
+        if (users := draw.users) is not None:
+            joined = {owners: owners.joined(users) for owners in {one.owners for one in rows.values()}}
+            rows = {site: Rows(one.dim, joined[one.owners]) for site, one in rows.items()}
+        recording = self.recording or self._new_recording(graph, draw)
         for site in graph.sites:
             keep = site.use is not None and site in rows and not draw.placeholder
             site.sink = functools.partial(_collect, recording.gradients, site, rows[site]) if keep else _ignore
         for parameter in graph.calls[0].values:
             parameter.grad = None  # the last step's, which is no use to this one
-        if self.weight != 1:
-            gradient = self.weight * (torch.ones_like(graph.loss) if gradient is None else gradient)
-        torch.autograd.backward(graph.loss, gradient, retain_graph=retain, inputs=[self.anchor, *inputs])
+        if (weight := self.weight * recording.scale) != 1:
+            gradient = weight * (torch.ones_like(graph.loss) if gradient is None else gradient)
+        with scaling.undone(inputs, recording.scale):
+            torch.autograd.backward(graph.loss, gradient, retain_graph=retain, inputs=[self.anchor, *inputs])
+        recording.decoy = scaling.plant_decoy(graph.calls[0].values) if graph.scales else None
         if count > 1:
             recording.loss_forms.add(graph.loss_form(self.reduction))
         recording.recognised &= all(any(call.given) for call in graph.calls)
         recording.slow.update(*(call.slow for call in graph.calls))
         self.recording, self._trains_in_eval_mode = recording, not self.module.training
+
+    def _new_recording(self, graph: Graph, draw: Draw) -> Recording:
+        """A user's gradient is the mean of their records'."""
+        divisor = draw.examples.count if self.reduction == "mean" else 1
+        is_half = graph.loss.element_size() >= 4 and any(call.conditions.autocast == torch.half for call in graph.calls)
+        scale = scaling.FIXED * divisor if is_half else 1.0
+        gain = divisor / scale / (1 if draw.users is None else draw.users.bincount().double())
+        return Recording(draw, BatchGradients(gain), scale=scale)
 
     def _admit(self, graph: Graph) -> tuple[Draw, list[Tensor]]:
         """Refuse a graph that can't be clipped. Returns its batch, and the inputs that asked for a gradient."""
@@ -279,6 +298,7 @@ class _Forward:
         functools.update_wrapper(self, plain, updated=())
         self.recorder, self._plain = recorder, plain
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.recorder.forward(*args, **kwargs)
 
@@ -287,7 +307,8 @@ class _Forward:
 
 
 def recorder_of(module: nn.Module) -> Recorder | None:
-    forward = vars(module).get("forward")
+    """Accelerate, for one, wraps `forward` again to turn on autocast."""
+    forward = inspect.unwrap(vars(module).get("forward", type), stop=lambda one: isinstance(one, _Forward))
     return forward.recorder if isinstance(forward, _Forward) else None
 
 

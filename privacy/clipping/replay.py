@@ -27,7 +27,7 @@ class Conditions:
 
     def __init__(self, device: str) -> None:
         self._random, self._device = RandomState(), device
-        self._autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        self.autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -37,5 +37,5 @@ class Conditions:
             self._random.restore()
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
-            stack.enter_context(torch.autocast(self._device, self._autocast, enabled=self._autocast is not None))
+            stack.enter_context(torch.autocast(self._device, self.autocast, enabled=self.autocast is not None))
             yield

@@ -35,6 +35,10 @@ class Owners:
             return rows.unflatten(0, (each, self.count)).transpose(0, 1)[chunk]
         return rows.unflatten(0, (self.count, each))[chunk]
 
+    def joined(self, groups: Tensor) -> "Owners":
+        """The same rows, owned by the group of each example. Groups are numbered from 0, in order."""
+        return ListedOwners(int(groups[-1]) + 1, groups[self.index].where(self.index >= 0, -1))
+
     def total(self, rows: Tensor) -> Tensor:
         """[size, ...] -> [count, ...], the sum of each example's rows."""
         return rows if self.size == self.count else self.take(rows, slice(None)).sum(1)

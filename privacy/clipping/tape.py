@@ -64,3 +64,8 @@ def tap(tensor: Tensor, name: str, use: Use | None = None, call: "Call | None" =
         saved, use = use.saved, Use(use.contribute, fixed=use.fixed)  # from here on, autograd decides their lifetime
     site = Site(name, tensor.shape, use, call, -1 if call is None else next(call.numbers))
     return _Tap.apply(tensor, call.recorder.anchor if call and use else None, site, saved)
+
+
+def retap(anchor: Tensor, tensor: Tensor, name: str, use: Use | None = None) -> Tensor:
+    """For a repeated forward pass: it saves what `tap` saved, and no backward pass will reach it."""
+    return _Tap.apply(tensor, anchor if use else None, Site(name, tensor.shape), use.saved if use else ())

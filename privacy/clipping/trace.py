@@ -1,5 +1,6 @@
 """Catching every operation on a parameter during a forward pass."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,13 @@ class Trace(TorchFunctionMode):
         self._shared.update({id(known.tensor): known for known in shared.values()})
         self._data = {id(tensor): weakref.ref(tensor) for tensor in data}
         self.operations: set[str] = set()  # that were applied to data, with a gradient or without
+
+    def fork(self, mark: Callable[..., Tensor] | None = None) -> "Trace":
+        """A trace that sorts tensors as this one does now, for repeating what comes next."""
+        twin = copy.copy(self)
+        twin._shared, twin._data, twin.operations = dict(self._shared), dict(self._data), set()
+        twin._mark = mark or self._mark
+        return twin
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

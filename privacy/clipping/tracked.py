@@ -1,12 +1,13 @@
 """The class of a private model's outputs, by which the engine sees the loss and runs its backward pass."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from privacy.clipping import nested
+from privacy.clipping import nested, scaling
 from privacy.clipping.graph import Graph
 from privacy.clipping.losses import MEAN_LOSSES, mean_loss
 from privacy.clipping.tape import tap
@@ -20,6 +21,7 @@ class Tracked(Tensor):
     """Spreads to every result that requires a gradient, and no further: `detach()` gives an ordinary tensor."""
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -31,6 +33,8 @@ class Tracked(Tensor):
                 return _backward_of_several(*args, **kwargs)
             if func in _AS_PLAIN:
                 return func(untrack(args[0]), *args[1:], **kwargs)
+            if func is Tensor.mul and scaling.is_scaler(sys._getframe()):
+                return track(scaling.LossScale.apply(*args))
             result = mean_loss(func, args, kwargs, tap) if func in MEAN_LOSSES else func(*args, **kwargs)
             if func in _LEFT_PLAIN or not isinstance(result, Tensor | tuple):
                 return result

@@ -56,7 +56,9 @@ class Filter:
         if (old := self._previous.pop(parameter, None)) is not None:
             old = old.to(parameter.device)
             self._points[parameter] = (old.lerp_(parameter.to(old.dtype), 1 + self._gamma), parameter._version)
-        return parameter if (point := self._point(parameter)) is None else point.to(parameter.dtype)
+        if (point := self._point(parameter)) is None:
+            return parameter
+        return point.to(parameter.dtype) if parameter.is_contiguous() else torch.empty_like(parameter).copy_(point)
 
     def _point(self, parameter: Tensor) -> Tensor | None:
         """The look-ahead point, unless the weights were replaced since it was computed."""

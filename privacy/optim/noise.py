@@ -10,6 +10,7 @@ from privacy.randomness import Source, SystemSource
 
 _CHUNK = 1 << 19
 _SMALL = 1 << 15
+CACHED = 1 << 16  # float64 values that are worked on at once
 
 
 class Noise:
@@ -49,6 +50,22 @@ def fill(out: Tensor, std: float, source: Source) -> None:
         draws = torch.empty(4 * len(piece), dtype=torch.float64)
         _box_muller(draws, std / 2, source)
         piece.copy_(draws.view(4, -1).sum(0))
+
+
+def fine(out: Tensor, std: float, source: Source) -> None:
+    """Noise for a sum that `snap` will round: one float64 draw for each value."""
+    for piece in out.view(-1).split(CACHED):
+        _box_muller(piece, std, source)
+
+
+def snap(noisy: Tensor, std: float) -> Tensor:
+    """Round a float64 noisy sum, in place, to a power of two near std / 4096.
+
+    Which floating-point values a sum can take depends on its secret term (Mironov 2012; Jin et al., arXiv 2112.05307).
+    Rounding, which is post-processing, drops those digits. The noise is far finer than the grid, so it leaves no gaps.
+    """
+    grid = 2.0 ** (math.floor(math.log2(std)) - 12)
+    return noisy.div_(grid).round_().mul_(grid).add_(0.0)  # the last drops the sign of a zero
 
 
 def on_device(out: Tensor, std: float, source: Source) -> None:

@@ -1,7 +1,7 @@
 """The optimizer that clips, adds noise, charges the ledger and then lets the user's optimizer step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from privacy.clipping.recorder import Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError, require_positive
 from privacy.optim import state
+from privacy.optim.diagnostics import Diagnostics
 from privacy.optim.disk import DiSK, Filter
-from privacy.optim.noise import Noise
+from privacy.optim.release import Perturbation, buffer
 from privacy.randomness import Randomness
+from privacy.ranks import digest
 from privacy.sampling.draws import NO_FRESH_BATCH, Place
 from privacy.sampling.loader import PrivateLoader
 
@@ -32,6 +34,9 @@ class Mechanism:
     randomness: Randomness
     ledger: Ledger
     charge: Callable[[Segment, Observed], None]  # raises if the step may not be taken
+    note: Callable[[Observed], None]
+    catch_up: Callable[[], None]  # on several ranks, all must call it together
+    diagnoses: bool = False
 
 
 @dataclass
@@ -42,6 +47,7 @@ class _Parts:
     bound: float = 0.0
     sums: dict[Tensor, Tensor] = field(default_factory=dict)
     observed: Observed = field(default_factory=Observed)
+    norms: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # with which were clipped, for diagnostics
 
 
 class PrivateOptimizer(Optimizer):
@@ -63,7 +69,10 @@ class PrivateOptimizer(Optimizer):
         self.original_optimizer, self.noise_multiplier, self.max_grad_norm = original, noise_multiplier, max_grad_norm
         self._mechanism, self._loader, self._recorder = mechanism, mechanism.loader, mechanism.recorder
         self._filter = denoiser
+        self.diagnostics: Diagnostics | None = None
+        self._perturbation = Perturbation(mechanism.randomness, mechanism.loader.sampling.bands)
         self._parts: _Parts | None = None
+        self._loaded = True  # the ranks have yet to compare their weights
         self._last = Place(-1, -1)
         self._in_closure = self._stepping = False
         self._recorder.point = denoiser.look_ahead if denoiser else self._recorder.point
@@ -112,8 +121,9 @@ class PrivateOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state.load(self.original_optimizer, state_dict, self._mechanism.ledger, self._filter)
-        self._parts = None
+        self._parts, self._loaded = None, True
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
         value = None
@@ -156,8 +166,9 @@ class PrivateOptimizer(Optimizer):
         if recording is None or recording.draw.spent:
             raise PrivacyError(f"step() found no backward() on a new batch. {NO_FRESH_BATCH}")
         for parameter, name in self._recorder.trainable().items():
-            if parameter.grad is not None:
+            if parameter.grad is not None and parameter.grad is not recording.decoy:
                 raise PrivacyError(f"The .grad of {name} was set by hand, and can't be clipped. Put it in the loss.")
+            parameter.grad = None
         return recording
 
     def _release(self, recording: Recording) -> None:
@@ -172,34 +183,60 @@ class PrivateOptimizer(Optimizer):
             parts.observed.loss_forms |= recording.loss_forms
             parts.observed.padded |= recording.draw.padded
             parts.observed.transformed |= not recording.recognised
+            parts.norms += [(clipped.norms, clipped.clipped)] * mechanism.diagnoses
             if place.part + 1 < place.parts:
                 recording.draw.spend()
                 for parameter in trainable:
                     if parameter not in parts.sums:
-                        parts.sums[parameter] = _buffer(parameter).zero_()
+                        parts.sums[parameter] = buffer(parameter).zero_()
                     clipped.add_to(parameter, parts.sums[parameter], 1.0)
                 self._parts = parts
                 return
-            share, sizes = 1 / self.expected_batch_size, [parameter.numel() for parameter in trainable]
-            self._charge(sigma, parts, place)
-            noise = Noise(sigma * parts.bound * share, mechanism.randomness.noise(), sizes)
-            recording.draw.spend()
-            for parameter in trainable:
-                noisy = _buffer(parameter, self._filter.lend(parameter) if self._filter else None)
-                noise.fill(noisy)
-                clipped.add_to(parameter, noisy, share)
-                if parameter in parts.sums:
-                    noisy.add_(parts.sums.pop(parameter), alpha=share)
+            for parameter, noisy in self._noisy_means(recording, clipped, parts, sigma, trainable):
                 if self._filter:  # copy-on-write, so that whatever changes .grad leaves the filter alone
                     noisy = torch._lazy_clone(self._filter.update(parameter, noisy))
                 parameter.grad = noisy.to(parameter.dtype)
+        self.diagnostics = Diagnostics.of(parts.norms) if mechanism.diagnoses else None
         self._step_original(trainable)
+
+    def _noisy_means(
+        self, recording: Recording, clipped: ClippedSum, parts: _Parts, sigma: float, trainable: list[Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        share, place, ranks = 1 / self.expected_batch_size, parts.place, self._loader.ranks
+        std, seen = sigma * parts.bound * share, parts.observed
+
+        def add_mean(parameter: Tensor, out: Tensor) -> None:
+            clipped.add_to(parameter, out, share)
+            if parameter in parts.sums:
+                out.add_(parts.sums.pop(parameter), alpha=share)
+
+        def room(parameter: Tensor) -> Tensor:
+            return buffer(parameter, self._filter.lend(parameter) if self._filter else None)
+
+        try:
+            self._charge(sigma, parts, place)
+        except PrivacyError:
+            if ranks.size > 1:  # the others are waiting
+                self._perturbation.refuse(ranks, trainable)
+            raise
+        recording.draw.spend()
+        if ranks.size == 1:
+            return self._perturbation.alone(trainable, add_mean, room, std, place.turn)
+        terms = (sigma, parts.bound, place.epoch, place.batch, place.turn, self._loaded and digest(trainable))
+        means, (padded, transformed) = self._perturbation.together(
+            ranks, trainable, add_mean, room, std, place.turn, repr(terms), [seen.padded, seen.transformed]
+        )
+        self._mechanism.note(replace(seen, padded=padded, transformed=transformed, skipped=0))
+        if self._loaded:
+            self._mechanism.catch_up()
+        self._loaded = False
+        return means
 
     def _continue(self, place: Place) -> _Parts:
         parts, self._parts = self._parts, None
         if place.part == 0:
             return _Parts(place)
-        if parts is None or parts.place != Place(place.epoch, place.batch, place.part - 1, place.parts):
+        if parts is None or parts.place != replace(place, part=place.part - 1):
             raise PrivacyError("A part of a split batch was skipped. Call step() on every part, in order.")
         parts.place = place
         return parts
@@ -208,9 +245,15 @@ class PrivateOptimizer(Optimizer):
         """Runs before anything is released."""
         expected = self._last.batch + 1 if place.epoch == self._last.epoch else 0
         parts.observed.skipped, parts.observed.probed = abs(place.batch - expected), self._recorder.planner.probed
-        epoch = place.epoch if self._loader.sampling.scheme == "shuffle" else None
-        self._mechanism.charge(Segment(sigma, parts.bound, epoch), parts.observed)
-        self._last = place
+        sampling, draws = self._loader.sampling, self._loader.draws
+        if sampling.bands > 1 and place.turn < draws.turn:
+            raise PrivacyError(
+                "Banded noise needs the batches in the order drawn, and this one's turn has passed. Step on each batch "
+                "before starting another pass over the loader."
+            )
+        use = {"shuffle": place.epoch, "banded": place.turn // sampling.bands}.get(sampling.scheme)
+        self._mechanism.charge(Segment(sigma, parts.bound, use), parts.observed)
+        self._last, draws.turn = place, place.turn + 1
 
     def _step_original(self, trainable: list[Tensor]) -> None:
         for parameter in set(state.parameters_of(self.original_optimizer)).difference(trainable):
@@ -226,11 +269,3 @@ class PrivateOptimizer(Optimizer):
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping and recorder_of(self._recorder.module) is self._recorder:
             raise PrivacyError("This is the original optimizer. Step the one that make_private returned.")
-
-
-def _buffer(parameter: Tensor, spare: Tensor | None = None) -> Tensor:
-    """Room for a parameter's noisy sum, in float32 or better."""
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    if spare is not None and (spare.dtype, spare.device) == (dtype, parameter.device):
-        return spare
-    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)

@@ -19,12 +19,16 @@ NO_FRESH_BATCH = (
 
 @dataclass(frozen=True)
 class Place:
-    """Part `part` of `parts` of the batch numbered `batch` in the pass over the data numbered `epoch`."""
+    """Part `part` of `parts` of the batch numbered `batch` in the pass over the data numbered `epoch`.
+
+    `turn` goes on counting from one pass to the next, and says which group banded sampling drew from.
+    """
 
     epoch: int
     batch: int
     part: int = 0
     parts: int = 1
+    turn: int = 0
 
 
 @dataclass(eq=False)
@@ -33,6 +37,7 @@ class Draw:
     place: Place
     placeholder: bool  # the sample was empty, and the loop was given a record that must contribute nothing
     padded: bool = False  # the shape of an example depends on the others in its batch
+    users: Tensor | None = None  # each example's user, numbered from 0, where users are the unit
     spent: bool = False
     held: list[tuple[Tensor, int]] = field(default_factory=list)  # its tensors and their versions, until it is spent
 
@@ -55,6 +60,16 @@ class Draw:
             (tensor.ndim > batch_dim and tensor.shape[batch_dim] == self.examples.count)
             or (nodes is not None and tensor.shape[:1] == nodes.shape)
             for tensor in inputs
+        ) or (batch_dim == 0 and any(map(self.flattened, inputs)))
+
+    def flattened(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of the batch's with its first two dimensions joined, as several views of each are."""
+        return any(
+            own.ndim > 1
+            and len(own) == self.examples.count
+            and tensor.shape == (len(own) * own.shape[1], *own.shape[2:])
+            and own.to(tensor).flatten(0, 1).allclose(tensor.detach(), rtol=0, atol=0, equal_nan=True)
+            for own, _ in self.held
         )
 
 
@@ -62,6 +77,7 @@ class Draws:
     def __init__(self) -> None:
         self._by_storage = WeakIdKeyDictionary()
         self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead
+        self.turn = 0  # the one after the last step's
 
     def issue(self, batch: Any, count: int, place: Place, *, placeholder: bool = False, padded: bool = False) -> Draw:
         draw = Draw(_examples(batch, count), place, placeholder, padded)
@@ -92,8 +108,8 @@ class Draws:
         if not fitting:
             return (
                 f"No input of the model has the batch's size along dimension {batch_dim}. Pass it the whole batch "
-                "from the loader that make_private returned: split batches with BatchMemoryManager, and set "
-                "batch_first=False if examples lie along dimension 1."
+                "from the loader that make_private returned: split batches with BatchMemoryManager, call the model "
+                "once for each augmented view, and set batch_first=False if examples lie along dimension 1."
             )
         if len(fitting) > 1:
             given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}

@@ -3,10 +3,11 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.stats import binom
 from torch.utils.data import DataLoader
@@ -14,8 +15,9 @@ from torch.utils.data import DataLoader
 from privacy.accounting.ledger import Sampling
 from privacy.errors import PrivacyError, require_count
 from privacy.randomness import Randomness
+from privacy.ranks import Ranks
 from privacy.sampling.draws import Draws, Place, example_shapes
-from privacy.sampling.records import read_loader
+from privacy.sampling.records import read_loader, read_users
 
 _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
 
@@ -23,23 +25,33 @@ _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn",
 class PrivateLoader(DataLoader[Any]):
     """The same records and number of batches as `original`, drawn as `sampling` says.
 
-    Under Poisson sampling, each record is in each batch independently, with probability `sample_rate`. An empty
-    sample yields a placeholder, so the number of steps never depends on the draw.
+    Under Poisson sampling, each unit is in each batch independently, with probability `sample_rate`. An empty sample
+    yields a placeholder, so the number of steps never depends on the draw. A unit is a record, or with `user_ids` all
+    the records of one user. Of n ranks, each gets the part of the batch that lies in its own nth of the units.
     """
 
     original: DataLoader[Any]
+    steps_left: Callable[[], int]  # set by the engine
 
-    def __init__(self, original: DataLoader[Any], randomness: Randomness, *, poisson: bool) -> None:
+    def __init__(
+        self, original: DataLoader[Any], randomness: Randomness, *, poisson: bool, bands: int = 1, user_ids: Any = None
+    ) -> None:
         if isinstance(original, PrivateLoader):
             original = original.original
         self.records, batch_size, drop_last = read_loader(original)
-        self.sampling = Sampling("poisson" if poisson else "shuffle", len(self.records), batch_size)
+        self.users = None if user_ids is None else read_users(user_ids, original.dataset, self.records)
+        size = len(self.records if self.users is None else self.users)
+        if self.users is not None and (not poisson or batch_size > size):
+            raise PrivacyError(f"user_ids needs poisson_sampling, and a batch_size of at most the {size} users.")
+        scheme = "shuffle" if not poisson else "banded" if require_count("bands", bands) > 1 else "poisson"
+        self.sampling = Sampling(scheme, size, batch_size, bands)
         self._options = {name: getattr(original, name) for name in (*_KEPT, "prefetch_factor")}
         super().__init__(original.dataset, batch_size=batch_size, **self._options)
-        self.original, self.draws, self._randomness = original, Draws(), randomness
-        self._batches = (math.floor if drop_last else math.ceil)(len(self.records) / batch_size)
+        self.original, self.draws, self.ranks, self._randomness = original, Draws(), Ranks.current(), randomness
+        self._batches = (math.floor if drop_last else math.ceil)(size / batch_size)
         self._epochs = itertools.count()
         self._parts = 1
+        self._groups: list[NDArray[np.int64]] = []
         alone = (self.collate_fn([self.dataset[int(index)]]) for index in self.records[:: len(self.records) // 4 + 1])
         self._shapes = {tuple(example_shapes(batch)) for batch in alone}
 
@@ -51,30 +63,52 @@ class PrivateLoader(DataLoader[Any]):
         return self._batches * self._parts
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        planned, fetched = itertools.tee(self._plan(next(self._epochs)))
-        indices = (self.records[sample].tolist() or [int(self.records[0])] for _, sample in fetched)
+        planned, fetched = itertools.tee(self._plan(next(self._epochs), self.draws.turn))
+        indices = (records.tolist() or [int(self.records[0])] for _, records, _ in fetched)
         batches = DataLoader(self.dataset, batch_sampler=indices, **self._options)
-        for batch, (place, sample) in zip(batches, planned, strict=True):
+        for batch, (place, records, users) in zip(batches, planned, strict=True):
             self._shapes.add(tuple(example_shapes(batch)))
             padded = len(self._shapes) > 1
-            self.draws.issue(batch, max(1, len(sample)), place, placeholder=len(sample) == 0, padded=padded)
+            draw = self.draws.issue(batch, max(1, len(records)), place, placeholder=len(records) == 0, padded=padded)
+            draw.users = users
             yield batch
 
-    def _plan(self, epoch: int) -> Iterator[tuple[Place, NDArray[np.int64]]]:
-        source, size, step = self._randomness.sampler(epoch), len(self.records), self.sampling.batch_size
-        order = None if self.sampling.scheme == "poisson" else source.permutation(size)
-        for batch in range(self._batches):
-            sample = source.poisson(size, self.sampling.rate) if order is None else order[batch * step :][:step]
-            for part, piece in enumerate(np.array_split(sample, self._parts)):
-                yield Place(epoch, batch, part, self._parts), piece
+    def remaining(self) -> Iterator[Any]:
+        """The batches that the plan of `make_private_with_epsilon` still has room for, over all of its epochs."""
+        passes = itertools.chain.from_iterable(itertools.repeat(self))
+        return itertools.islice(passes, self.steps_left() * self._parts)
+
+    def _plan(self, epoch: int, turn: int) -> Iterator[tuple[Place, NDArray[np.int64], torch.Tensor | None]]:
+        for batch, sample in enumerate(itertools.islice(self._samples(epoch, turn), self._batches)):
+            own = sample[sample % self.ranks.size == self.ranks.rank]
+            for part, units in enumerate(np.array_split(own, self._parts)):
+                place = Place(epoch, batch, part, self._parts, turn + batch)
+                if self.users is None or not len(units):
+                    yield place, self.records[units], None
+                else:
+                    held = [self.users[unit] for unit in units]
+                    yield place, np.concatenate(held), torch.repeat_interleave(torch.tensor([*map(len, held)]))
+
+    def _samples(self, epoch: int, turn: int) -> Iterator[NDArray[np.int64]]:
+        sampling, source = self.sampling, self._randomness.sampler(epoch)
+        size, bands = sampling.dataset_size, sampling.bands
+        if sampling.scheme == "shuffle":
+            return iter(np.split(source.permutation(size), range(sampling.batch_size, size, sampling.batch_size)))
+        if sampling.scheme == "poisson":
+            return (source.poisson(size, sampling.rate) for _ in itertools.count())
+        if not self._groups:  # each unit's is drawn by itself, so that no other's depends on its presence
+            group = (self._randomness.groups().words(size) % bands).astype(np.int64)
+            self._groups += np.split(group.argsort(stable=True), np.bincount(group, minlength=bands).cumsum()[:-1])
+        groups = (self._groups[one % bands] for one in itertools.count(turn))
+        return (group[source.poisson(len(group), sampling.event(1.0, 1).sample_rate)] for group in groups)
 
     def split(self, most: int) -> "PrivateLoader":
-        """This loader, with every batch in the same number of parts, of `most` records or fewer."""
+        """This loader, with every batch in the same number of parts, of `most` units or fewer."""
         largest = self.sampling.batch_size
-        if self.sampling.scheme == "poisson":  # a batch is larger than this with probability under 1e-12
-            largest = max(largest, int(binom.isf(1e-12, len(self.records), self.sampling.rate)))
+        if self.sampling.scheme != "shuffle":  # a batch is larger than this with probability under 1e-12
+            largest = int(binom.isf(1e-12, math.ceil(self.sampling.dataset_size / self.ranks.size), self.sample_rate))
         parted = copy.copy(self)
-        parted._parts = math.ceil(largest / most)
+        parted._parts = max(1, math.ceil(largest / most))
         return parted
 
 

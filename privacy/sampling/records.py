@@ -1,5 +1,6 @@
 """Which records a user's loader covers. A loader that doesn't plainly visit each one once is refused."""
 
+import random
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -17,8 +19,11 @@ from torch.utils.data import (
 )
 
 from privacy.clipping import nested
+from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError
+from privacy.ranks import Ranks, digest
 
+_MISSING, _COMPARED = ("", "nan", "<NA>", "NaT"), 64
 _UNIFORM = "Private batches must be drawn uniformly. To train on a part of the data, use Subset or SubsetRandomSampler."
 
 
@@ -52,7 +57,33 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
             "The data set is one graph. The unit of privacy is a whole graph: a node reaches its neighbours' "
             "gradients, so node-level privacy isn't supported."
         )
-    return indices, batches.batch_size, batches.drop_last
+    return indices, batches.batch_size * getattr(batches.sampler, "num_replicas", 1), batches.drop_last
+
+
+def read_users(ids: Any, dataset: Any, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    """Each user's records among `indices`, given an id for each record of `dataset`."""
+    ids = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
+    if ids.shape != (len(dataset),):
+        raise PrivacyError(
+            f"user_ids needs one id for each of the data set's {len(dataset)} records; got shape {ids.shape}."
+        )
+    ids = ids[indices]
+    if ids.dtype.kind not in "iu" and any(one is None or str(one).strip() in _MISSING for one in ids.tolist()):
+        raise PrivacyError("Some user_ids are missing, so there is no telling whose those records are. Leave them out.")
+    _, user, sizes = np.unique(ids.astype(str) if ids.dtype == object else ids, return_inverse=True, return_counts=True)
+    return np.split(indices[user.argsort(stable=True)], sizes.cumsum()[:-1])
+
+
+def fingerprint(loader: DataLoader[Any], indices: NDArray[np.int64]) -> str:
+    """Equal on two ranks whose loaders cover the same records in the same order, going by some of their contents."""
+    orders, before = [indices, *_origins(loader.dataset, indices).values()], RandomState()
+    try:
+        for seed in (random.seed, np.random.seed, torch.manual_seed):  # so that random augmentations agree
+            seed(0)
+        some = [loader.collate_fn([loader.dataset[i]]) for i in indices[:: len(indices) // _COMPARED + 1].tolist()]
+    finally:
+        before.restore()
+    return digest([*map(torch.from_numpy, orders), *nested.tensors(some)])
 
 
 def _origins(dataset: Any, indices: NDArray[np.int64]) -> dict[int, NDArray[np.int64]]:
@@ -77,6 +108,8 @@ def _indices(sampler: Any) -> NDArray[np.int64]:
         raise PrivacyError(f"A RandomSampler with replacement or num_samples can't be accounted. {_UNIFORM}")
     if kind in (RandomSampler, SequentialSampler):
         return np.arange(len(sampler.data_source))
+    if kind is DistributedSampler and sampler.num_replicas == Ranks.current().size:
+        return np.arange(len(sampler.dataset))
     if kind is SubsetRandomSampler or kind in (list, tuple, range, np.ndarray, torch.Tensor):
         return np.array(
             getattr(sampler, "indices", sampler) if kind is SubsetRandomSampler else sampler, dtype=np.int64

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from support.loops import Case, Loop, assert_exact, clipped_sum, gradients_alone, mlp
 from support.zoo import FAST, Net, net, stack
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from privacy import PrivacyEngine, PrivacyError
@@ -167,8 +166,6 @@ def linear_net(function):
         (lambda: linear_net(lambda m, x: m.head(m.a(x / x.std()))), "mixed"),
         (lambda: linear_net(lambda m, x: m.head(m.a(x)).softmax(0)), "mixed"),
         (lambda: net(lambda m, x: m.head(m.a(x).mean(1)), 4, 6, a=nn.TransformerEncoderLayer(6, 2, 8)), "mixed"),
-        (lambda: linear_net(lambda m, x: m.head(checkpoint(m.a, x, use_reentrant=False))), "checkpointing"),
-        (lambda: linear_net(lambda m, x: checkpoint(m.head, m.a(x), use_reentrant=True)), "checkpointing"),
         (with_buffer, "changed mean"),
     ],
 )

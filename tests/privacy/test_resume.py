@@ -1,12 +1,17 @@
 """The ledger and DiSK's state come back with the optimizer, and ε never falls."""
 
 import io
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from support.loops import Loop, mlp
 
-from privacy import BudgetExceededError, DiSK, PrivacyError
+from privacy import BudgetExceededError, DiSK, LedgerFile, PrivacyError
 
 
 def start(loaded=None, **options):
@@ -99,3 +104,33 @@ def test_a_failed_save_keeps_the_old_file_and_a_cut_off_file_is_refused(tmp_path
     path.write_bytes(whole[: len(whole) // 2])
     with pytest.raises(PrivacyError, match="damaged"):
         loop.engine.load_checkpoint(path=path, module=loop.model)
+
+
+def test_a_run_that_is_killed_at_random_counts_every_step_and_repeats_no_noise(tmp_path):
+    tests = Path(__file__).parents[1]
+    environment = os.environ | {"PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "support.killed", str(tmp_path)]
+    done = subprocess.run(command, env=environment, check=True, timeout=300, stdout=subprocess.PIPE)
+    for name, kills in zip(("fresh", "seeded"), map(int, done.stdout.split()), strict=True):
+        released = (tmp_path / name / "released.txt").read_text().split()
+        report = LedgerFile(tmp_path / name / "ledger.json").report(1e-5)
+        charged = sum(one["steps"] for entry in report.to_dict()["ledger"]["entries"] for one in entry["segments"])
+        assert kills >= 3
+        assert 100 - kills <= len(set(released)) == len(released) <= charged == 100
+        assert 1.96 <= report.epsilon <= 2
+
+
+@pytest.mark.parametrize(("poisson", "left"), [(True, 5), (False, 3)])
+def test_remaining_gives_what_the_plan_still_has_room_for(poisson, left):
+    def planned():
+        plan = {"target_epsilon": 2, "target_delta": 1e-5, "epochs": 3}
+        return Loop.of(mlp(), batch_size=4, poisson_sampling=poisson, **plan)
+
+    first, second = planned(), planned()
+    for batch in itertools.islice(first.loader.remaining(), 4):
+        first.step(batch)
+    second.optimizer.load_state_dict(saved(first)[1])
+    assert len([second.step(batch) for batch in second.loader.remaining()]) == left  # a broken shuffle is spent
+    assert 1.96 <= second.engine.get_epsilon(1e-5) <= 2
+    with pytest.raises(PrivacyError, match="make_private_with_epsilon"):
+        start().loader.remaining()

@@ -1,0 +1,50 @@
+"""Scattering features: a fixed wavelet transform that lets a linear model do well on small images.
+
+Two scales and eight angles of Morlet wavelets (Bruna and Mallat, arXiv 1203.1513), as Tramèr and Boneh use them for
+private training (arXiv 2011.11660). Each image is transformed by itself, so no privacy is spent.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ANGLES, _SIDE, _BORDER = 8, 32, 2
+
+
+def scatter(images: Tensor) -> Tensor:
+    """[n, 1, 28, 28] -> [n, 81, 7, 7]: the local mean, 16 wavelet moduli, and 64 moduli of moduli."""
+    fine, coarse = _wavelets(0.8), _wavelets(1.6)
+    smooth, smooth_halved = _smoothing(1), _smoothing(2)
+    # The coarse wavelets are wanted at every other pixel, and their convolutions commute with shifts by two.
+    features = images.new_empty(len(images), 1 + 2 * _ANGLES + _ANGLES**2, 7, 7)
+    for chunk, out in zip(images.split(16), features.split(16), strict=True):
+        padded = F.pad(chunk, [_BORDER] * 4)
+        first = torch.cat([padded, _modulus(torch.fft.ifft2(torch.fft.fft2(padded) * fine))], 1)
+        product = (torch.fft.fft2(first)[:, :, None] * coarse).flatten(1, 2)
+        folded = product[..., :16, :] + product[..., 16:, :]  # folding the spectrum keeps every other pixel
+        second = _modulus(torch.fft.ifft2(folded[..., :16] + folded[..., 16:])) / 4
+        out.copy_(torch.cat([smooth @ first @ smooth.T, smooth_halved @ second @ smooth_halved.T], 1))
+    return features
+
+
+def _modulus(values: Tensor) -> Tensor:
+    return values.real.square().addcmul_(values.imag, values.imag).sqrt_()
+
+
+def _wavelets(width: float) -> Tensor:
+    """The spectra of Morlet wavelets at each angle: a wave under a Gaussian, less what makes its mean zero."""
+    offsets = torch.fft.fftfreq(_SIDE) * _SIDE
+    angles = (torch.arange(_ANGLES) * math.pi / _ANGLES)[:, None, None]
+    along = angles.cos() * offsets[:, None] + angles.sin() * offsets
+    across = angles.cos() * offsets - angles.sin() * offsets[:, None]
+    envelope = torch.exp(-(along**2 + across**2 / 4) / (2 * width**2)) / (4 * math.pi * width**2)
+    wave = envelope * torch.exp(0.6j * math.pi / width * along)
+    return torch.fft.fft2(wave - envelope * wave.sum((1, 2), keepdim=True) / envelope.sum((1, 2), keepdim=True))
+
+
+def _smoothing(stride: int) -> Tensor:
+    """[7, pixels]: Gaussian weights around every fourth pixel of the image."""
+    centres = _BORDER + 1.5 + 4 * torch.arange(7)
+    return torch.softmax(-((torch.arange(0, _SIDE, stride) - centres[:, None]) ** 2) / (2 * 1.6**2), 1)

@@ -1,0 +1,65 @@
+"""Two real gloo processes under torchrun, against one process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from scipy import stats
+from support import ranks
+
+from privacy import LedgerFile
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    folder, tests = tmp_path_factory.mktemp("ranks"), Path(ranks.__file__).parents[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [*launch, "--nproc-per-node=2", "-m", "support.ranks", str(folder)]
+    subprocess.run(command, env=environment, check=True, timeout=300)
+    return [torch.load(folder / f"{rank}.pt", weights_only=True) | {"folder": folder} for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", [*ranks.SETTINGS, "split"])
+def test_two_ranks_hold_the_same_state_as_one_process(both, name):
+    first, second, alone = both[0][name], both[1][name], ranks.trained(name)
+    for part in ("weights", "disk"):
+        assert first[part].equal(second[part])
+        torch.testing.assert_close(first[part], alone[part])
+    assert first["epsilon"] == second["epsilon"] == alone["epsilon"]
+    (one,), (two,) = (side["ledger"]["entries"] for side in (first, second))
+    assert (one["id"], one["segments"]) == (two["id"], two["segments"])
+
+
+@pytest.mark.parametrize("name", ["fast", "secure"])
+def test_shards_are_disjoint_and_the_noise_is_added_once(both, name):
+    first, second = (side[name] for side in both)
+    assert first["noise"].equal(second["noise"])
+    assert stats.kstest(first["noise"] / 1.5, "norm").pvalue > 1e-7
+    assert (first["reduces"], first["rate"]) == (4, 50 / 200)  # a DistributedSampler's batch size is for each rank
+    assert len(set(first["seen"])) == len(set(second["seen"])) == 100
+    assert not set(first["seen"]) & set(second["seen"])
+    assert stats.binomtest(len(first["seen"] + second["seen"]), 100 * 200, 0.25).pvalue > 1e-7
+
+
+def test_ranks_that_differ_are_all_refused(both):
+    for found in (side["mistakes"] for side in both):
+        assert "differ in the data set" in found["data"]
+        assert "differ in the batch size" in found["batch"]
+        assert "out of step" in found["noise"]
+        assert not found["moved"]
+
+
+def test_one_ledger_file_stops_every_rank(both):
+    first, second = (side["mistakes"] for side in both)
+    assert "budget" in first["budget"]
+    assert "Another rank refused" in second["budget"]
+    assert first["weights"].equal(second["weights"])
+    report = LedgerFile(both[0]["folder"] / "ledger.json").report(1e-5)
+    assert 2.5 < report.epsilon <= 3
+    assert len(report.to_dict()["ledger"]["entries"]) == 1

@@ -1,0 +1,117 @@
+"""Hugging Face's Trainer, Accelerate and Lightning, against the per-example loop."""
+
+import lightning
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from support.loops import Loop, clipped_sum, flat, gradients_alone, mlp
+from support.zoo import FAST
+from transformers import TrainingArguments
+
+from privacy import DiSK, PrivacyError
+from privacy.trainer import PrivateTrainer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PLAN = {"target_epsilon": 3, "target_delta": 1e-5, "denoiser": DiSK()}
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trainer(folder, privacy, kind=PrivateTrainer, **arguments):
+    torch.manual_seed(0)
+    case = FAST["gpt2"]()
+    case.model.float()
+    records = [{key: value for key, value in record.items() if torch.is_tensor(value)} for record in case.records]
+    defaults = {"per_device_train_batch_size": 2, "use_cpu": True, "disable_tqdm": True, "optim": "sgd"}
+    arguments = TrainingArguments(str(folder), **defaults | arguments)
+    return case, kind(case.model, arguments, case.collate, records, privacy=privacy)
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-3), (True, 0.05)])
+def test_the_trainer_accumulates_to_the_exact_step(tmp_path, bf16, tolerance):
+    steps = {"gradient_accumulation_steps": 4, "max_steps": 1, "learning_rate": 8.0, "max_grad_norm": 0.1}
+    case, made = trainer(tmp_path, {"noise_multiplier": 0.0}, bf16=bf16, **steps)
+    before, expected = flat(case.model.parameters()), clipped_sum(gradients_alone(case), 0.1)
+    made.train()
+    assert (before - flat(case.model.parameters()) - expected).norm() < tolerance * expected.norm()
+    assert made.engine.accountant.history == [(0.0, 1.0, 1)]
+
+
+def test_the_trainer_resumes_within_an_epoch_with_its_ledger(tmp_path):
+    length = {"num_train_epochs": 2.5, "save_steps": 3}
+    _, whole = trainer(tmp_path, PLAN, **length)
+    whole.train()
+    _, resumed = trainer(tmp_path, PLAN, **length)
+    resumed.train(str(tmp_path / "checkpoint-6"))
+    assert sorted(steps for *_, steps in resumed.engine.accountant.history) == [4, 6]
+    assert 2.94 <= resumed.engine.get_epsilon(1e-5) == whole.engine.get_epsilon(1e-5) <= 3
+    assert {one.status for one in whole.engine.report(1e-5).assumptions[:3]} == {"checked"}
+    (tmp_path / "checkpoint-6" / "optimizer.pt").unlink()
+    with pytest.raises(PrivacyError, match="uncounted"):
+        trainer(tmp_path, PLAN, **length)[1].train(str(tmp_path / "checkpoint-6"))
+
+
+def test_the_trainer_refuses_what_couples_examples(tmp_path):
+    class Summing(PrivateTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).logits.square().sum()
+
+    with pytest.raises(PrivacyError, match="couples"):
+        trainer(tmp_path, PLAN, Summing)[1].train()
+    with pytest.raises(PrivacyError, match="label_smoothing_factor"):
+        trainer(tmp_path, PLAN, label_smoothing_factor=0.1)
+    with pytest.raises(PrivacyError, match="target_epsilon"):
+        trainer(tmp_path, {})
+
+
+def single_precision():
+    case = mlp()
+    case.model.float()
+    case.records = [(x.float(), y) for x, y in case.records]
+    return case, clipped_sum(gradients_alone(case), 1.0)
+
+
+def test_accelerate_may_prepare_the_model_and_the_optimizer_but_not_the_loader():
+    (case, expected), accelerator = single_precision(), Accelerator(mixed_precision="bf16", cpu=True)
+    loop = Loop.of(case, lr=12.0)
+    before, (model, optimizer, loader) = loop.weights, accelerator.prepare(loop.model, loop.optimizer, loop.loader)
+    accelerator.backward(case.loss(model, next(iter(loop.loader))))
+    optimizer.step()
+    assert (before - loop.weights - expected).norm() < 0.05 * expected.norm()
+    accelerator.backward(case.loss(model, next(iter(loader))))
+    with pytest.raises(PrivacyError, match="no fresh batch"):
+        optimizer.step()
+
+
+def fit(loop, **options):
+    class Module(lightning.LightningModule):
+        def training_step(self, batch, index):
+            return loop.case.loss(self.model, batch)
+
+        def configure_optimizers(self):
+            return loop.optimizer
+
+    (module := Module()).model = loop.model
+    lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True, **options).fit(module, loop.loader)
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+def test_lightning_takes_the_exact_step(precision):
+    case, expected = single_precision()
+    loop, options = Loop.of(case, lr=12.0), {"precision": precision}
+    if precision == "16-mixed":  # which Lightning would turn into bf16 on a CPU
+        options = {"plugins": lightning.pytorch.plugins.MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu"))}
+    before = loop.weights
+    fit(loop, gradient_clip_val=0.001, **options)
+    assert (before - loop.weights - expected).norm() < 0.05 * expected.norm()
+
+
+def test_lightnings_own_accumulation_is_refused():
+    with pytest.raises(PrivacyError, match="BatchMemoryManager"):
+        fit(Loop.of(mlp(), batch_size=4), accumulate_grad_batches=3)
