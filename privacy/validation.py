@@ -202,8 +202,7 @@ class _Trial:
         return batch.gain * sum(squares, torch.zeros(count, dtype=torch.float64)).sqrt()
 
     def is_random(self, members: list[int]) -> bool:
-        with torch.no_grad():
-            values = torch.stack([self._loss(self.collate([self.records[i] for i in members])) for _ in range(6)])
+        values = torch.stack([self._loss(self.collate([self.records[i] for i in members])).detach() for _ in range(6)])
         return not values.allclose(values[:1], rtol=1e-6, atol=0, equal_nan=True)
 
     def agrees(self, members: list[int]) -> bool:

@@ -16,6 +16,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from privacy.errors import PrivacyError
+from privarena.data import scattering
 from privarena.data.bias import Bias
 from privarena.data.records import Source
 from privarena.data.split import Split
@@ -129,9 +130,12 @@ def forget() -> None:
 @lru_cache(maxsize=4)
 def _source(config: str) -> Source:
     bias = (own := json.loads(config)).pop("bias", None)
+    kind = own.pop("features", None)
     source = _build("data", own)
     with _blaming("data.bias can't be used"):
-        return source if bias is None else Bias(**bias).apply(source)
+        source = source if bias is None else Bias(**bias).apply(source)
+    with _blaming("data.features can't be used"):
+        return source if kind is None else scattering.features(source, kind)
 
 
 @lru_cache(maxsize=1024)

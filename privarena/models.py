@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from privacy.errors import require_choice, require_count
+from privacy.errors import require_choice, require_count, require_positive
 from privarena.errors import UsageError
 
 Shape = tuple[int | None, ...]  # a graph's is (None, features of a node)
@@ -31,16 +31,22 @@ class _Standardise(nn.Module):
         return F.layer_norm(images, images.shape[1:]).view(-1, *images.shape[2:], 1).permute(0, 3, 1, 2)
 
 
-def cnn(shape: Shape, classes: int, standardise: bool = False) -> nn.Module:
-    """The tanh network of Tramèr and Boneh (arXiv 2011.11660)."""
+def cnn(shape: Shape, classes: int, standardise: bool = False, gains: Sequence[float] | None = None) -> nn.Module:
+    """The tanh network of Tramèr and Boneh (arXiv 2011.11660). `gains` multiply its four layers' initial weights."""
     if tuple(shape) != (1, 28, 28):
         raise UsageError("model=cnn takes grey images of 28 × 28 pixels. Use model=mlp, or model=gcn for graphs.")
-    return nn.Sequential(
+    if gains is not None and len(gains) != 4:
+        raise UsageError(f"model.gains needs a number for each of the 4 layers; got {gains}.")
+    model = nn.Sequential(
         *[_Standardise()] * standardise,
         *(nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
         *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
         *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, classes)),
     )
+    for layer, gain in zip((one for one in model if [*one.parameters()]), gains or (), strict=False):
+        for parameter in layer.parameters():
+            parameter.data.mul_(require_positive("Each of model.gains", gain))
+    return model
 
 
 class _Residual(nn.Module):

@@ -73,7 +73,7 @@ def gnn(root: str | None) -> Task:
     graphs, labels = zip(*((molecules.graph_of(one), int(active)) for one, active in found if one), strict=True)
     records = Records(list(graphs), torch.tensor(labels))
     parts = _split(records, 5000, 1000, len(records) - 6000)
-    return Task("GCN", *parts, lambda: models.GCN(records.shape, 2, 32, 2), 6, 128, 0.5, 0.008, by_auc=True)
+    return Task("GCN", *parts, lambda: models.GCN(records.shape, 2, 32, 2, "mean"), 6, 128, 2.0, 0.03, by_auc=True)
 
 
 class _Classifier(nn.Module):

@@ -1,3 +1,4 @@
 name: cnn
 _target_: privarena.models.cnn
 standardise: false # each image, by its own mean and deviation
+gains: null # factors on the four layers' initial weights

@@ -11,6 +11,8 @@ from torch.nn import grad
 
 from privacy.clipping.rows import Chunk, ListedOwners, Owners, Rows
 
+_GROUPED = 32  # examples in one grouped convolution: a fixed number, so that its kernel is compiled once
+
 
 def precise(tensor: Tensor) -> Tensor:
     """`tensor` in float32 or better."""
@@ -180,15 +182,28 @@ class Patches(Product):
         return left, patches.reshape(*left.shape[:2], self.q)
 
     def dense(self) -> Dense:
+        count, image = self.owners.count, self.image
+        is_plain = self.owners.is_even and len(image) == count and image.is_contiguous() and image.is_cpu
+        if is_plain and image.shape[1] >= 8 * self.window.groups and self.terms >= 2 * count * self.p:
+            return Dense(torch.cat([*map(self._as_groups, self.left.split(_GROUPED), image.split(_GROUPED))]))
         values = self._multiplied(self.left, self.window.groups)
         return Dense(values.view(len(values), self.p, *self.window.kernel, -1).movedim(-1, 2))
 
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
-        clean, window = clean and self.owners.complete, self.window
+        clean = clean and self.owners.complete
         left = _finite(self.left, clean).to(out.dtype) * self.rows.spread(scale.to(out.dtype), self.left.ndim)
-        weight_gradient = getattr(grad, f"conv{len(window.kernel)}d_weight")
-        image = _finite(self.image, clean).to(out.dtype)
-        out.add_(weight_gradient(image, out.shape, left, window.stride, window.padding, window.dilation, window.groups))
+        out.add_(self._weight_gradient(left, _finite(self.image, clean).to(out.dtype), self.window.groups))
+
+    def _as_groups(self, left: Tensor, image: Tensor) -> Tensor:
+        """Each example as channels of its own in one grouped convolution. On large maps that beats cutting patches."""
+        count, (left, image) = len(left), (precise(side).flatten(0, 1)[None] for side in (left, image))
+        return self._weight_gradient(left, image, count * self.window.groups).unflatten(0, (count, -1))
+
+    def _weight_gradient(self, left: Tensor, image: Tensor, groups: int) -> Tensor:
+        window = self.window
+        shape = (left.shape[1], image.shape[1] // groups, *window.kernel)
+        compute = getattr(grad, f"conv{len(window.kernel)}d_weight")
+        return compute(image, shape, left, window.stride, window.padding, window.dilation, groups)
 
 
 Factor = Dense | Lookup | Product

@@ -3,6 +3,7 @@
 The backward probe can't see mixing that carries no gradient, such as standardising the input by the batch's mean.
 """
 
+import itertools
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from privacy.clipping import nested
 from privacy.clipping.factors import precise
-from privacy.clipping.rows import Layout, Rows
+from privacy.clipping.rows import Layout, ListedOwners, Rows
 from privacy.clipping.tape import Site
 from privacy.errors import PrivacyError
 
@@ -100,11 +101,22 @@ def _per_example_inputs(call: "Call") -> dict[int, Rows]:
             layouts = [Layout(0, "nodes"), Layout(0, "edges"), *[Layout(0, "blocks")] * (len(tensor) == examples.count)]
         if rows := next(filter(None, (examples.rows(layout, tensor.shape) for layout in layouts)), None):
             found[id(tensor)] = rows
+    for offsets, tokens in itertools.permutations(inputs if examples.nodes is None else (), 2):
+        if _are_offsets(offsets, tokens, examples.count):
+            owner = torch.searchsorted(offsets.cpu().long(), torch.arange(len(tokens)), right=True) - 1
+            found.pop(id(offsets), None)
+            found[id(tokens)] = Rows(0, ListedOwners(examples.count, owner))
     if examples.nodes is None and any(tensor.shape.count(examples.count) > 1 for tensor in inputs):
         # A shared [T, T] mask can have the batch's size by chance. Trust only the loader's tensors, or the first.
         sure = [id(tensor) for tensor in inputs if id(tensor) in found and call.recorder.draws.source(tensor)]
         return {key: found[key] for key in sure or list(found)[:1]}
     return found
+
+
+def _are_offsets(offsets: Tensor, tokens: Tensor, count: int) -> bool:
+    """Whether these are where each example starts in `tokens`, as `nn.EmbeddingBag` takes them."""
+    fits = offsets.shape == (count,) and tokens.ndim == 1 and len(tokens) != count
+    return fits and _is_structure(offsets, None) and int(offsets[0]) == 0 < int(offsets[-1]) <= len(tokens)
 
 
 def _is_structure(tensor: Tensor, edge_index: Tensor | None) -> bool:

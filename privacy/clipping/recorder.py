@@ -149,6 +149,11 @@ class Recorder:
         widths = {draw.examples.count, *(len(tensor) for tensor in inputs if draw.flattened(tensor))}
         call = Call(self, draw, arguments, values, Conditions(device), widths, given)
         output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
+        if getattr(getattr(output, "aux_loss", None), "requires_grad", False) and "labels" in kwargs:
+            raise PrivacyError(
+                "The model's aux_loss balances experts over the whole batch, which couples examples. Set "
+                "output_router_logits=False."
+            )
         return nested.replace(output, track)
 
     def replay(self, call: Call, arguments: Any, observe: Callable[..., None]) -> None:

@@ -60,6 +60,8 @@ class Trace(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if check := OPERATION_CHECKS.get(func):
             check(*args, **kwargs)
+        if func is Tensor.__getitem__ and id(args[0]) in self._shared and _is_number(args[1]):
+            args = (args[0], int(args[1]))  # picks one expert's weights, whichever rows then meet them
         if self._frozen:
             args, kwargs = nested.replace((args, kwargs), lambda tensor: self._frozen.get(id(tensor), tensor))
         operands = _operands(args[:1]) if func in _VALUES_OF_FIRST else _operands((*args, *kwargs.values()))
@@ -148,6 +150,10 @@ def _operands(values: Any) -> list[Tensor]:
         elif isinstance(value, list | tuple):
             found += _operands(value)
     return found
+
+
+def _is_number(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.ndim == 0 and index.dtype == torch.int64
 
 
 def _substitute(args: Any, kwargs: Any, values: dict[int, Tensor]) -> tuple[Any, Any]:

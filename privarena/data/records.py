@@ -43,8 +43,9 @@ class Records(Dataset[Any]):
 
     def take(self, indices: Iterable[int]) -> "Records":
         chosen = list(indices)
-        features = self.features[chosen] if isinstance(self.features, Tensor) else [self.features[i] for i in chosen]
-        return Records(features, self.labels[chosen], None if self.groups is None else self.groups[chosen])
+        rows, own = torch.as_tensor(chosen, dtype=torch.int64), self.features
+        features = own.index_select(0, rows) if isinstance(own, Tensor) else [own[i] for i in chosen]
+        return Records(features, self.labels[rows], None if self.groups is None else self.groups[rows])
 
     __getitems__ = take  # lets a DataLoader fetch a whole batch with one indexing
 
