@@ -277,7 +277,6 @@ class PrivacyEngine:
         recorder = Recorder(module, parameters, loader.draws, int(not options.batch_first), options.loss_reduction)
         recorder.attach()
         original.zero_grad(set_to_none=True)
-        recorder.planner.on_late_mixing = bookkeeper.void_model
 
         def catch_up() -> None:
             bookkeeper.catch_up()
@@ -289,7 +288,7 @@ class PrivacyEngine:
             return bookkeeper.steps_left(entry.sampling.steps_per_use(batches), -draws.turn % entry.sampling.bands)
 
         loader.steps_left, batches, draws = steps_left, len(loader), loader.draws
-        books = (self._ledger, bookkeeper.charge, bookkeeper.note, catch_up)
+        books = (self._ledger, bookkeeper.charge, bookkeeper.note, bookkeeper.void_model, catch_up)
         mechanism = Mechanism(loader, recorder, clipping, randomness, *books, options.diagnostics)
         private = PrivateOptimizer(original, mechanism, plan.noise_multiplier, bound, denoiser)
         if options.grad_sample_mode == "ghost" and options.criterion is not None:

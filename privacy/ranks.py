@@ -15,6 +15,10 @@ _BITS = 32
 HEADER = _BITS + 2  # values at the end of a step's message: a hash of its terms, and two flags
 
 
+class VoidedError(PrivacyError):
+    """Another rank found that the steps so far have no guarantee."""
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
@@ -50,6 +54,8 @@ class Ranks:
         message[-HEADER:] = torch.tensor([*((code >> bit) & 1 for bit in range(_BITS)), *flags])
         distributed.all_reduce(message)
         header = message[-HEADER:].tolist()
+        if math.isnan(header[-1]):
+            raise VoidedError("Another rank found that examples are mixed, so these steps have no guarantee.")
         if math.isnan(header[0]):
             raise PrivacyError("Another rank refused this step, so none took it. Its error says why.")
         if any(count not in (0, self.size) for count in header[:_BITS]):
@@ -59,9 +65,10 @@ class Ranks:
             )
         return [count > 0 for count in header[_BITS:]]
 
-    def refuse(self, message: Tensor) -> None:
+    def refuse(self, message: Tensor, *, voids: bool) -> None:
         """Stand in for `total` on a rank that won't take the step. The NaNs leave the others nothing without noise."""
-        distributed.all_reduce(message.fill_(torch.nan))
+        message.fill_(torch.nan)[-1] = torch.nan if voids else 0
+        distributed.all_reduce(message)
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader
 
 from privacy.engine import PrivacyEngine
 from privacy.errors import PrivacyError
+from privacy.randomness import Randomness
+from privacy.sampling.loader import PrivateLoader
 
 try:
     import accelerate  # noqa: F401
@@ -39,7 +41,7 @@ class PrivateTrainer(Trainer):
         unsupported = {
             "several devices": given.world_size > 1 or given.n_gpu > 1,
             "DeepSpeed or FSDP": self.is_deepspeed_enabled or self.is_fsdp_enabled,
-            "label_smoothing_factor, which averages over the batch's tokens": given.label_smoothing_factor,
+            "label_smoothing_factor (smooth with cross_entropy in compute_loss)": given.label_smoothing_factor,
             "auto_find_batch_size": given.auto_find_batch_size,
             "save_only_model, which leaves the ledger out of checkpoints": given.save_only_model,
             "model_init, as each trial spends privacy of its own": self.model_init,
@@ -76,6 +78,8 @@ class PrivateTrainer(Trainer):
         for _ in range(self._batches.parts - 1):
             self._optimizer.step()
             losses.append(super().training_step(model, next(self._batches.current)))
+        if "target_epsilon" in self._privacy and self._privacy.get("enforce_budget", True):
+            self.control.should_training_stop |= self._loader.steps_left() <= 1  # a resumed plan can end early
         return sum(losses[1:], losses[0]) / len(losses)
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
@@ -102,17 +106,19 @@ class PrivateTrainer(Trainer):
             raise PrivacyError("\n".join(problems))
         make: Any = self.engine.make_private
         if "target_epsilon" in settings:
-            steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * len(loader))
+            batches = len(PrivateLoader(loader, Randomness(int), poisson=True, user_ids=settings.get("user_ids")))
+            steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches)
             make = partial(self.engine.make_private_with_epsilon, steps=steps)
         self.create_optimizer()
         _, self._optimizer, private = make(module=self.model, optimizer=self.optimizer, data_loader=loader, **settings)
-        self.optimizer = self._optimizer
+        self.optimizer, self._loader = self._optimizer, private
         parted = private.split(self._train_batch_size) if self._accumulated > 1 else private
         return _Batches(parted, len(parted) // len(private))
 
 
 def _loss(trainer: Any, model: nn.Module, batch: Any) -> Tensor:
-    return trainer.compute_loss(model, trainer._prepare_inputs(batch))
+    """With the Trainer's division by its accumulation steps, so that it has the form of the loss in training."""
+    return trainer.compute_loss(model, trainer._prepare_inputs(batch)) / 1
 
 
 class _Batches:

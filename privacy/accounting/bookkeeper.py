@@ -101,8 +101,8 @@ class Bookkeeper:
         if not self._own.extend(step, self._left(step), lambda own: target.excess([*earlier, *own]) <= 0):
             raise BudgetExceededError(
                 f"This step would bring ε past the privacy budget of target_epsilon={target.limit:g} (δ = "
-                f"{target.at:g}), so it was not taken. Stop here, plan for more epochs, or pass enforce_budget=False "
-                "to train on at a larger ε."
+                f"{target.at:g}), so it was not taken. Stop here: loader.remaining() ends in time, also after a "
+                "resume. A longer run needs its epochs planned from the start, or enforce_budget=False and a larger ε."
             )
         self._others = others
 

@@ -33,6 +33,11 @@ from privacy.clipping.tracked import track, untrack
 from privacy.errors import PrivacyError
 from privacy.sampling.draws import Draw, Draws
 
+TWO_BATCHES = (
+    "Gradients from two batches were gathered for one step. A record can be in both, which the accounting doesn't "
+    "cover. Step after each batch (or zero_grad() to drop it); to save memory, raise the batch size and split batches "
+    "with BatchMemoryManager."
+)
 _OUTSIDE = (
     "{} got a gradient from outside the model's own forward pass, which can't be clipped. For a penalty on the "
     "weights, use the optimizer's weight_decay. Otherwise call the model itself rather than its layers, and use "
@@ -146,8 +151,13 @@ class Recorder:
         device = next(iter(trainable)).device.type
         arguments = nested.replace((args, kwargs), untrack)
         given = [draw.gave(tensor) for tensor in nested.tensors(arguments)]
-        widths = {draw.examples.count, *(len(tensor) for tensor in inputs if draw.flattened(tensor))}
-        call = Call(self, draw, arguments, values, Conditions(device), widths, given)
+        made = [tensor for tensor, is_given in zip(inputs, given, strict=True) if not is_given]
+        if draw.users is not None and draw.fits(made, self.batch_dim):
+            raise PrivacyError(
+                "With user_ids, the model must get the batch as the loader gave it, since only a row's place says "
+                "whose it is. Transform records in the data set, or inside forward()."
+            )
+        call = Call(self, draw, arguments, values, Conditions(device), draw.widths(inputs), given)
         output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
         if getattr(getattr(output, "aux_loss", None), "requires_grad", False) and "labels" in kwargs:
             raise PrivacyError(
@@ -209,7 +219,8 @@ class Recorder:
         if (users := draw.users) is not None:
             joined = {owners: owners.joined(users) for owners in {one.owners for one in rows.values()}}
             rows = {site: Rows(one.dim, joined[one.owners]) for site, one in rows.items()}
-        recording = self.recording or self._new_recording(graph, draw)
+        scale = scaling.fixed_scale(graph, draw.examples, is_mean=self.reduction == "mean")
+        recording = self.recording or self._new_recording(draw, scale)
         for site in graph.sites:
             keep = site.use is not None and site in rows and not draw.placeholder
             site.sink = functools.partial(_collect, recording.gradients, site, rows[site]) if keep else _ignore
@@ -226,11 +237,9 @@ class Recorder:
         recording.slow.update(*(call.slow for call in graph.calls))
         self.recording, self._trains_in_eval_mode = recording, not self.module.training
 
-    def _new_recording(self, graph: Graph, draw: Draw) -> Recording:
+    def _new_recording(self, draw: Draw, scale: float) -> Recording:
         """A user's gradient is the mean of their records'."""
         divisor = draw.examples.count if self.reduction == "mean" else 1
-        is_half = graph.loss.element_size() >= 4 and any(call.conditions.autocast == torch.half for call in graph.calls)
-        scale = scaling.FIXED * divisor if is_half else 1.0
         gain = divisor / scale / (1 if draw.users is None else draw.users.bincount().double())
         return Recording(draw, BatchGradients(gain), scale=scale)
 
@@ -242,11 +251,7 @@ class Recorder:
             )
         draws = {call.draw for call in graph.calls} | ({self.recording.draw} if self.recording else set())
         if len(draws) > 1:
-            raise PrivacyError(
-                "Gradients from two batches were gathered for one step. A record can be in both, which the accounting "
-                "doesn't cover. Step after each batch (or zero_grad() to drop it); to save memory, raise the batch "
-                "size and split batches with BatchMemoryManager."
-            )
+            raise PrivacyError(TWO_BATCHES)
         graph.require_no_checkpoints()
         if graph.has_class_weighted_mean():
             raise PrivacyError(

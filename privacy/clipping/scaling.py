@@ -12,7 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FIXED = 256.0
+from privacy.clipping.graph import Graph
+from privacy.clipping.rows import Examples
+from privacy.errors import PrivacyError
+
+_FIXED = 256.0
+
+
+def fixed_scale(graph: Graph, examples: Examples, *, is_mean: bool) -> float:
+    """The factor on the loss at which no float16 gradient depends on the size of the batch."""
+
+    def halves(nodes: Iterable[Any]) -> Iterator[torch.Size]:
+        return (torch.Size(one.shape) for node in nodes for one in node._input_metadata if one.dtype == torch.half)
+
+    if next(halves(graph.nodes), None) is None:
+        return 1.0
+    pooled = (not examples.layouts(shape, tuple(range(len(shape)))) for shape in halves(graph.frontier(examples)[1]))
+    if is_mean and any(pooled):
+        raise PrivacyError(
+            "The loss takes a mean over the batch in float16, where overflow and underflow depend on the batch's size. "
+            "Call .float() before the mean, or use bfloat16."
+        )
+    return _FIXED * (examples.count if is_mean else 1)
 
 
 class LossScale(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from privacy.accounting.ledger import Ledger, Segment
 from privacy.accounting.observations import Observed
 from privacy.clipping.clip import ClippedSum, Clipping
-from privacy.clipping.recorder import Recorder, Recording, recorder_of
+from privacy.clipping.recorder import TWO_BATCHES, Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError, require_positive
 from privacy.optim import state
@@ -19,7 +19,7 @@ from privacy.optim.diagnostics import Diagnostics
 from privacy.optim.disk import DiSK, Filter
 from privacy.optim.release import Perturbation, buffer
 from privacy.randomness import Randomness
-from privacy.ranks import digest
+from privacy.ranks import VoidedError, digest
 from privacy.sampling.draws import NO_FRESH_BATCH, Place
 from privacy.sampling.loader import PrivateLoader
 
@@ -35,6 +35,7 @@ class Mechanism:
     ledger: Ledger
     charge: Callable[[Segment, Observed], None]  # raises if the step may not be taken
     note: Callable[[Observed], None]
+    void: Callable[[], None]  # the steps so far turned out to mix examples
     catch_up: Callable[[], None]  # on several ranks, all must call it together
     diagnoses: bool = False
 
@@ -76,6 +77,7 @@ class PrivateOptimizer(Optimizer):
         self._last = Place(-1, -1)
         self._in_closure = self._stepping = False
         self._recorder.point = denoiser.look_ahead if denoiser else self._recorder.point
+        self._recorder.planner.on_late_mixing = self._void
         self._guard = original.register_step_pre_hook(self._refuse_direct_step)
 
     def __getattr__(self, name: str) -> Any:
@@ -128,7 +130,10 @@ class PrivateOptimizer(Optimizer):
         """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
         value = None
         if closure is not None:
+            earlier = self._recorder.recording and self._recorder.recording.draw
             value = self._evaluate(closure)
+            if earlier and self._recorder.recording and self._recorder.recording.draw is not earlier:
+                self._recorder.refusal = TWO_BATCHES
         elif self._filter and abs(self._filter.mix - 1) > 1e-12:
             raise PrivacyError(
                 "DiSK with an explicit gamma takes each gradient at two points, so it needs optimizer.step(closure), "
@@ -216,21 +221,33 @@ class PrivateOptimizer(Optimizer):
         try:
             self._charge(sigma, parts, place)
         except PrivacyError:
-            if ranks.size > 1:  # the others are waiting
-                self._perturbation.refuse(ranks, trainable)
+            self._tell_ranks()
             raise
         recording.draw.spend()
         if ranks.size == 1:
             return self._perturbation.alone(trainable, add_mean, room, std, place.turn)
         terms = (sigma, parts.bound, place.epoch, place.batch, place.turn, self._loaded and digest(trainable))
-        means, (padded, transformed) = self._perturbation.together(
-            ranks, trainable, add_mean, room, std, place.turn, repr(terms), [seen.padded, seen.transformed]
-        )
+        try:
+            means, (padded, transformed) = self._perturbation.together(
+                ranks, trainable, add_mean, room, std, place.turn, repr(terms), [seen.padded, seen.transformed]
+            )
+        except VoidedError:
+            self._mechanism.void()
+            raise
         self._mechanism.note(replace(seen, padded=padded, transformed=transformed, skipped=0))
         if self._loaded:
             self._mechanism.catch_up()
         self._loaded = False
         return means
+
+    def _void(self) -> None:
+        self._mechanism.void()
+        self._tell_ranks()
+
+    def _tell_ranks(self) -> None:
+        """The others are waiting for a step that this rank refuses."""
+        if (ranks := self._loader.ranks).size > 1:
+            self._perturbation.refuse(ranks, list(self._recorder.trainable()), voids=self._mechanism.ledger.is_broken)
 
     def _continue(self, place: Place) -> _Parts:
         parts, self._parts = self._parts, None

@@ -51,8 +51,8 @@ class Perturbation:
             noise.snap(message, std)
         return ((parameter, room(parameter).copy_(out)) for parameter, out in sums.items()), flags
 
-    def refuse(self, ranks: Ranks, parameters: list[Tensor]) -> None:
-        ranks.refuse(self._message(parameters))
+    def refuse(self, ranks: Ranks, parameters: list[Tensor], *, voids: bool) -> None:
+        ranks.refuse(self._message(parameters), voids=voids)
 
     def _message(self, parameters: list[Tensor]) -> Tensor:
         least = torch.float64 if self._randomness.secure else torch.float32

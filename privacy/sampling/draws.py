@@ -60,9 +60,16 @@ class Draw:
             (tensor.ndim > batch_dim and tensor.shape[batch_dim] == self.examples.count)
             or (nodes is not None and tensor.shape[:1] == nodes.shape)
             for tensor in inputs
-        ) or (batch_dim == 0 and any(map(self.flattened, inputs)))
+        ) or (batch_dim == 0 and len(self.widths(inputs)) > 1)
 
-    def flattened(self, tensor: Tensor) -> bool:
+    def widths(self, inputs: list[Tensor]) -> set[int]:
+        """The batch's size, and any larger one at which every input is one of the batch's, flattened."""
+        larger = {len(tensor) for tensor in inputs if tensor.ndim and len(tensor) % self.examples.count == 0}
+        return {self.examples.count} | {
+            width for width in larger if all(self._flattened(one) for one in inputs if one.shape[:1] == (width,))
+        }
+
+    def _flattened(self, tensor: Tensor) -> bool:
         """Whether `tensor` is one of the batch's with its first two dimensions joined, as several views of each are."""
         return any(
             own.ndim > 1
@@ -108,8 +115,9 @@ class Draws:
         if not fitting:
             return (
                 f"No input of the model has the batch's size along dimension {batch_dim}. Pass it the whole batch "
-                "from the loader that make_private returned: split batches with BatchMemoryManager, call the model "
-                "once for each augmented view, and set batch_first=False if examples lie along dimension 1."
+                "from the loader that make_private returned. To save memory, use BatchMemoryManager. If the loop "
+                "joins several views or fakes into one input, their order can't be known: call the model once for "
+                "each augmented view. If examples lie along dimension 1, set batch_first=False."
             )
         if len(fitting) > 1:
             given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}

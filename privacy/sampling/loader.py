@@ -17,7 +17,8 @@ from privacy.errors import PrivacyError, require_count
 from privacy.randomness import Randomness
 from privacy.ranks import Ranks
 from privacy.sampling.draws import Draws, Place, example_shapes
-from privacy.sampling.records import read_loader, read_users
+from privacy.sampling.records import read_loader
+from privacy.sampling.users import InOrder, read_users
 
 _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
 
@@ -46,6 +47,8 @@ class PrivateLoader(DataLoader[Any]):
         scheme = "shuffle" if not poisson else "banded" if require_count("bands", bands) > 1 else "poisson"
         self.sampling = Sampling(scheme, size, batch_size, bands)
         self._options = {name: getattr(original, name) for name in (*_KEPT, "prefetch_factor")}
+        if self.users is not None:
+            self._options["collate_fn"] = InOrder(original.collate_fn)
         super().__init__(original.dataset, batch_size=batch_size, **self._options)
         self.original, self.draws, self.ranks, self._randomness = original, Draws(), Ranks.current(), randomness
         self._batches = (math.floor if drop_last else math.ceil)(size / batch_size)

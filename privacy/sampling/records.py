@@ -23,7 +23,7 @@ from privacy.clipping.replay import RandomState
 from privacy.errors import PrivacyError
 from privacy.ranks import Ranks, digest
 
-_MISSING, _COMPARED = ("", "nan", "<NA>", "NaT"), 64
+_COMPARED = 64
 _UNIFORM = "Private batches must be drawn uniformly. To train on a part of the data, use Subset or SubsetRandomSampler."
 
 
@@ -58,20 +58,6 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
             "gradients, so node-level privacy isn't supported."
         )
     return indices, batches.batch_size * getattr(batches.sampler, "num_replicas", 1), batches.drop_last
-
-
-def read_users(ids: Any, dataset: Any, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    """Each user's records among `indices`, given an id for each record of `dataset`."""
-    ids = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
-    if ids.shape != (len(dataset),):
-        raise PrivacyError(
-            f"user_ids needs one id for each of the data set's {len(dataset)} records; got shape {ids.shape}."
-        )
-    ids = ids[indices]
-    if ids.dtype.kind not in "iu" and any(one is None or str(one).strip() in _MISSING for one in ids.tolist()):
-        raise PrivacyError("Some user_ids are missing, so there is no telling whose those records are. Leave them out.")
-    _, user, sizes = np.unique(ids.astype(str) if ids.dtype == object else ids, return_inverse=True, return_counts=True)
-    return np.split(indices[user.argsort(stable=True)], sizes.cumsum()[:-1])
 
 
 def fingerprint(loader: DataLoader[Any], indices: NDArray[np.int64]) -> str:

@@ -33,7 +33,8 @@ model, optimizer, loader = engine.make_private_with_epsilon(
     max_grad_norm=1.0,
     denoiser=DiSK(),
 )
-engine.validate(model, loader, F.cross_entropy)
+for finding in engine.validate(model, loader, F.cross_entropy):
+    print(finding)
 averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
 run = {"path": out / "run.pt", "module": model, "optimizer": optimizer}
 if run["path"].exists():

@@ -1,4 +1,4 @@
-"""Lightning, with each batch split to fit in memory. The ledger travels in Lightning's own checkpoints."""
+"""Lightning, with each batch split to fit in memory. `fit(ckpt_path=...)` brings the ledger back."""
 
 import lightning
 import torch

@@ -41,7 +41,8 @@ model, optimizer, loader = engine.make_private_with_epsilon(
     max_grad_norm=1.0,
     denoiser=DiSK(),
 )
-engine.validate(model, loader, lambda model, batch: F.cross_entropy(model(batch), batch.y))
+for finding in engine.validate(model, loader, lambda model, batch: F.cross_entropy(model(batch), batch.y)):
+    print(finding)
 
 for batch in loader.remaining():
     optimizer.zero_grad()

@@ -63,3 +63,8 @@ def test_one_ledger_file_stops_every_rank(both):
     report = LedgerFile(both[0]["folder"] / "ledger.json").report(1e-5)
     assert 2.5 < report.epsilon <= 3
     assert len(report.to_dict()["ledger"]["entries"]) == 1
+
+
+def test_mixing_that_one_rank_finds_voids_the_claim_on_all(both):
+    assert all("mixed" in side["mixing"]["refusal"] and side["mixing"]["epsilon"] == torch.inf for side in both)
+    assert LedgerFile(both[0]["folder"] / "mixed.json").report(1e-5).epsilon is None

@@ -57,6 +57,16 @@ def test_the_trainer_resumes_within_an_epoch_with_its_ledger(tmp_path):
         trainer(tmp_path, PLAN, **length)[1].train(str(tmp_path / "checkpoint-6"))
 
 
+def test_the_trainer_plans_by_users_and_ends_a_resumed_banded_run_in_time(tmp_path):
+    _, by_users = trainer(tmp_path, PLAN | {"user_ids": [0, 1, 2, 3] * 2}, num_train_epochs=2)
+    by_users.train()
+    length = {"num_train_epochs": 2, "save_steps": 1}
+    trainer(tmp_path, PLAN | {"bands": 4}, **length)[1].train()
+    _, resumed = trainer(tmp_path, PLAN | {"bands": 4}, **length)
+    assert resumed.train(str(tmp_path / "checkpoint-1")).global_step == 5
+    assert all(2.94 <= one.engine.get_epsilon(1e-5) <= 3 for one in (by_users, resumed))
+
+
 def test_the_trainer_refuses_what_couples_examples(tmp_path):
     class Summing(PrivateTrainer):
         def compute_loss(self, model, inputs, **_):
@@ -112,6 +122,7 @@ def test_lightning_takes_the_exact_step(precision):
     assert (before - loop.weights - expected).norm() < 0.05 * expected.norm()
 
 
-def test_lightnings_own_accumulation_is_refused():
+@pytest.mark.parametrize("batches", [2, 3])
+def test_lightnings_own_accumulation_is_refused(batches):
     with pytest.raises(PrivacyError, match="BatchMemoryManager"):
-        fit(Loop.of(mlp(), batch_size=4), accumulate_grad_batches=3)
+        fit(Loop.of(mlp(), batch_size=4), accumulate_grad_batches=batches)

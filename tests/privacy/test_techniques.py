@@ -179,6 +179,8 @@ def test_users_are_sampled_whole_and_accounted_as_users():
         ({"user_ids": [1, 2]}, "one id for each"),
         ({"user_ids": [None, *range(11)]}, "missing"),
         ({"user_ids": [torch.nan, *range(11)]}, "missing"),
+        ({"user_ids": ["1", *range(11)]}, "mixes text"),
+        ({"user_ids": [1, 1.0, 2, 2.0] * 3}, "the 2 users"),
         ({"user_ids": [0, 1] * 6}, "the 2 users"),
         ({"user_ids": range(12), "poisson_sampling": False}, "poisson_sampling"),
     ],
@@ -265,3 +267,36 @@ def test_secure_sums_lie_on_a_grid_that_owes_nothing_to_the_data():
     found = Loop.of(case, engine=PrivacyEngine(secure_mode=True), noise_multiplier=2.0**-6).step()
     assert (found * 2**18).equal((found * 2**18).round())
     assert (found - expected).abs().max() < 6 * 2**-6
+
+
+def test_a_mean_over_the_batch_in_float16_is_refused():
+    def step(term):
+        case = single(mlp(256))
+        case.loss = lambda model, batch: F.cross_entropy(out := model(batch[0]), batch[1]) + term(out.abs())
+        loop = Loop.of(case)
+        with torch.autocast("cpu", torch.float16):
+            return loop.step()
+
+    assert step(lambda sizes: sizes.float().mean()).norm() > 1
+    with pytest.raises(PrivacyError, match=r"\.float\(\)"):
+        step(torch.mean)
+
+
+@pytest.mark.parametrize("where", ["collate_fn", "as the loader gave it"])
+def test_sorting_the_records_of_users_is_refused(where):
+    case, plain = mlp(), mlp().collate
+    if where == "collate_fn":
+        case.collate = lambda records: plain(sorted(records, key=lambda record: float(record[0][0])))
+    else:
+        case.loss = lambda model, batch: F.cross_entropy(model(batch[0].flip(0)), batch[1].flip(0))
+    with pytest.raises(PrivacyError, match=where):
+        Loop.of(case, batch_size=4, user_ids=torch.arange(12) % 4).step()
+
+
+@pytest.mark.filterwarnings("ignore:backward")
+def test_a_mask_of_ones_does_not_vouch_for_the_order_of_views():
+    case = net(lambda m, x, mask: m.head(x * mask), 1)
+    case.records = labelled(torch.randn(8, 4, 6), torch.ones(8, 4, 6))
+    case.loss = lambda model, b: F.cross_entropy(model(*(torch.cat(one.unbind(1)) for one in b[:2])), b[2].repeat(4))
+    with pytest.raises(PrivacyError, match="each augmented view"):
+        Loop.of(case).step()

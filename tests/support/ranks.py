@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from privacy import BatchMemoryManager, DiSK, LedgerFile, PrivacyEngine, PrivacyError
 from support.loops import Loop, flat, mlp
+from support.zoo import Net
 
 RANK = int(os.environ.get("RANK", 0))
 SEEDED = {"noise_multiplier": 1.0, "insecure_noise_seed": 3, "denoiser": DiSK(0.5), "batch_size": 8}
@@ -74,9 +75,20 @@ def mistakes(folder):
     return found | {"budget": refusal(lambda: loop.epochs(50)), "weights": loop.weights}
 
 
+def late_mixing(folder):
+    """Only the second rank mixes examples, by a weight that is zero at the first probe."""
+    made, mixed = case(), torch.zeros(())
+    made.model = Net(lambda m, x: m.body(x + mixed * x.mean(0)), body=made.model)
+    loop = Loop.of(made, engine=PrivacyEngine(ledger=folder / "mixed.json"), noise_multiplier=3.0)
+    loop.step()
+    mixed += RANK
+    return {"refusal": refusal(lambda: loop.epochs(20)), "epsilon": loop.engine.get_epsilon(1e-5)}
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     results = {name: trained(name) for name in SETTINGS} | {"split": trained("poisson", split=True)}
     results |= {"fast": unseeded(False), "secure": unseeded(True), "mistakes": mistakes(Path(sys.argv[1]))}
+    results["mixing"] = late_mixing(Path(sys.argv[1]))
     torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt")
     distributed.destroy_process_group()
