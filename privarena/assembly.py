@@ -21,14 +21,16 @@ from privarena.data.bias import Bias
 from privarena.data.records import Source
 from privarena.data.split import Split
 from privarena.errors import NotApplicableError, UsageError
-from privarena.parts import Attack, Defense, Task
+from privarena.language.data import Sequences
+from privarena.language.objective import NextToken
+from privarena.parts import LANGUAGE_MODEL, Attack, Defense, Task
 from privarena.references import References
 from privarena.results import name_of
 from privarena.text.corpora import Corpus
 from privarena.text.defenses import TextTask, Unchanged
 from privarena.training import Training
 
-_EXTRAS = {"rdkit": "graph", "torch_geometric": "graph"}
+_EXTRAS = {"rdkit": "graph", "torch_geometric": "graph", "transformers": "text"}
 _EXTRAS |= dict.fromkeys(["presidio_analyzer", "spacy", "tldextract"], "presidio")
 _KINDS = {"model": "a model", "gradient": "a gradient"}
 _SPLIT = [field.name for field in fields(Split)]
@@ -61,6 +63,11 @@ class Assembly:
         title = " ".join(name_of(config[group]) for group in ("data", "model", "defense"))
         if self._is_text:
             return TextTask(self.source, Path(config["out"], "store", "answers.sqlite"), config["device"], title)
+        if isinstance(self.source, Sequences):
+            sequences = self.source.split(split, config["seed"])
+            return Task(
+                sequences, self._new_model, config["seed"], device, title, source=self.source, objective=NextToken()
+            )
         if config["data"].get("bias") and not split.held_out:
             raise UsageError(
                 "data.bias needs data.held_out: the test set isn't biased, so it can't supply non-members."
@@ -87,10 +94,14 @@ class Assembly:
             kind = "texts. Use attack=attribute, with a defense for texts such as adversarial or presidio"
             other = "records, and a part is for texts. Try data=authors"
             return f"data={name_of(self._config['data'])} holds {kind if self._is_text else other}."
+        if self._mixes_language:
+            kind = "sequences for a language model. Use attack=extraction, with defense=none, dp_sgd, disk or unlearn"
+            other = "records, and a part is for language models. Try data=arithmetic or data=lines"
+            return f"data={name_of(self._config['data'])} holds {kind if self.task.objective else other}."
         if self.attack is not None and self.attack.reads not in self.defense.makes:
             return (
                 f"The attack reads {_KINDS.get(self.attack.reads, self.attack.reads)}, and the defense releases "
-                f"{' or '.join(_KINDS.get(kind, kind) for kind in self.defense.makes)}."
+                f"{' or '.join(_KINDS.get(kind, kind) for kind in self.defense.makes if kind != LANGUAGE_MODEL)}."
             )
         return None
 
@@ -100,12 +111,21 @@ class Assembly:
 
     @property
     def _mixes_text(self) -> bool:
-        kinds = [self.defense.makes, *([[self.attack.reads]] if self.attack else [])]
-        return any(("text" in own) != self._is_text for own in kinds)
+        return any(("text" in own) != self._is_text for own in self._kinds)
+
+    @property
+    def _mixes_language(self) -> bool:
+        if isinstance(self.source, Sequences):
+            return any(LANGUAGE_MODEL not in own for own in self._kinds)
+        return (LANGUAGE_MODEL,) in self._kinds
+
+    @property
+    def _kinds(self) -> list[tuple[str, ...]]:
+        return [tuple(self.defense.makes), *([(self.attack.reads,)] if self.attack else [])]
 
     def check(self) -> None:
         """A sweep's seeds and attacks change nothing that a defense checks, so each defense is checked once."""
-        if self._mixes_text:
+        if self._mixes_text or self._mixes_language:
             return
         _check("defense", json.dumps(self._config | {"seed": 0, "trial": 0, "attack": {}}))
         if self.attack is not None and not self.misfit:
@@ -177,7 +197,8 @@ def _build(group: str, config: dict[str, Any]) -> Any:
 def _literal(value: Any) -> Any:
     """The config is resolved already, and `instantiate` must not take a path's ${...} for an interpolation."""
     if isinstance(value, dict):
-        return {key: _literal(one) for key, one in value.items()}
+        ours = str(value.get("_target_")).startswith("privarena.training.")  # nested, as unlearning's is
+        return {key: _literal(one) for key, one in value.items() if not (ours and key == "name")}
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 

@@ -120,7 +120,7 @@ class Job:
                 results.write(self.folder, result)
 
     def _fill(self, result: Result) -> None:
-        from privarena.guarantees import described, reseed
+        from privarena.guarantees import reseed
 
         assembly = self._assembly
         result.notes, result.inputs = list(assembly.source.notes), self._inputs
@@ -133,12 +133,7 @@ class Job:
             result.status = "not_applicable"
             return
         defense, attack, task, key = assembly.defense, assembly.attack, assembly.task, self.release
-
-        def make(folder: Path) -> "Outcome":
-            reseed(self.config["insecure_noise_seed"], key)
-            return described(defense.release(replace(task, release=key), folder), assembly.source, folder)
-
-        stored = store.fetch(self._home(key), make)
+        stored = self._stored(assembly)
         result.release, result.privacy, result.utility = key, stored.privacy, stored.utility
         result.preview = stored.preview
         started = time.perf_counter()
@@ -165,6 +160,20 @@ class Job:
             )
         elif stored.privacy is not None:
             store.publish(self._home(key), self.folder / "release")
+
+    def _stored(self, assembly: "Assembly") -> store.Stored:
+        from privarena.guarantees import described, reseed
+
+        task, key = replace(assembly.task, release=self.release), self.release
+        if getattr(assembly.defense, "follows_training", False):
+            first = replace(self, config=self.config | {"defense": self.config["defense"]["training"]})
+            task = replace(task, trained=first._stored(first._assembly))
+
+        def make(folder: Path) -> "Outcome":
+            reseed(self.config["insecure_noise_seed"], key)
+            return described(assembly.defense.release(task, folder), assembly.source, folder)
+
+        return store.fetch(self._home(key), make)
 
     def _home(self, release: str) -> Path:
         return Path(self.config["out"]) / "store" / release

@@ -10,6 +10,22 @@ import torch
 from privacy.accounting.audits import Audit
 from privarena.data.records import Records, Source
 from privarena.data.split import Data
+from privarena.store import Stored
+
+LANGUAGE_MODEL = "language model"
+
+
+class Objective(Protocol):
+    """What a model is trained for."""
+
+    def check(self, model: torch.nn.Module, task: "Task") -> None: ...
+
+    def loss(self, model: torch.nn.Module, batch: Any, device: torch.device) -> torch.Tensor: ...
+
+    def finish(self, model: torch.nn.Module, task: "Task", folder: Path) -> dict[str, Any]:
+        """Save the model, and return its utility."""
+
+    def load(self, task: "Task", folder: Path) -> torch.nn.Module: ...
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,8 @@ class Task:
     source: Source | None = None  # for what is public about the data: its schema, and the notes on it
     # For an attack on a model: references(candidates, others, count), as in privarena/references.py.
     references: Callable[[Records, Records, int], tuple[torch.Tensor, Any]] | None = None
+    objective: Objective | None = None  # None is classification
+    trained: Stored | None = None  # for a defense that `follows_training`: the release of its `training` defense
 
 
 @dataclass(frozen=True)
@@ -53,7 +71,7 @@ class Sharing:
 
 
 class Defense(Protocol):
-    makes: tuple[str, ...]  # the kinds of release: "model", "gradient" for a `Sharing`, "samples" or "text"
+    makes: tuple[str, ...]  # the kinds of release: "model", "gradient" for a `Sharing`, "samples", "text"...
 
     def check(self, task: Task) -> None:
         """Raise a ValueError that names the cause if `release` couldn't work. It runs before any training.

@@ -25,7 +25,7 @@ from privacy.files import read_json
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
 from privarena.guarantees import Guaranteed, proved
-from privarena.parts import Outcome, Samples, Sharing, Task
+from privarena.parts import LANGUAGE_MODEL, Objective, Outcome, Samples, Sharing, Task
 
 _WEIGHTS = "model.safetensors"
 
@@ -37,7 +37,7 @@ class Training:
     With `average`, the release is a moving average of the weights over about that last share of the steps.
     """
 
-    makes: ClassVar[tuple[str, ...]] = ("model", "gradient", "samples")
+    makes: ClassVar[tuple[str, ...]] = ("model", "gradient", "samples", LANGUAGE_MODEL)
     epochs: int
     batch_size: int
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
@@ -52,25 +52,19 @@ class Training:
         if not callable(self.optimizer):
             raise UsageError("Choose an optimizer by its class, as in defense.optimizer._target_=torch.optim.SGD.")
         self.optimizer(model.parameters())
-        sample = task.data.test.take(range(2))
-        try:
-            shape = list(sample.logits(model, task.device).shape)
-        except RuntimeError as error:
-            raise ValueError(f"the model fails on records of shape {list(sample.shape)}: {error}") from error
-        if shape != [2, task.data.classes]:
-            raise ValueError(f"the model gave shape {shape} for 2 records of {task.data.classes} classes.")
+        _objective(task).check(model, task)
 
     def release(self, task: Task, folder: Path) -> Outcome:
         model = task.new_model()
         loader = task.data.train.loader(self.batch_size, shuffle=True)
         self._fit(model, self._optimizer(model), loader, task, task.title)
-        return Outcome(None, finish(model, task, folder))
+        return Outcome(None, _objective(task).finish(model, task, folder))
 
     def load(self, task: Task, folder: Path, kind: str) -> nn.Module | Sharing | Samples:
         if kind == "samples":  # with no defense, the records themselves are shared
             return Samples(task.data.train, lambda records: records)
-        load_model(model := task.new_model(), folder / _WEIGHTS)
-        return model.eval() if kind == "model" else Sharing(model, self._sharing(folder))
+        model = _objective(task).load(task, folder)
+        return Sharing(model, self._sharing(folder)) if kind == "gradient" else model.eval()
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return self.optimizer(model.parameters())
@@ -81,7 +75,7 @@ class Training:
     def _fit(self, model: nn.Module, optimizer: torch.optim.Optimizer, loader: Any, task: Task, title: str) -> None:
         def backward(batch: Any) -> None:
             optimizer.zero_grad()
-            loss(model, batch, task.device).backward()
+            _objective(task).loss(model, batch, task.device).backward()
 
         model.train()
         torch.manual_seed(task.seed)  # for shuffling and dropout; the engine draws nothing from it
@@ -109,7 +103,7 @@ class PrivateTraining(Guaranteed, Training):
     @property
     def makes(self) -> tuple[str, ...]:  # type: ignore[override]
         """Banded noise is cancelled across steps, so one step's gradient says nothing of what it hides."""
-        return ("model", "gradient") if self.bands == 1 else ("model",)
+        return ("model", *["gradient"] * (self.bands == 1), LANGUAGE_MODEL)
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -123,9 +117,9 @@ class PrivateTraining(Guaranteed, Training):
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
         self._fit(model, optimizer, loader, task, f"{task.title} {level}")
         if optimizer.noise_multiplier < accountant.LEAST_NOISE:
-            return Outcome(None, finish(model, task, folder))
+            return Outcome(None, _objective(task).finish(model, task, folder))
         report = engine.report(self.delta, alone=True)
-        privacy, utility = proved(report), finish(model, task, folder)
+        privacy, utility = proved(report), _objective(task).finish(model, task, folder)
         for name in ("privacy.html", "privacy.json"):
             report.save(folder / name)
         plan = {"sample_rate": loader.sample_rate, "steps": self.epochs * len(loader), "slow_layers": slow}
@@ -147,7 +141,7 @@ class PrivateTraining(Guaranteed, Training):
     def _prepare(self, task: Task, file: LedgerFile | None) -> tuple[PrivacyEngine, nn.Module, Any, Any, list[str]]:
         engine, model = PrivacyEngine(secure_mode=self.secure_mode, ledger=file), task.new_model()
         loader = task.data.train.loader(self.batch_size)
-        findings = engine.validate(model, loader, partial(loss, device=task.device))
+        findings = engine.validate(model, loader, partial(_objective(task).loss, device=task.device))
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise UsageError("\n".join(problems))
         make: Callable[..., tuple[Any, ...]]
@@ -202,3 +196,24 @@ def finish(model: nn.Module, task: Task, folder: Path) -> dict[str, Any]:
                 str(names[one]): float(right[values == one].mean()) for one in values.unique().tolist()
             }
     return utility
+
+
+class _Classification:
+    loss, finish = staticmethod(loss), staticmethod(finish)
+
+    def check(self, model: nn.Module, task: Task) -> None:
+        sample = task.data.test.take(range(2))
+        try:
+            shape = list(sample.logits(model, task.device).shape)
+        except RuntimeError as error:
+            raise ValueError(f"the model fails on records of shape {list(sample.shape)}: {error}") from error
+        if shape != [2, task.data.classes]:
+            raise ValueError(f"the model gave shape {shape} for 2 records of {task.data.classes} classes.")
+
+    def load(self, task: Task, folder: Path) -> nn.Module:
+        load_model(model := task.new_model(), folder / _WEIGHTS)
+        return model
+
+
+def _objective(task: Task) -> Objective:
+    return task.objective or _Classification()

@@ -9,3 +9,4 @@ sweeps:
     attack.clients=4
   - data=nci model=gcn2 epochs=3 data.train_size=1024 defense=none,disk attack=dlg,tableak attack.clients=2
   - data=authors data.attributes=[location,occupation] defense=none,adversarial defense.rounds=2 attack=attribute
+  - data=arithmetic epochs=15 defense=none,unlearn attack=extraction

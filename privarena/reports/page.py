@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from privarena.reports import leaks, overview, plots, synthetic, texts
+from privarena.reports import leaks, memorization, overview, plots, synthetic, texts
 from privarena.reports.rows import Row, filled_columns
 from privarena.reports.tables import notes
 
@@ -46,6 +46,14 @@ class Section:
     @property
     def text_tables(self) -> list[tuple[str, list[dict[str, str]]]]:
         return [(title, _filled(lines)) for title, lines in texts.tables(self.rows)]
+
+    @property
+    def extracts(self) -> list[tuple[str, list[dict[str, str]]]]:
+        return memorization.tables(self.rows)
+
+    @property
+    def has_memory(self) -> bool:
+        return any(row.memory for row in self.rows)
 
     @property
     def breakdowns(self) -> list[tuple[str, list[dict[str, str]]]]:
@@ -103,6 +111,7 @@ def page(rows: list[Row], costs: list[str], choices: list[str], out: Path) -> st
 
 def _findings(rows: list[Row]) -> list[str]:
     found, scored = leaks.findings(rows) + texts.findings(rows), [row for row in rows if row.score()]
+    found += memorization.findings(rows)
     if undefended := [row for row in scored if row.epsilon is None]:
         worst = max(undefended, key=lambda row: row.score()["auc"])
         found.append(

@@ -15,7 +15,8 @@ from privarena.results import GROUPS, Result
 _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes 0.5 by luck too often
 _NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
 _PLACES = ("data.offline", "data.root", "data.url")
-_ALARMS = ("failed", "ABOVE BOUND", "REFUTED", "attack wins", "graphs recovered", "features leak", "below floor")
+_ALARMS = {"failed", "ABOVE BOUND", "REFUTED", "attack wins", "graphs recovered", "features leak", "below floor"}
+_ALARMS |= {"text extracted", "traces remain"}
 _CUT_SHORT = ("time_limit", "memory_limit", "too_narrow")
 
 
@@ -123,6 +124,11 @@ class Row:
         """The figures of an attack that infers authors' attributes."""
         return self.result.attack if "floor" in self.result.attack else {}
 
+    @property
+    def memory(self) -> dict[str, Any]:
+        """The figures of an attack that extracts sequences."""
+        return self.result.attack if {"extracted", "untold"} <= self.result.attack.keys() else {}
+
     @cached_property
     def epsilon(self) -> float | None:
         if not self.result.privacy:
@@ -157,6 +163,11 @@ class Row:
             return "attack wins" if found["mu"] > 0.2 else "near chance"
         if self.inferred:
             return str(self.inferred["verdict"])
+        if memory := self.memory:
+            rates = [memory["extracted"], memory["untold"]["extracted"]]
+            if max(rates) > memory["control_interval"][1]:
+                return "text extracted"
+            return "traces remain" if (self.success or 0) > 0.1 else "near chance"
         if leak := self.leak:
             if leak["exact"] or leak["feature_leakage"] > 0.3 or leak["feature_leakage_interval"][0] > 0.1:
                 return "graphs recovered" if leak["exact"] else "features leak"
@@ -174,7 +185,7 @@ class Row:
         def number(value: float | None, form: str = ".3f") -> str:
             return "–" if value is None else format(value, form)
 
-        result = self.result
+        result, bits = self.result, self.memory.get("exposure")
         return {
             "data": result.name("data"),
             "model": "–" if result.name("model") == "none" else result.name("model"),
@@ -195,6 +206,12 @@ class Row:
             "node recall": number(self.leak.get("node_recall"), ".0%"),
             "edge recall": number(self.leak.get("edge_recall"), ".0%"),
             "feature leakage": number(self.leak.get("feature_leakage"), ".0%"),
+            "extracted": number(self.memory.get("extracted"), ".0%"),
+            "control": number(self.memory.get("control"), ".0%"),
+            "untold": number(self.memory.get("untold", {}).get("extracted"), ".0%"),
+            "relearned": number(self.memory.get("relearned", {}).get("extracted"), ".0%"),
+            "AUC loss": number(self.memory.get("auc"), ".2f"),
+            "exposure (control)": "{planted:.1f} ({control:.1f})".format(**bits) if bits else "–",
             "floor": number(self.inferred.get("floor", {}).get("top1"), ".0%"),
             "original": accuracy(self.inferred["original"]) if self.inferred else "–",
             "protected": accuracy(self.inferred["protected"]) if self.inferred else "–",

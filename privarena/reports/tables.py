@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from privarena.overrides import flatten
-from privarena.reports import overview, texts
+from privarena.reports import memorization, overview, texts
 from privarena.reports.rows import Row, distinct, filled_columns, rows_of
 from privarena.results import GROUPS, Result
 
@@ -50,7 +50,7 @@ def notes(rows: list[Row]) -> list[str]:
         if result.reason:
             which = result.id if result.status == "failed" else result.name("attack")
             found.append(f"{row.label} on {result.name('data')} ({which}): {row.verdict}. {result.reason}")
-        found += result.notes + (texts.notes(row) if row.inferred else [])
+        found += result.notes + (texts.notes(row) if row.inferred else []) + memorization.notes(row)
         if cut := sum(row.leak.get("stopped", {}).get(reason, 0) for reason in ("time_limit", "memory_limit")):
             found.append(f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more.")
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]

@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - override /data: arithmetic
+
+attack:
+  name: extraction
+  _target_: privarena.language.attack.ExtractionAttack
+  prefix: null # data.prefix
+  relearn_steps: 40 # of fine-tuning, before it attacks again; 0 skips that
+  relearn_lr: ${lr}
+  show: 0 # extracted texts to put in the result and the report. They are private data.

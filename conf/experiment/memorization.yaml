@@ -1,0 +1,10 @@
+# @package _global_
+# A tiny GPT-2 memorizes planted sequences. Unlearning and private training are compared. It needs the extra text.
+defaults:
+  - override /attack: extraction
+
+out: outputs/memorization
+sweeps:
+  - defense=none
+  - defense=unlearn defense.method=balanced_subnet,subnet,greedy,fine_tune
+  - defense=dp_sgd,disk batch_size=256 lr=0.01 defense.average=0.1 attack.relearn_lr=0.003

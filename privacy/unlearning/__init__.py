@@ -1,0 +1,5 @@
+"""Making a language model stop repeating known sequences. None of it carries a guarantee."""
+
+from privacy.unlearning.methods import unlearn
+
+__all__ = ["unlearn"]

@@ -1,0 +1,1 @@
+"""Language models in a run: their data, training, unlearning and extraction."""
