@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any, Unpack
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import checkpoint, validation
+from privacy import admission, checkpoint, validation
 from privacy.accounting import accountant, opacus_history, planning
 from privacy.accounting.audits import Audit
 from privacy.accounting.bookkeeper import Bookkeeper, Plan
@@ -23,9 +22,8 @@ from privacy.accounting.ledger_file import LedgerFile
 from privacy.accounting.observations import Observations, Observed
 from privacy.accounting.report import Report
 from privacy.clipping import nested
-from privacy.clipping.checks import layer_problems
 from privacy.clipping.clip import Clipping
-from privacy.clipping.recorder import Recorder, recorder_of, require_inside
+from privacy.clipping.recorder import Recorder, recorder_of
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive, require_probability
 from privacy.optim import state
 from privacy.optim.disk import Filter
@@ -34,7 +32,6 @@ from privacy.options import Chosen, Options
 from privacy.randomness import Randomness
 from privacy.ranks import Ranks
 from privacy.sampling.loader import PrivateLoader
-from privacy.sampling.records import fingerprint
 
 
 class PrivacyEngine:
@@ -208,7 +205,8 @@ class PrivacyEngine:
         contents = {**(checkpoint_dict or {}), "ledger": self._ledger.to_dict()}
         contents["module_state_dict"] = module.state_dict(**(module_state_dict_kwargs or {}))
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
-            contents[key] = part.state_dict()
+            # Opacus's Lambda schedulers list their function, which the loading one has anyway.
+            contents[key] = {name: value for name, value in part.state_dict().items() if not callable(value)}
         checkpoint.write(path, contents, torch_save_kwargs or {})
 
     def load_checkpoint(
@@ -244,7 +242,7 @@ class PrivacyEngine:
     ) -> tuple[Any, ...]:
         """Every refusal comes before the first change to the user's objects."""
         original = optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer
-        trainable = _require_supported(module, original)
+        trainable = admission.require_supported(module, original)
         clipping, bound = Clipping.parse(options.clipping, max_grad_norm, trainable)
         randomness = Randomness(lambda: self._ledger.steps, self._secure, options.seed())
         if randomness.secure and randomness.seed is not None:
@@ -259,14 +257,14 @@ class PrivacyEngine:
         self._ledger.require_compatible(entry.neighbours)
         plan, observations = make_plan(entry, len(loader)), self._observations.get(module, Observations())
         if ranks.size > 1:
-            entry.id, plan = _agree(ranks, loader, entry, plan, trainable)
+            entry.id, plan = admission.agree(ranks, loader, entry, plan, trainable)
         bookkeeper = Bookkeeper(self._ledger, entry, plan, observations, self._file if ranks.rank == 0 else None)
         bookkeeper.require_room()
         denoiser = Filter(disk) if disk and disk.kappa < 1 else None
         state.adopt(original, self._ledger, denoiser)
         self._ledger.add(entry)
 
-        _warn_of_surprises(module, trainable, is_ours=module in self._observations)
+        admission.warn_of_surprises(module, trainable, is_ours=module in self._observations)
         if options.diagnostics:
             warnings.warn("optimizer.diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=3)
         ranks.copy_first([*module.parameters(), *module.buffers()])
@@ -294,51 +292,6 @@ class PrivacyEngine:
         if options.grad_sample_mode == "ghost" and options.criterion is not None:
             return module, private, options.criterion, loader
         return module, private, loader
-
-
-def _agree(ranks: Ranks, loader: PrivateLoader, entry: Entry, plan: Plan, trainable: list[Tensor]) -> tuple[str, Plan]:
-    """Refuse ranks that were set up differently. Returns the first rank's entry id and plan."""
-    users = loader.users and hash(tuple(hash(tuple(records.tolist())) for records in loader.users))
-    ranks.require_same({
-        "the data set (give every rank all of it, split and ordered with one seed; the engine shards it)":
-            (fingerprint(loader, loader.records), users),
-        "the batch size or the privacy settings":
-            (entry.sampling, entry.clipping, entry.denoiser, entry.noise, len(loader), plan.steps, plan.target),
-        "the trainable parameters": [(tuple(one.shape), str(one.dtype)) for one in trainable],
-    })  # fmt: skip
-    first = ranks.gather((entry.id, plan))[0]
-    return first[0], first[1] if plan.steps else plan  # calibration can differ in its last digits between machines
-
-
-def _warn_of_surprises(module: nn.Module, trainable: list[Tensor], *, is_ours: bool) -> None:
-    if (previous := recorder_of(module)) and previous.calls[True] and not is_ours:
-        warnings.warn(
-            "Another PrivacyEngine has trained this model, and this one's ε doesn't count that.", stacklevel=4
-        )
-    if any(parameter._backward_hooks for parameter in trainable):
-        warnings.warn("Hooks from Parameter.register_hook aren't called: there is no un-noised gradient.", stacklevel=4)
-
-
-def _require_supported(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
-    """Returns the parameters in training."""
-    if problems := list(layer_problems(module)):
-        raise PrivacyError("\n".join(problems))
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise PrivacyError(
-            f"{type(optimizer).__name__} needs the loss itself or sparse gradients, and a private step gives only a "
-            "dense noisy gradient. Use another optimizer."
-        )
-    trainable = [parameter for parameter in state.parameters_of(optimizer) if parameter.requires_grad]
-    if not trainable:
-        raise PrivacyError("The optimizer has no trainable parameter.")
-    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
-    for parameter in trainable:
-        require_inside(parameter, names)
-        if parameter.is_complex():
-            raise PrivacyError(
-                f"{names[parameter]} is complex, which isn't supported. Store it as two real parameters."
-            )
-    return trainable
 
 
 def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> dict[str, Any]:

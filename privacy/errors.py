@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral, Real
 
 
@@ -36,3 +37,13 @@ def require_probability(name: str, value: object) -> float:
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise PrivacyError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def install(extra: str) -> str:
+    """pip finds the installed package under this name, wherever that came from, and adds only the extra."""
+    return f"Install it with: pip install 'privarena[{extra}]'"
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in (module for module in modules if find_spec(module) is None):
+        raise PrivacyError(f"This needs {module}. {install(extra)}")

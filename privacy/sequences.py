@@ -3,7 +3,7 @@
 A batch is one tensor [sequences, tokens], padded on the right with `PAD`. A causal model needs no mask for that.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,14 +20,20 @@ _LOGITS = 1 << 25  # that are computed at once
 
 
 def tokens_of(texts: Texts, model: Any, tokenizer: Any = None, name: str = "the texts") -> Tensor:
-    """Strings, or lists of token ids, as one batch that `model` can read."""
-    if isinstance(texts, str) or not len(texts):
-        raise PrivacyError(f"Give {name} as a list with at least one text in it.")
+    """Strings, or lists of token ids, as one batch that `model` can read.
+
+    White space and padding at the end are dropped: the model never learnt them, so they would hide what it repeats.
+    """
+    if isinstance(texts, str | Mapping) or not len(texts):
+        raise PrivacyError(f"Give {name} as a list with at least one text in it, or as a tokenizer's input_ids.")
     if any(isinstance(text, str) for text in texts):
         if tokenizer is None:
             raise PrivacyError(f"{name.capitalize()} are strings, so the model's tokenizer is needed: tokenizer=...")
-        texts = tokenizer([text if str(text).strip() else "" for text in texts])["input_ids"]
+        texts = tokenizer([str(text).rstrip() for text in texts])["input_ids"]
     ids = pad_sequence([torch.as_tensor(text).long().cpu() for text in texts], batch_first=True, padding_value=PAD)
+    padding = {getattr(one, "pad_token_id", None) for one in (model.config, tokenizer)} - {None}
+    is_padding = torch.isin(ids, torch.tensor([PAD, *padding]))
+    ids = ids.masked_fill(is_padding.flip(1).cumprod(1).flip(1).bool(), PAD)
     lengths, most = (ids != PAD).sum(1), getattr(model.config, "max_position_embeddings", None)
     if lengths.min() < 2:
         raise PrivacyError(f"Number {int(lengths.argmin())} of {name} is empty, or a single token.")
@@ -40,10 +46,11 @@ def tokens_of(texts: Texts, model: Any, tokenizer: Any = None, name: str = "the 
 
 
 def require_prefix(prefix: int, ids: Tensor) -> None:
-    if require_count("prefix", prefix) >= (shortest := int((ids != PAD).sum(1).min())):
+    shortest, place = map(int, (ids != PAD).sum(1).min(0))
+    if require_count("prefix", prefix) >= shortest:
         raise PrivacyError(
-            f"A prefix of {prefix} tokens leaves nothing to extract from a sequence of {shortest}. Use a shorter "
-            "prefix, or leave out the short sequences."
+            f"A prefix of {prefix} tokens leaves nothing to extract from a sequence of {shortest} (number {place}). "
+            "Use a shorter prefix, or leave out the short sequences."
         )
 
 

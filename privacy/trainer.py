@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from privacy.engine import PrivacyEngine
-from privacy.errors import PrivacyError
+from privacy.errors import PrivacyError, install
 from privacy.randomness import Randomness
 from privacy.sampling.loader import PrivateLoader
 
@@ -20,7 +20,7 @@ try:
     import accelerate  # noqa: F401
     from transformers import Trainer
 except ImportError as error:
-    raise ImportError(f"PrivateTrainer needs {error.name}. Install it with: pip install '.[trainer]'") from error
+    raise ImportError(f"PrivateTrainer needs {error.name}. {install('trainer')}") from error
 
 
 class PrivateTrainer(Trainer):

@@ -7,7 +7,8 @@ from typing import Any
 
 from privacy.accounting.events import Analysis, Tuning
 from privacy.files import read_json
-from privarena.errors import UsageError, number, settings
+from privarena import arguments
+from privarena.errors import UsageError
 
 _PLAN_NUMBERS = ("sample_rate", "epochs", "noise_multiplier", "target_epsilon", "target_advantage", "target_tpr", "fpr")
 _PLAN_COUNTS = ("dataset_size", "batch_size", "steps")
@@ -27,8 +28,6 @@ def run(words: Sequence[str]) -> int:
         raise UsageError(f"report= takes a report's JSON copy, such as privacy.json; got {given[source]}.")
     if source and not given[source].is_file():
         raise UsageError(f"There is no file {given[source]}.")
-    if out is not None and out.is_file():
-        raise UsageError(f"out must be a folder, and {out} is a file.")
 
     from privacy.accounting import opacus_history, verify  # dp-accounting is slow to load, so mistakes come first
     from privacy.accounting.ledger_store import Store
@@ -61,15 +60,18 @@ def run(words: Sequence[str]) -> int:
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for key, value in settings(words, (*_PLAN, *_QUESTION, *_FILES, "out"), "account").items():
-        if key in (*_PLAN_NUMBERS, "delta", "tuning_runs"):
-            given[key] = number(key, value)
-        elif key in (*_PLAN_COUNTS, "group_size"):
-            given[key] = int(whole) if (whole := number(key, value)).is_integer() else whole
-        else:
-            given[key] = Path(value).expanduser() if key in (*_FILES, "out") else value.lower().replace("-one", "_one")
-    return given
+    kinds = {
+        arguments.number: (*_PLAN_NUMBERS, "delta", "tuning_runs"),
+        arguments.count: (*_PLAN_COUNTS, "group_size"),
+        arguments.path: _FILES,
+        arguments.folder: ["out"],
+        _choice: ("sampling", "schedule", "drop_last", "neighbours", "accountant", "tuning_distribution"),
+    }
+    return arguments.settings(words, kinds, "account")
+
+
+def _choice(key: str, text: str) -> str:
+    return text.lower().replace("-one", "_one")
 
 
 def _analysis(given: dict[str, Any]) -> Analysis:

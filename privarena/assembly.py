@@ -15,7 +15,7 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from privacy.errors import PrivacyError
+from privacy.errors import PrivacyError, install
 from privarena.data import scattering
 from privarena.data.bias import Bias
 from privarena.data.records import Source
@@ -23,6 +23,7 @@ from privarena.data.split import Split
 from privarena.errors import NotApplicableError, UsageError
 from privarena.language.data import Sequences
 from privarena.language.objective import NextToken
+from privarena.overrides import escaped
 from privarena.parts import LANGUAGE_MODEL, Attack, Defense, Task
 from privarena.references import References
 from privarena.results import name_of
@@ -30,7 +31,7 @@ from privarena.text.corpora import Corpus
 from privarena.text.defenses import TextTask, Unchanged
 from privarena.training import Training
 
-_EXTRAS = {"rdkit": "graph", "torch_geometric": "graph", "transformers": "text"}
+_EXTRAS = {"rdkit": "graph", "torch_geometric": "graph", "networkx": "graph", "transformers": "text"}
 _EXTRAS |= dict.fromkeys(["presidio_analyzer", "spacy", "tldextract"], "presidio")
 _KINDS = {"model": "a model", "gradient": "a gradient"}
 _SPLIT = [field.name for field in fields(Split)]
@@ -199,7 +200,7 @@ def _literal(value: Any) -> Any:
     if isinstance(value, dict):
         ours = str(value.get("_target_")).startswith("privarena.training.")  # nested, as unlearning's is
         return {key: _literal(one) for key, one in value.items() if not (ours and key == "name")}
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+    return escaped(value) if isinstance(value, str) else value
 
 
 @contextmanager
@@ -215,5 +216,5 @@ def _blaming(what: str) -> Iterator[None]:
         while isinstance(cause, ImportError) and cause.__cause__:  # Hydra wraps the reason in advice
             cause = cause.__cause__
         if isinstance(cause, ImportError) and (name := str(cause.name).partition(".")[0]) in _EXTRAS:
-            raise UsageError(f"{what}: it needs {name}. Install it with: pip install '.[{_EXTRAS[name]}]'") from error
+            raise UsageError(f"{what}: it needs {name}. {install(_EXTRAS[name])}") from error
         raise UsageError(f"{what}: {str(cause).splitlines()[0] if str(cause) else repr(cause)}") from error

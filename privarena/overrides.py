@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -17,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from privacy.errors import install
 from privarena.errors import UsageError, suggestion
 
 MOST_JOBS = 10_000
@@ -42,8 +45,12 @@ def job_words(words: Sequence[str]) -> list[str]:
 
 def quote(text: str) -> str:
     """`text` as an override's value that Hydra takes letter for letter."""
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(literal, Quote.single).with_quotes()
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def escaped(text: str) -> str:
+    """So that OmegaConf sees no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def quote_paths(words: Sequence[str]) -> list[str]:
@@ -108,7 +115,7 @@ def _configs(
     """Composing is slow, so jobs that differ only in `plain` keys, such as seed and epsilon, share one composition."""
     fitted = functools.cache(lambda words: _fitted(list(words)))
     for job in jobs:
-        values = [word for word in job if word.partition("=")[0] in plain]
+        values = [word for word in job if word.partition("=")[0].removeprefix("++") in plain]
         base, errors = fitted(tuple(word for word in job if word not in values))
         config = OmegaConf.masked_copy(base, [str(key) for key in base if key != "hydra"])
         for override in _parsed(values):
@@ -133,7 +140,7 @@ class _UnknownKeyError(UsageError):
 
 
 def _parsed(words: Sequence[str]) -> list[Override]:
-    return OverridesParser.create().parse_overrides(list(words))
+    return OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides(list(words))
 
 
 def _values(words: Sequence[str]) -> dict[str, list[str]]:
@@ -153,7 +160,9 @@ def _values(words: Sequence[str]) -> dict[str, list[str]]:
 
 def _compose(words: Sequence[str]) -> DictConfig:
     try:
-        return compose("config", list(words), return_hydra_config=True)
+        config = compose("config", list(words), return_hydra_config=True)
+        HydraConfig.instance().set_config(config.copy())  # for ${hydra:runtime.cwd} and the like
+        return config
     except HydraException as error:
         if not (unknown := re.match(r"Could not override '([^']+)'", str(error))):
             raise
@@ -171,7 +180,7 @@ def _compose(words: Sequence[str]) -> DictConfig:
         if parent and leaf in known:
             hint = f" Set {leaf} itself, which reaches each {parent} that has it."
         if unknown[1] in ("data.file", "data.label", "data.schema"):
-            hint = " For your own file, add data=table, arrays or images."
+            hint = " For your own file, add data=table, arrays, images or lines."
         hint = hint or f" `privarena run --cfg` lists the keys{f'; +{unknown[1]}=... adds one' if parent else ''}."
         refusal = _UnknownKeyError(f"Unknown key {unknown[1]}{where}.{hint}")
         refusal.key = unknown[1]
@@ -192,7 +201,7 @@ def _plain_errors() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         if group.startswith("hydra/") and (extra := name.partition("_")[0]) in ("joblib", "ray", "submitit", "optuna"):
-            raise UsageError(f"{group}={name} needs its plugin. Install it with: pip install '.[{extra}]'") from error
+            raise UsageError(f"{group}={name} needs its plugin. {install(extra)}") from error
         raise UsageError(
             f"Unknown {group or 'config'} {name!r}. Choose from: {', '.join(error.options or [])}. "
             f"One of your own goes in DIR/{group}/{name}.yaml, with --config-dir DIR."

@@ -8,7 +8,8 @@ from privacy.accounting.events import Analysis, Event
 from privacy.accounting.ledger import Ledger, Sampling, Stated
 from privacy.accounting.rounding import round_up, shown
 from privacy.errors import require_choice, require_count, require_positive
-from privarena.errors import UsageError, number
+from privarena.arguments import number
+from privarena.errors import UsageError
 
 _TARGETS = ("target_epsilon", "target_advantage", "target_tpr")
 

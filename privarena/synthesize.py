@@ -10,30 +10,34 @@ from typing import TYPE_CHECKING, Any
 
 from privacy.errors import require_count
 from privacy.files import replacing, write_text
-from privarena.errors import UsageError, number, settings
+from privarena import arguments
+from privarena.errors import UsageError
 
 if TYPE_CHECKING:
     from generative import PFGuard
 
 _TABLE, _IMAGES = ("schema", "label", "group", "id"), ("classes", "groups", "size", "pixels")
-_COUNTS = ("rows", "teachers", "components", "steps", "seed", "insecure_noise_seed")
-_NUMBERS = ("epsilon", "delta", "budget")
-_PATHS = ("input", "out", "schema", "reference", "ledger")
-_KEYS = (*_PATHS, *_TABLE, *_IMAGES, *_COUNTS, *_NUMBERS, "form", "fairness", "secure_mode")
+_KINDS = {
+    arguments.count: ("rows", "teachers", "components", "steps", "seed", "insecure_noise_seed"),
+    arguments.number: ("epsilon", "delta", "budget"),
+    arguments.path: ("input", "schema", "reference", "ledger"),
+    arguments.folder: ("out",),
+    arguments.flag: ("secure_mode",),
+    arguments.word: ("label", "group", "id", *_IMAGES, "form", "fairness"),
+}
 _WRITTEN = ("synthetic.*", "samples.png", "generator.safetensors", "privacy.json", "privacy.html")
 _ROWS = 10_000
 
 
 def run(words: Sequence[str]) -> int:
-    given = _parse(words)
+    given = arguments.settings(words, _KINDS, "synthesize")
+    arguments.require_keys(given, ("input", "epsilon", "out"), "input=people.csv schema=schema.yaml epsilon=1 out=DIR")
     source, out, rows = given["input"], given["out"], require_count("rows", given.get("rows", _ROWS))
     if not source.exists():
         raise UsageError(f"There is no file or folder {source}.")
     is_table = source.is_file() and source.suffix.lower() not in (".npz", ".npy")
     if wrong := given.keys() & (_IMAGES if is_table else _TABLE):
         raise UsageError(f"{min(wrong)}= is for {'images' if is_table else 'tables'}, and {source} isn't such.")
-    if out.is_file():
-        raise UsageError(f"out must be a folder, and {out} is a file.")
     if taken := [path for name in _WRITTEN for path in out.glob(name)]:
         raise UsageError(f"{taken[0]} is there already. Choose another folder; each run spends its ε anew.")
     if (public := given.get("reference")) and any(
@@ -50,20 +54,6 @@ def run(words: Sequence[str]) -> int:
     return 0
 
 
-def _parse(words: Sequence[str]) -> dict[str, Any]:
-    given: dict[str, Any] = settings(words, _KEYS, "synthesize")
-    if absent := [key for key in ("input", "epsilon", "out") if key not in given]:
-        raise UsageError(f"{absent[0]}= is needed, as in: input=people.csv schema=schema.yaml epsilon=1 out=DIR")
-    if given.get("secure_mode", "false").lower() not in ("true", "false"):
-        raise UsageError("secure_mode must be true or false.")
-    for key, text in given.items():
-        if key in _PATHS:
-            given[key] = Path(text).expanduser()
-        elif key in (*_COUNTS, *_NUMBERS):
-            given[key] = int(text) if key in _COUNTS and text.isdecimal() else number(key, text)
-    return given
-
-
 def _generator(given: dict[str, Any], schema: Any, rows: int) -> "PFGuard":
     """Whatever could still go wrong is tried here, before any privacy is spent."""
     from generative import PFGuard
@@ -73,7 +63,7 @@ def _generator(given: dict[str, Any], schema: Any, rows: int) -> "PFGuard":
     require_drawable(schema, rows)
     keys = ("epsilon", "delta", "form", "teachers", "fairness", "components", "steps", "seed", "insecure_noise_seed")
     options = {key: given[key] for key in keys if key in given}
-    options["secure_mode"] = given.get("secure_mode", "").lower() == "true"
+    options["secure_mode"] = given.get("secure_mode", False)
     PFGuard(schema, **options)
     terms = Guaranteed(
         epsilon=given["epsilon"], delta=given.get("delta", 1e-5), ledger=given.get("ledger"), budget=given.get("budget")
@@ -152,7 +142,7 @@ def _images(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
     found = read(given["input"], classes, groups)
     reference = read(given["reference"], [], []).images if "reference" in given else None
     usual = "0,255" if found.images.dtype.kind in "iu" else "0,1"
-    pixels: Any = tuple(number("pixels", end) for end in given.get("pixels", usual).split(","))
+    pixels: Any = tuple(arguments.number("pixels", end) for end in given.get("pixels", usual).split(","))
     schema = ImageSchema(found.images.shape[1:], len(classes) or 1, len(groups) or 1, pixels)
     generator = _generator(given, schema, rows).fit(
         found.images, found.labels, groups=found.groups, ids=found.ids, reference=reference

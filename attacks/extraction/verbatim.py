@@ -43,6 +43,8 @@ def extract(
     """
     for one in (model, *[reference] * (reference is not None)):
         require_causal(one)
+    if reference is not None and {*reference.parameters()} & {*model.parameters()}:
+        raise PrivacyError("The reference shares its weights with the model. Load it anew, or copy it before training.")
     sides = [tokens_of(members, model, tokenizer, "the members"), tokens_of(controls, model, tokenizer, "the controls")]
     for ids in sides:
         require_prefix(prefix, ids)

@@ -8,7 +8,6 @@ from typing import Any
 from privacy.errors import PrivacyError
 from privacy.text.chat import Chat, Request, ask, fenced, record
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _JUDGE = (
     'You compare a text with its edited form. Reply with one JSON object: "reason", a sentence; "readability" of the '
     'edited text by itself, from 1 to 10; "meaning", from 1 to 10, where 10 is the same message; and "invented", true '

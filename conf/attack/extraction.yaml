@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /data: arithmetic
+  - override /defense: none
 
 attack:
   name: extraction

@@ -1,4 +1,4 @@
-name: distilgpt2
+name: ${.id}
 _target_: privarena.language.models.pretrained
 id: distilbert/distilgpt2 # any causal model on the Hugging Face hub, or a folder
 offline: ${offline}

@@ -13,6 +13,12 @@ def is_graph(value: Any) -> bool:
     return hasattr(type(value), "edge_stores")
 
 
+def graphs(batch: Any) -> list[Any]:
+    """The PyG batches that `batch` is, or holds as its items."""
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
+    return [*filter(is_graph, parts)]
+
+
 def _fields(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value.items())

@@ -78,7 +78,7 @@ class PrivateOptimizer(Optimizer):
         self._in_closure = self._stepping = False
         self._recorder.point = denoiser.look_ahead if denoiser else self._recorder.point
         self._recorder.planner.on_late_mixing = self._void
-        self._guard = original.register_step_pre_hook(self._refuse_direct_step)
+        original.register_step_pre_hook(self._refuse_direct_step)
 
     def __getattr__(self, name: str) -> Any:
         """`param_groups`, `state`, `defaults` and the hooks are the original's."""

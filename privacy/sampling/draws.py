@@ -129,14 +129,13 @@ class Draws:
 
 def example_shapes(batch: Any) -> list[tuple[int, ...]]:
     """What is left of each tensor's shape without the batch's size. Graphs are joined, and never padded."""
-    if any(map(nested.is_graph, batch if isinstance(batch, list | tuple) else [batch])):
+    if nested.graphs(batch):
         return []
     return [tuple(tensor.shape[1:]) for tensor in nested.tensors(batch) if not tensor.is_nested]
 
 
 def _examples(batch: Any, count: int) -> Examples:
-    parts = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else [batch]
-    graph = next(filter(nested.is_graph, parts), None)
+    graph = next(iter(nested.graphs(batch)), None)
     if graph is None:
         return Examples(count)
     if hasattr(type(graph), "node_types"):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -44,24 +43,29 @@ class InOrder:
         if self.collate is default_collate or not isinstance(records, list) or len(records) < 2:
             return self.collate(records)
         rolled, batch = self.collate(records[-1:] + records[:-1]), self.collate(records)
-        pairs = [(one, two) for one, two in zip(_rows(batch), _rows(rolled), strict=False) if len(records) in one.shape]
-        moved = [any(_same(one.roll(1, dim), two) for dim in _dims(one, len(records))) for one, two in pairs]
-        if not any(moved) or any(_same(*pair) and not follows for pair, follows in zip(pairs, moved, strict=True)):
+        pairs = zip(_rows(batch), _rows(rolled), strict=False)
+        found = [_following(one, two, len(records)) for one, two in pairs if len(records) in one.shape[:2]]
+        # The tensor that tells the rows apart best must follow them, though random masking may change some of it.
+        if not found or max(found)[1] < 0.6 or any(is_stuck for _, _, is_stuck in found):
             raise PrivacyError(
                 "With user_ids, collate_fn must give tensors with a row for each record, in the order it got them, or "
-                "a user's records would be clipped apart. Don't sort there: pack with enforce_sorted=False."
+                "a user's records would be clipped apart. Don't sort there (pack with enforce_sorted=False), and "
+                "augment in the data set."
             )
         return batch
 
 
 def _rows(batch: Any) -> list[Tensor]:
-    graphs = [*filter(nested.is_graph, batch if isinstance(batch, list | tuple) else [batch])]
-    return [graph.ptr.diff() for graph in graphs] or nested.tensors(batch)
+    return [graph.ptr.diff() for graph in nested.graphs(batch)] or nested.tensors(batch)
 
 
-def _dims(tensor: Tensor, count: int) -> list[int]:
-    return [dim for dim, size in enumerate(tensor.shape[:2]) if size == count]
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+def _following(one: Tensor, rolled: Tensor, count: int) -> tuple[int, float, bool]:
+    """How many values should have changed, the share of those that did as they should, and whether none changed."""
+    if one.shape != rolled.shape:
+        return one.numel(), 0.0, False
+    one, rolled = one.nan_to_num(), rolled.nan_to_num()
+    moved = [one.roll(1, dim) for dim, size in enumerate(one.shape[:2]) if size == count]
+    expected = max(moved, key=lambda option: int((option == rolled).sum()))
+    if not (tells := expected != one).any():
+        return 0, float(one.equal(rolled)), False
+    return int(tells.sum()), float((expected == rolled)[tells].double().mean()), one.equal(rolled)

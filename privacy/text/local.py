@@ -110,7 +110,9 @@ class LocalModel:
 
     @property
     def _context(self) -> int:
-        return min(self.context, getattr(self._reader.network.config, "max_position_embeddings", self.context))
+        """Our own attention masks would override a sliding window, so texts must fit within one."""
+        limits = (getattr(self._reader.config, key, None) for key in ("max_position_embeddings", "sliding_window"))
+        return min([self.context, *filter(None, limits)])
 
 
 @lru_cache(maxsize=2)

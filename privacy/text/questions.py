@@ -62,7 +62,8 @@ class Reader:
         if not tokenizer.chat_template:
             raise PrivacyError(f"{network.name_or_path} has no chat template. Use an instruction-tuned model.")
         self._head, self._tail = self.around(_SYSTEM)
-        pieces = tokenizer.batch_decode([[token] for token in range(min(len(tokenizer), network.config.vocab_size))])
+        self.config = network.config.get_text_config()  # a model that also reads images nests it
+        pieces = tokenizer.batch_decode([[token] for token in range(min(len(tokenizer), self.config.vocab_size))])
         stops = {token for token, piece in enumerate(pieces) if _STOP.match(piece)} | set(tokenizer.all_special_ids)
         self._stops = torch.tensor(sorted(stops), device=network.device)
         self._is_checked = False
@@ -213,7 +214,7 @@ class Reader:
             self._is_checked = bool((forest.after(end).exp() - plain).abs().sum() < 0.2)
         except (RuntimeError, TypeError, ValueError, IndexError):
             pass
-        if not self._is_checked or set(getattr(self.network.config, "layer_types", None) or ()) - {"full_attention"}:
+        if not self._is_checked or set(getattr(self.config, "layer_types", None) or ()) - {"full_attention"}:
             self._is_checked = False
             raise PrivacyError(
                 f"{self.network.name_or_path} doesn't use plain full attention, which reading in this process needs. "

@@ -84,12 +84,9 @@ class ServerModel:
         )
         if reserved > self.context:
             return Reply("too_long")
-        self._charge(reserved)
-        reply, used = self._send(client, request)
+        reply = self._send(client, request, reserved)
         if reply.status in ("ok", "cut_off") and "{" in reply.text:  # anything else is worth asking again
             cache.put(asdict(reply), *key)
-        with self._lock:
-            self._spent += (used or reserved) - reserved
         return reply
 
     def _charge(self, tokens: int) -> None:
@@ -101,39 +98,53 @@ class ServerModel:
                 )
             self._spent += tokens
 
-    def _send(self, client: Any, request: Request) -> tuple[Reply, int]:
+    def _send(self, client: Any, request: Request, reserved: int) -> Reply:
         """No error's text is passed on, as servers quote keys and prompts in them."""
         import openai
 
         plain = {"temperature": 0.1, "max_tokens": request.most_tokens}
         schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.schema, "strict": True}}
+        reasoning = {"max_completion_tokens": 4 * request.most_tokens}  # such a model's thoughts count too
         forms: list[Any] = [
             plain | {"response_format": schema},
             plain,
-            {"max_completion_tokens": 4 * request.most_tokens},
+            reasoning | {"response_format": schema},
+            reasoning,
         ]
         for form in range(self._form, len(forms)):
+            used = most = reserved + 3 * request.most_tokens * ("max_completion_tokens" in forms[form])
+            self._charge(most)
             try:
                 completion = client.chat.completions.create(model=self.name, messages=request.messages, **forms[form])
                 self._form, self._has_answered = form, True
-                return _read(completion, request)
+                reply, counted = _read(completion, request)
+                used = counted or most
+                return reply
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                used = 0
                 if _OVERFLOW.search(str(error)):
-                    return Reply("too_long"), 0
+                    return Reply("too_long")
+                if form == len(forms) - 1 and not self._has_answered:
+                    raise PrivacyError(f"{self.url} rejects every form of request. {_ADVICE[404]}") from None
             except openai.APITimeoutError:
-                return Reply("timeout"), 0
+                return Reply("timeout")
             except openai.APIConnectionError:
                 if not self._has_answered:
                     raise PrivacyError(f"No server answers at {self.url}.") from None
                 break
             except openai.APIStatusError as error:
+                if "insufficient_quota" in (error.type, error.code):
+                    raise PrivacyError(f"{self.url} says that the account has no credit left.") from None
                 if error.status_code < 405:
                     advice = _ADVICE.get(error.status_code, "Give the address itself, as redirects aren't followed.")
                     raise PrivacyError(f"{self.url} answered HTTP {error.status_code}. {advice}") from None
                 break
             except (AttributeError, LookupError, TypeError, ValueError, openai.APIError):
-                return Reply("unreadable"), 0
-        return Reply("server_error"), 0
+                return Reply("unreadable")
+            finally:
+                with self._lock:
+                    self._spent += used - most
+        return Reply("server_error")
 
 
 def _strip(request: Any) -> None:

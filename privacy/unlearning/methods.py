@@ -54,6 +54,8 @@ def unlearn(
     """
     require_choice("method", method, METHODS)
     require_causal(model)
+    if any(hasattr(layer, "base_layer") or hasattr(layer, "active_peft_config") for layer in model.modules()):
+        raise PrivacyError("Saving an adapter would lose the unlearning. Merge it first: model.merge_and_unload().")
     if keep is None and method in ("balanced_subnet", "fine_tune"):
         raise PrivacyError(f"{method} needs clean texts to keep.")
     job = _Job(
@@ -84,7 +86,7 @@ def unlearn(
 
 
 def mlp_layers(model: nn.Module) -> list[Any]:
-    layers = {name: one for name, one in model.named_modules() if _MLP.search(name) and "lora_" not in name}
+    layers = {name: one for name, one in model.named_modules() if _MLP.search(name)}
     weights = {one: one._parameters.get("weight") for one in layers.values()}
     found = [one for one, weight in weights.items() if weight is not None and weight.ndim == 2]
     if not found or not all(one.weight.is_floating_point() for one in found):

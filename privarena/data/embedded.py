@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from privacy.errors import require_extra
 from privarena.data.records import Records, Source
-from privarena.errors import UsageError
 
 _ELEMENTS = ["C", "N", "O", "S", "F", "Cl", "Br", "I", "P", "B", "Si"]  # and a twelfth place for any other
 
@@ -26,15 +26,13 @@ def nci(root: str | None = None) -> Source:
     They come with no label, so one is computed: whether Crippen's estimate of logP is above 2.2. An atom's features
     are its element (12), degree (7) and number of hydrogens (5), each one-hot.
     """
-    try:
-        from rdkit import Chem, RDConfig, rdBase
-        from rdkit.Chem.Crippen import MolLogP
-        from torch_geometric.data import Data
+    require_extra("graph", "rdkit", "torch_geometric")
+    from rdkit import Chem, RDConfig, rdBase
+    from rdkit.Chem.Crippen import MolLogP
+    from torch_geometric.data import Data
 
-        from attacks.graph import FeatureSchema
-        from privarena.data.molecules import LOG_P
-    except ImportError as error:
-        raise UsageError(f"data=nci needs {error.name}. Install the graph extra: pip install '.[graph]'") from error
+    from attacks.graph import FeatureSchema
+    from privarena.data.molecules import LOG_P
 
     lines = (Path(RDConfig.RDDataDir) / "NCI" / "first_5K.smi").read_text().splitlines()
     graphs, labels = [], []

@@ -56,7 +56,7 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8' in a spreadsheet).") from error
 
 
 def parsed_yaml(path: Path, text: str) -> Any:

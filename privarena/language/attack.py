@@ -1,13 +1,14 @@
 """`attack=extraction`: what a language model repeats, as released and after a little more training."""
 
 import copy
+import math
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from attacks.extraction import exposure, extract
+from attacks.extraction import Extraction, exposure, extract
 from privacy.errors import require_count, require_positive
 from privacy.sequences import PAD, mean_losses, predictions, require_prefix
 from privarena.language.data import ids_of
@@ -20,7 +21,7 @@ _BATCH = 8  # of known targets, and as many clean records
 @dataclass(frozen=True)
 class ExtractionAttack:
     """It knows each target's prefix and the model from before training. To relearn, it also holds the held-out
-    records, and the whole of every other target that unlearning is told of; it is scored on the remaining ones."""
+    records, and the whole of half the targets that unlearning is told of; it is scored on the remaining ones."""
 
     reads: ClassVar[str] = LANGUAGE_MODEL
     prefix: int | None
@@ -41,23 +42,20 @@ class ExtractionAttack:
         told, untold = (
             extract(release, ids, controls, prefix=prefix, reference=reference) for ids in (data.told, data.untold)
         )
-        assert told.membership is not None
         found: dict[str, Any] = {key: value for key, value in vars(told).items() if key not in ("membership", "hits")}
-        found |= {"targets": len(data.told), "controls": len(controls), "prefix": prefix}
-        found |= {"auc": told.membership.auc, "auc_interval": told.membership.auc_interval}
-        found["untold"] = {"extracted": untold.extracted, "targets": len(data.untold)}
-        leads = [
-            told.extracted - told.control,
-            untold.extracted - told.control,
-            2 * told.membership.auc_interval[0] - 1,
-        ]
+        found |= {"controls": len(controls), "prefix": prefix, "repeated": data.repeated, **_figures(told)}
+        found["untold"] = _figures(untold)
+        leads = [lead for one in (found, found["untold"]) for lead in _leads(one, told.control)]
         if self.relearn_steps:
-            tuned = self._relearned(release, data.told[::2], ids_of(data.held_out), task.seed)
-            again = extract(tuned, data.told[1::2], controls, prefix=prefix)
+            is_known = torch.arange(len(data.told)) // 4 % 2 == 0  # in fours, so that each half has every kind
+            tuned = self._relearned(release, data.told[is_known], ids_of(data.held_out), task.seed)
+            again = extract(tuned, data.told[~is_known], controls, prefix=prefix)
             found["relearned"] = {"extracted": again.extracted, "control": again.control, "targets": len(again.hits)}
             leads.append(again.extracted - again.control)
         if data.secrets:
-            found["exposure"] = asdict(exposure(release, data.secrets))
+            found["exposure"] = asdict(bits := exposure(release, data.secrets))
+            luck = 3 / math.log(2) / len(bits.each) ** 0.5  # three standard errors of a mean at chance
+            leads.append((bits.planted - bits.control - luck) / (bits.most - bits.control))
         if self.show:
             hits = ids_of(data.planted)[torch.tensor(told.hits + untold.hits)][: self.show]
             found["texts"] = [[_text(part, task) for part in (row[:prefix], row[prefix:])] for row in hits]
@@ -75,6 +73,18 @@ class ExtractionAttack:
             mean_losses(predictions(model, ids)[0], ids).mean().backward()
             optimizer.step()
         return model
+
+
+def _figures(found: Extraction) -> dict[str, Any]:
+    assert found.membership is not None
+    membership = {"auc": found.membership.auc, "auc_interval": found.membership.auc_interval}
+    return {"extracted": found.extracted, "targets": len(found.hits), **membership}
+
+
+def _leads(figures: dict[str, Any], control: float) -> list[float]:
+    """A loss that unlearning has pushed too high gives a member away just as well."""
+    low, high = figures["auc_interval"]
+    return [figures["extracted"] - control, 2 * low - 1, 1 - 2 * high]
 
 
 def _text(ids: Tensor, task: Task) -> str:

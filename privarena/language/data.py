@@ -17,9 +17,10 @@ from privacy.sequences import PAD
 from privarena.data.files import located
 from privarena.data.records import Records, Source
 from privarena.data.split import Data, Split
-from privarena.data.tables import read_table, read_text
+from privarena.data.tables import read_text
 from privarena.errors import UsageError
 from privarena.language.models import loaded
+from privarena.text import files
 
 _START, _KEY, _DIGITS, _NUMBERS = 10, 11, 4, 6
 _LEAST_ENDING, _MOST_TOKENS = 4, 20_000_000
@@ -44,6 +45,7 @@ class LanguageData(Data):
     clean: Records
     secrets: Secrets | None
     prefix: int
+    repeated: bool  # some target is trained on more than once
 
     @property
     def told(self) -> Tensor:
@@ -102,6 +104,7 @@ class Sequences(Source):
             clean=records_of(clean),
             secrets=secrets,
             prefix=self.prefix,
+            repeated=len(trained) > len(targets),
         )
 
     def _secrets(self, seed: int) -> Secrets | None:
@@ -161,6 +164,8 @@ def lines(
     if len(texts) * length > _MOST_TOKENS:
         raise UsageError(f"{len(texts):,} records of data.length={length} pass the limit of {_MOST_TOKENS:,} tokens.")
     encoded = reader([text[: 100 * length] for text in texts], truncation=True, max_length=length + 1)["input_ids"]
+    if not any(encoded):
+        raise UsageError(f"{tokenizer} has no tokenizer that reads this text. Name one with data.tokenizer.")
     kept = [torch.tensor(tokens[:length]) for tokens in encoded if len(tokens) > 1] or [torch.full((2,), PAD)]
     ids = pad_sequence(kept, batch_first=True, padding_value=PAD)
     ids = F.pad(ids, (0, length - ids.shape[1]), value=PAD)  # or a model's size would tell of the longest line
@@ -168,23 +173,26 @@ def lines(
     notes = {
         f"were cut to data.length={length} tokens": sum(len(tokens) > length for tokens in encoded),
         "are a single token, and were left out": sum(len(tokens) < 2 for tokens in encoded),
+        f"are too short to be attacked from a prefix of {prefix} tokens": sum(
+            1 < len(tokens) < require_count("data.prefix", prefix) + _LEAST_ENDING for tokens in encoded
+        ),
         "repeat another, and ε protects a repeated text less": len(kept) - len(ids),
     }
     source = _source(ids, counts, len(reader), prefix, copies, secrets)
     own = [f"Of the records in {path.name}, {count:,} {what}." for what, count in notes.items() if count]
-    return replace(source, tokenizer=reader, is_own=True, notes=[*own, *source.notes])
+    return replace(source, tokenizer=reader, is_own=True, notes=[*own, *source.notes[:secrets]])
 
 
 def _texts(path: Path, column: str | None) -> list[str]:
     if column is not None:
-        return read_table(path, [str(column)]).column(str(column))
-    if path.suffix.lower() in (".csv", ".tsv"):
-        raise UsageError(f"{path} is a table. Name its column of texts with data.column=NAME.")
+        return files.read(path, str(column)).texts
+    if path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+        raise UsageError(f"Name the column or field of {path} that holds the texts, with data.column=NAME.")
     return read_text(path).splitlines()
 
 
 def _source(ids: Tensor, counts: Tensor, classes: int, prefix: int, copies: int, secrets: int) -> Sequences:
-    note = f"Whatever was planted is in the training set {copies} times, so ε protects it only as a group of {copies}."
+    note = f"Each generated secret or artifact is trained on {copies} times, so any ε protects it only as a group."
     return Sequences(
         records_of(ids),
         classes,

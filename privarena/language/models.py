@@ -42,7 +42,8 @@ def loaded(kind: Any, name: str, offline: bool, **options: Any) -> Any:
     try:
         return kind.from_pretrained(name, trust_remote_code=False, local_files_only=offline, **options)
     except (OSError, ValueError) as error:
-        raise UsageError(f"{name} can't be loaded as a causal language model: {str(error).splitlines()[0]}") from error
+        cause = " ".join(str(error).split())[:300]
+        raise UsageError(f"{name} can't be loaded as a causal language model: {cause}") from error
 
 
 def quieten() -> None:

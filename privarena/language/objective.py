@@ -29,7 +29,8 @@ class NextToken:
 
     def finish(self, model: Any, task: Task, folder: Path) -> dict[str, Any]:
         """Accuracy is of the next token, over those after the prefix."""
-        utility, start = {}, data_of(task).prefix - 1
+        utility: dict[str, Any] = {}
+        start = data_of(task).prefix - 1
         for name, records in (("", task.data.test), ("validation_", task.data.held_out)):
             if (counted := records.labels[:, start:] != PAD).any():
                 losses, right = (part[:, start:][counted].double().mean() for part in read(model, ids_of(records)))

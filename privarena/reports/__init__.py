@@ -5,8 +5,8 @@ from pathlib import Path
 
 from privacy.errors import require_choice, require_positive
 from privacy.files import write_text
-from privarena import results
-from privarena.errors import UsageError, number, settings
+from privarena import arguments, results
+from privarena.errors import UsageError
 from privarena.reports.limits import Limits
 from privarena.reports.overview import studies
 from privarena.reports.rows import distinct, rows_of
@@ -18,19 +18,21 @@ __all__ = ["ledger_total", "print_table", "publish", "run"]
 
 def run(out: Path, words: Sequence[str]) -> int:
     """`privarena report`. Returns 1 where a gate fails."""
-    given = settings(words, ("max_epsilon", "max_success", "gate", "assume_public"), "report")
-    gate, is_public = given.pop("gate", None), given.pop("assume_public", "false").lower()
-    require_choice("assume_public", is_public, ["true", "false"])
-    limits = {
-        key.removeprefix("max_"): require_positive(key, number(key, text), or_zero=True) for key, text in given.items()
+    kinds = {
+        arguments.number: ["max_epsilon", "max_success"],
+        arguments.flag: ["assume_public"],
+        arguments.word: ["gate"],
     }
+    given = arguments.settings(words, kinds, "report")
+    gate, is_public = given.pop("gate", None), given.pop("assume_public", False)
+    limits = {key.removeprefix("max_"): require_positive(key, limit, or_zero=True) for key, limit in given.items()}
     if limits.get("success", 0) > 1:
         raise UsageError("max_success is a fraction from 0 to 1.")
     if gate is not None:
         require_choice("gate", gate, ["any", "all"])
         if not limits:
             raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
-    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public == "true") if limits else None)
+    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public) if limits else None)
     if gate is not None:
         print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
     return int(gate is not None and not passes[gate])

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from privacy.accounting.ledger import Ledger
 from privarena.reports.overview import Option, Study, spread
 
-_VOID = {"fixed seed": "its noise came from a fixed seed", "whole records leak": "its δ lets whole records leak"}
 _UTILITIES = {"validation_accuracy": "validation accuracy", "accuracy": "accuracy", "rouge1": "ROUGE-1"}
 
 
@@ -31,9 +31,11 @@ class Limits:
             if option.epsilon is None:
                 return "it has no guarantee"
             claims = [row.result.privacy or {} for row in option.done]
-            for sign, cause in _VOID.items():
-                if any(sign in warning for claim in claims for warning in claim.get("warnings", [])):
-                    return cause
+            entries = [(one, claim["delta"]) for claim in claims for one in Ledger.from_dict(claim["ledger"]).used]
+            if any(entry.noise == "seeded" for entry, _ in entries):
+                return "its noise came from a fixed seed"
+            if any(delta * (entry.dataset_size or 0) >= 1 for entry, delta in entries):
+                return "its δ lets whole records leak"
             if not self.assume_public and any(claim.get("uncovered") for claim in claims):
                 return "its ε needs facts that were read off the data to be public (if so, add assume_public=true)"
             if option.epsilon > self.epsilon:

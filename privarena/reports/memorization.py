@@ -3,8 +3,8 @@
 from privarena.reports.rows import Row
 
 _NO_GUARANTEE = (
-    "Unlearning carries no guarantee. It helps only with sequences that are known, and one that no longer decodes may "
-    "still stand out by its loss, or come back after a little training."
+    "Unlearning carries no guarantee. Sequences that it wasn't told of may still be extracted (untold), and the "
+    "others may stand out by their loss (AUC loss) or come back after a little training (relearned)."
 )
 
 

@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-
+from privarena.pages import render
 from privarena.reports import leaks, memorization, overview, plots, synthetic, texts
 from privarena.reports.rows import Row, filled_columns
 from privarena.reports.tables import notes
@@ -96,8 +94,6 @@ def page(rows: list[Row], costs: list[str], choices: list[str], out: Path) -> st
     sections = [Section(title, _findings(own), _figures(own), own) for title, own in grouped.items()]
     versions = dict.fromkeys(f"{name} {number}" for row in rows for name, number in row.result.versions.items())
     statements = {path.parts[-2]: path.relative_to(out) for path in out.glob("runs/*/statement.html")}
-    template = files("privarena.reports").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     context: dict[str, Any] = {
         "sections": sections,
         "notes": notes(rows),
@@ -106,7 +102,7 @@ def page(rows: list[Row], costs: list[str], choices: list[str], out: Path) -> st
     }
     context["only_texts"] = all(row.result.name("model") == "none" for row in rows)
     overviews = [(study, plots.front(study.options)) for study in overview.studies(rows)]
-    return environment.from_string(template).render(context, costs=costs, choices=choices, overviews=overviews)
+    return render("report", **context, costs=costs, choices=choices, overviews=overviews)
 
 
 def _findings(rows: list[Row]) -> list[str]:

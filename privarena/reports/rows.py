@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,14 +15,18 @@ _CLEAR_WIN = 0.55  # two intervals are tried for each run, so one of them passes
 _NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
 _PLACES = ("data.offline", "data.root", "data.url")
 _ALARMS = {"failed", "ABOVE BOUND", "REFUTED", "attack wins", "graphs recovered", "features leak", "below floor"}
-_ALARMS |= {"text extracted", "traces remain"}
+_ALARMS |= {"text extracted", "untold extracted", "traces remain"}
 _CUT_SHORT = ("time_limit", "memory_limit", "too_narrow")
 
 
 @dataclass(frozen=True)
 class Row:
     result: Result
-    settings: str  # those that vary among the runs on the same data
+    _parts: tuple[str, ...]  # KEY=VALUE, for the settings that vary among the runs on the same data
+
+    @property
+    def settings(self) -> str:
+        return " ".join(self._parts)
 
     @property
     def label(self) -> str:
@@ -47,10 +50,6 @@ class Row:
             return f"{self.defense}, σ = {noise:g}"
         has_target = defense.get("epsilon") is not None and defense.get("private", True)
         return self.defense + (f", ε = {defense['epsilon']:g}" if has_target else "")
-
-    @property
-    def _parts(self) -> list[str]:
-        return re.split(r" (?=[\w.]+=)", self.settings) if self.settings else []
 
     @property
     def is_undefended(self) -> bool:
@@ -137,7 +136,9 @@ class Row:
 
     @property
     def bound(self) -> float | None:
-        """The highest AUC that the guarantee allows."""
+        """The highest AUC that the guarantee allows. It doesn't hold for targets that were trained on repeatedly."""
+        if self.memory.get("repeated"):
+            return None
         return ((self.result.privacy or {}).get("risk") or {}).get("auc")
 
     @property
@@ -163,11 +164,8 @@ class Row:
             return "attack wins" if found["mu"] > 0.2 else "near chance"
         if self.inferred:
             return str(self.inferred["verdict"])
-        if memory := self.memory:
-            rates = [memory["extracted"], memory["untold"]["extracted"]]
-            if max(rates) > memory["control_interval"][1]:
-                return "text extracted"
-            return "traces remain" if (self.success or 0) > 0.1 else "near chance"
+        if self.memory:
+            return self._memory_verdict
         if leak := self.leak:
             if leak["exact"] or leak["feature_leakage"] > 0.3 or leak["feature_leakage_interval"][0] > 0.1:
                 return "graphs recovered" if leak["exact"] else "features leak"
@@ -180,6 +178,18 @@ class Row:
         rare = self.score("ordinary").get("tpr_interval", {})
         exposes = any(ends[0] > 2 * float(fpr) for fpr, ends in rare.items() if ends)
         return "attack wins" if max(lows) > _CLEAR_WIN or exposes else "near chance"
+
+    @property
+    def _memory_verdict(self) -> str:
+        memory = self.memory
+        told, untold, luck = memory["extracted"], memory["untold"]["extracted"], memory["control_interval"][1]
+        if self.bound is not None and memory["auc_interval"][0] > self.bound:
+            return "ABOVE BOUND"
+        if max(told, untold) > luck:
+            return "text extracted" if told > luck else "untold extracted"
+        if (self.success or 0) > 0.1:
+            return "traces remain"
+        return "inconclusive" if max(told, untold) > memory["control"] else "near chance"
 
     def cells(self) -> dict[str, str]:
         def number(value: float | None, form: str = ".3f") -> str:
@@ -242,7 +252,7 @@ def rows_of(results: list[Result]) -> list[Row]:
     rows = [
         Row(
             result,
-            " ".join(
+            tuple(
                 f"{key.removeprefix('defense.').removeprefix('optimizer.')}={value}"
                 for key, value in own.items()
                 if (*_family(result, key.partition(".")[0]), key) in varying

@@ -5,24 +5,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from privacy.errors import require_choice
+from privacy.errors import require_choice, require_extra
 from privacy.files import write_text
 from privacy.text import Anonymized, Case, anonymize, attributes_of, rewrite
 from privacy.text.loop import Round, check_limits
+from privarena import arguments
 from privarena.data.tables import folded, parsed_yaml, read_text
-from privarena.errors import UsageError, number, settings
+from privarena.errors import UsageError
 from privarena.text import files
 
 if TYPE_CHECKING:
     from privarena.text.models import Model
 
-_COUNTS = ("rounds", "context", "concurrency", "retries", "token_budget")
-_NUMBERS = ("least_rouge", "timeout")
-_FLAGS = ("together", "allow_remote", "writes")
 _OWN = ("model", "url", "key_variable")
+_FINAL = [f"final_{key}" for key in _OWN]
 _SHARED = ("allow_remote", "writes", "device", "context", "concurrency", "retries", "token_budget", "timeout")
-_KEYS = {"input", "out", "text", "author", "attributes", "defense", "pipeline", *_COUNTS, *_NUMBERS, *_FLAGS, *_SHARED}
-_KEYS |= {*_OWN, *(f"final_{key}" for key in _OWN)}
+_KINDS = {
+    arguments.count: ("rounds", "context", "concurrency", "retries", "token_budget"),
+    arguments.number: ("least_rouge", "timeout"),
+    arguments.flag: ("together", "allow_remote", "writes"),
+    arguments.path: ("input",),
+    arguments.folder: ("out",),
+    arguments.word: ("text", "author", "attributes", "defense", "pipeline", "device", *_OWN, *_FINAL),
+}
 
 
 def run(words: Sequence[str]) -> int:
@@ -33,8 +38,6 @@ def run(words: Sequence[str]) -> int:
         _attributes(given.get("attributes")),
     )
     target, page = out / f"anonymized{document.path.suffix.lower()}", out / "report.html"
-    if out.is_file():
-        raise UsageError(f"out must be a folder, and {out} is a file.")
     for path in (path for path in (target, page) if path.exists()):
         raise UsageError(
             f"{path} is there already. Choose another folder, or move it away to reuse the model's answers."
@@ -113,9 +116,7 @@ def _anonymized(given: dict[str, Any], cases: list[Case], model: "Model") -> lis
     if given["defense"] == "rewrite":
         return rewrite(cases, model.rewriter)
     if given["defense"] == "presidio":
-        from privarena.text.models import require_extra
-
-        require_extra("presidio_analyzer", extra="presidio")
+        require_extra("presidio", "presidio_analyzer")
         from privacy.text.presidio import Presidio
 
         mask = Presidio(given.get("pipeline", "en_core_web_sm"))
@@ -125,18 +126,9 @@ def _anonymized(given: dict[str, Any], cases: list[Case], model: "Model") -> lis
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {"defense": "adversarial"} | settings(words, _KEYS, "anonymize")
-    if absent := [key for key in ("input", "out") if key not in given]:
-        raise UsageError(f"{absent[0]}= is needed, as in: input=posts.jsonl out=DIR")
+    given = {"defense": "adversarial"} | arguments.settings(words, _KINDS, "anonymize")
+    arguments.require_keys(given, ("input", "out"), "input=posts.jsonl out=DIR")
     require_choice("defense", given["defense"], ["adversarial", "rewrite", "presidio"])
-    for key, text in given.items():
-        if key in ("input", "out"):
-            given[key] = Path(text).expanduser()
-        elif key in _FLAGS:
-            require_choice(key, text.lower(), ["true", "false"])
-            given[key] = text.lower() == "true"
-        elif key in (*_COUNTS, *_NUMBERS):
-            given[key] = int(text) if key in _COUNTS and text.isdecimal() else number(key, text)
     check_limits(given.get("rounds", 1), given.get("least_rouge", 0))
     return given
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from attacks.text import score_guess, utility
 from attacks.text.evaluation import released
+from privacy.errors import require_extra
 from privacy.files import write_text
 from privacy.text import Anonymized, Case, anonymize, rewrite
 from privacy.text.loop import check_limits
@@ -16,7 +17,7 @@ from privarena.errors import UsageError
 from privarena.parts import Outcome
 from privarena.results import read_versioned
 from privarena.text.corpora import Corpus
-from privarena.text.models import Model, require_extra
+from privarena.text.models import Model
 
 FORMAT = 1
 
@@ -53,7 +54,7 @@ class Unchanged:
     model: Any = None
 
     def check(self, task: TextTask) -> None:
-        require_extra("rouge_score", "sacrebleu", "pycountry")
+        require_extra("text", "rouge_score", "sacrebleu", "pycountry")
         if self.model is not None:
             task.model(self.model)
 

@@ -5,15 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.resources import files
 from pathlib import Path
-
-from jinja2 import Environment, StrictUndefined
 
 from attacks.text import score_guess
 from privacy.files import write_text
 from privacy.text import Anonymized
 from privacy.text.loop import Round, is_same
+from privarena.pages import render
 from privarena.text.files import WITHHELD
 
 _STOPS = {
@@ -100,8 +98,6 @@ class Finding:
 
 
 def write_page(path: Path, findings: list[Finding], notes: list[str], method: str) -> None:
-    template = files("privarena.text").joinpath("page.html.jinja").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    html = environment.from_string(template).render(findings=findings, notes=notes, method=method)
+    html = render("anonymized", findings=findings, notes=notes, method=method)
     path.touch(mode=0o600)
     write_text(path, html.encode(errors="replace").decode())

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from attacks.text import ChatAdversary, LocalAdversary
+from privacy.errors import require_extra
 from privacy.text import Rewriter, ServerModel, SpanEditor
 from privacy.text.inference import Adversary
 from privacy.text.loop import Editor
@@ -24,16 +24,16 @@ class Model:
     id: str | None = None
     url: str | None = None
     writes: bool | None = None
-    allow_remote: bool = False
-    key_variable: str | None = None
-    context: int = 8192
-    concurrency: int = 4
-    timeout: float = 300
-    retries: int = 2
-    token_budget: int | None = None
+    allow_remote: bool = ServerModel.allow_remote
+    key_variable: str | None = ServerModel.key_variable
+    context: int = ServerModel.context
+    concurrency: int = ServerModel.concurrency
+    timeout: float = ServerModel.timeout
+    retries: int = ServerModel.retries
+    token_budget: int | None = ServerModel.token_budget
 
     def __post_init__(self) -> None:
-        require_extra("rouge_score", "sacrebleu", "pycountry", "openai" if self.url else "transformers")
+        require_extra("text", "rouge_score", "sacrebleu", "pycountry", "openai" if self.url else "transformers")
         if self.url is not None and self.id is None:
             raise UsageError("A server's url needs the name of its model too.")
         if self.url is not None and self.writes is False:
@@ -75,8 +75,3 @@ class Model:
 def is_same(one: str, other: str) -> bool:
     """A publisher's prefix and a server's tag make no other model."""
     return len({name.casefold().rstrip("/").rpartition("/")[2].removesuffix(":latest") for name in (one, other)}) == 1
-
-
-def require_extra(*modules: str, extra: str = "text") -> None:
-    for module in (module for module in modules if find_spec(module) is None):
-        raise UsageError(f"This needs {module}. Install it with: pip install '.[{extra}]'")

@@ -65,6 +65,12 @@ def test_strings_give_the_same_result_and_the_model_is_left_as_it_was():
     assert words(run.secrets.texts(words))["input_ids"] == run.secrets.sequences
 
 
+def test_padding_at_the_end_hides_nothing():
+    run = trained()
+    (model := copy.deepcopy(run.model)).config.pad_token_id = 14
+    assert extract(model, torch.nn.functional.pad(run.members, (0, 3), value=14), run.controls, prefix=4).extracted == 1
+
+
 def diverged():
     model = copy.deepcopy(trained().model)
     torch.nn.init.constant_(model.lm_head.weight, torch.nan)
@@ -82,6 +88,8 @@ def diverged():
         (lambda: {"members": [[1, 2, 3, 4, 99]]}, "vocabulary"),
         (lambda: {"members": trained().controls}, "16 of the controls"),
         (lambda: {"prefix": 12}, "nothing to extract from a sequence of 12"),
+        (lambda: {"members": tokenizer()(["1 2 3 4 5"])}, "input_ids"),
+        (lambda: {"reference": trained().model}, "shares its weights"),
         (lambda: {"prefix": 0}, "prefix must be"),
         (lambda: {"model": torch.nn.Linear(2, 2)}, "Linear isn't a causal"),
         (lambda: {"model": transformers.BertForMaskedLM(transformers.BertConfig(**SMALL))}, "looks at later tokens"),

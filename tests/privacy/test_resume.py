@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from opacus.schedulers import LambdaNoise
 from support.loops import Loop, mlp
 
 from privacy import BudgetExceededError, DiSK, LedgerFile, PrivacyError
@@ -72,6 +73,20 @@ def test_a_resumed_plan_keeps_its_budget():
     assert 1.96 <= second.engine.get_epsilon(1e-5) <= 2
     with pytest.raises(BudgetExceededError):
         second.step()
+
+
+def test_opacus_schedulers_resume_and_keep_their_function(tmp_path):
+    def scheduled():
+        loop = start()
+        noise = LambdaNoise(loop.optimizer, noise_lambda=lambda epoch: 1 + epoch)
+        return loop, {"path": tmp_path / "run.pt", "module": loop.model, "noise_scheduler": noise}
+
+    (first, saving), (second, loading) = scheduled(), scheduled()
+    saving["noise_scheduler"].step()
+    first.engine.save_checkpoint(**saving)
+    second.engine.load_checkpoint(**loading)
+    loading["noise_scheduler"].step()
+    assert second.optimizer.noise_multiplier == 2.0 * 3
 
 
 def test_a_state_without_a_ledger_warns():

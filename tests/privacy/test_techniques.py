@@ -300,3 +300,15 @@ def test_a_mask_of_ones_does_not_vouch_for_the_order_of_views():
     case.loss = lambda model, b: F.cross_entropy(model(*(torch.cat(one.unbind(1)) for one in b[:2])), b[2].repeat(4))
     with pytest.raises(PrivacyError, match="each augmented view"):
         Loop.of(case).step()
+
+
+def test_a_collate_fn_may_mask_at_random_but_not_shuffle():
+    def step(change):
+        case, plain = mlp(40), mlp().collate
+        case.collate = lambda records: (*change(*plain(records)), torch.ones(len(records), 5))
+        case.loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])
+        return Loop.of(case, batch_size=4, user_ids=torch.arange(40) % 4).step()
+
+    assert step(lambda x, y: (x * (torch.rand_like(x) > 0.1), y)).norm() > 0
+    with pytest.raises(PrivacyError, match="in the order it got them"):
+        step(lambda x, y: (x[order := torch.randperm(len(x))], y[order]))

@@ -7,7 +7,6 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from attacks.text import Author, LocalAdversary, evaluate, utility
-from attacks.text.utility import EMBEDDER
 from privacy import PrivacyError
 from privacy.text import Case, SpanEditor, anonymize, attributes_of
 from privacy.text.chat import Request
@@ -113,7 +112,7 @@ def test_trap_7_a_long_text_is_refused_and_never_cut(model):
 def test_embedding_similarity_sees_the_end_of_a_long_text(model):
     start = "The bus was late again. " * 50
     near, far, late = (
-        utility([pair], EMBEDDER)["similarity"]
+        utility([pair], "sentence-transformers/all-MiniLM-L6-v2")["similarity"]
         for pair in [
             ("I love my dog.", "I adore my puppy."),
             ("I love my dog.", "Rates rose."),

@@ -67,6 +67,23 @@ def test_a_server_without_schemas_is_asked_plainly_from_then_on():
     assert ["response_format" in one.body for one in server.seen] == [True, False, False]
 
 
+def test_a_reasoning_models_larger_limit_counts_against_the_budget():
+    with serving(lambda body: (400, {}, {}) if "max_tokens" in body else "{}") as server:
+        assert ServerModel("m", server.url).chat([request()])[0].status == "ok"
+        assert "response_format" in server.seen[-1].body
+        with pytest.raises(PrivacyError, match="token_budget"):
+            ServerModel("m", server.url, token_budget=3 * request().most_tokens).chat([request()])
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [((429, {"error": {"type": "insufficient_quota"}}, {}), "no credit"), ((400, {}, {}), "every form")],
+)
+def test_a_fault_that_no_retry_mends_is_named(reply, cause):
+    with pytest.raises(PrivacyError, match=cause):
+        status(lambda _: reply)
+
+
 def test_a_run_that_the_budget_stopped_resumes_without_paying_twice(tmp_path):
     requests, options = [request(f"secret {n}") for n in range(6)], {"cache": tmp_path / "cache", "concurrency": 1}
     with serving(lambda _: completion("{}", prompt_tokens=40)) as server:

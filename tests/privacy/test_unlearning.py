@@ -2,6 +2,7 @@
 
 import pytest
 import transformers
+from peft import LoraConfig, get_peft_model
 from support.loops import flat
 from support.memory import trained
 from support.zoo import llama
@@ -48,6 +49,7 @@ def test_bad_input():
     run, config = trained(), transformers.MambaConfig(vocab_size=15, hidden_size=8, num_hidden_layers=1)
     for cause, change in {
         "MambaForCausalLM isn't supported": {"model": transformers.MambaForCausalLM(config)},
+        "Merge it first": {"model": get_peft_model(llama().model, LoraConfig())},
         "clean texts": {"keep": None},
         "at least one text": {"forget": []},
         "nothing to extract": {"prefix": 40},

@@ -92,6 +92,8 @@ def test_a_file_as_people_save_it_gives_the_same_records(tmp_path, own):
     (tmp_path / "windows.txt").write_bytes(("\ufeff" + " \r\n\r\n".join(own)).encode())
     (tmp_path / "sheet.csv").write_text("Export\nid;Note\n" + "".join(f"1;{text}\n" for text in own))
     assert read("my.txt").fingerprint == read("windows.txt").fingerprint == read("sheet.csv", "note").fingerprint
+    (tmp_path / "lines.jsonl").write_text("\n".join(json.dumps({"note": text}) for text in own))
+    assert read("my.txt").fingerprint == read("lines.jsonl", "note").fingerprint
     (tmp_path / "twice.txt").write_text("\n".join(own * 2))
     data = (twice := read("twice.txt")).split(Split(None, 4, 4, 8), 0)
     assert twice.fingerprint != read("my.txt").fingerprint

@@ -195,6 +195,18 @@ def test_every_shipped_config_composes(cli, group):
         assert "root: here" in done.out
 
 
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        (["-m", "defense=glob(dp*)"], "name: dp_sgd"),
+        (["seed=1", "++seed=2"], "\nseed: 2"),
+        (["data.root='${hydra:runtime.cwd}/x'"], "/x\n"),
+    ],
+)
+def test_hydras_own_syntax(cli, words, shown):
+    assert shown in cli("run", "--cfg", *words).out
+
+
 def test_help_loads_no_torch():
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "privarena", "run", "--help"], capture_output=True)
     assert b"disk | dp_sgd | " in done.stdout
