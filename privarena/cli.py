@@ -38,6 +38,7 @@ keys:
   privacy   delta=1e-5  ledger=FILE  budget=E  secure_mode=true  insecure_noise_seed=N
 
 A table is CSV or Parquet. Images are an .npz or .npy file, or a folder for each class. Every setting must be public.
+A schema states the columns to keep: columns: {age: {min: 17, max: 90, integer: true}, sex: {values: [F, M]}}
 
 examples:
   privarena synthesize input=people.csv schema=schema.yaml label=income group=sex epsilon=1 out=outputs/people
@@ -67,6 +68,12 @@ keys:
 
 example:
   privarena report outputs/sweep max_epsilon=3 max_success=0.1 gate=any"""
+
+
+_KEPT = {
+    "run": " Finished runs are kept, and the same command does the rest.",
+    "anonymize": " The model's answers are kept, and the same command does the rest.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -99,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"privarena: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("privarena: interrupted. Finished runs are kept.", file=sys.stderr)
+        print("privarena: interrupted." + _KEPT.get(arguments.command, ""), file=sys.stderr)
         return 130
 
 
@@ -162,6 +169,7 @@ def _choices() -> str:
     lines += [
         "  epsilon=3 delta=1e-5 seed=0 epochs=N batch_size=N data.root=DIR out=DIR",
         "  hydra/launcher=joblib | ray | submitit_local | submitit_slurm  hydra/sweeper=optuna",
+        "  data=table data.file=FILE data.label=COLUMN data.drop=[A,B] data.schema=FILE.yaml (see synthesize --help)",
         "\nexample:\n  privarena run -m defense=none,disk epsilon=1,8 out=outputs/first",
         "  privarena run -m data=table data.file=my.csv data.label=churn defense=none,disk attack=rmia out=outputs/my",
     ]

@@ -57,16 +57,17 @@ def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
         # One that was read off the data is private, and stays outside the release.
         place = folder.parent if source.uncovered else folder
         write_text(place / "encoding.json", json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
-    if outcome.privacy is None or not (
-        uncovered := [*getattr(source, "uncovered", ()), *outcome.privacy.get("uncovered", ())]
-    ):
+    if outcome.privacy is None:
         return outcome
-    report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered)
+    uncovered, files = [*getattr(source, "uncovered", ()), *outcome.privacy.get("uncovered", ())], {}
+    for path in sorted(path for path in folder.iterdir() if path.is_file() and path.stem != "privacy"):
+        with path.open("rb") as file:
+            files[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered, files=files)
     for name in ("privacy.html", "privacy.json"):
         report.save(folder / name)
-    return replace(
-        outcome, privacy=outcome.privacy | {"uncovered": list(uncovered), "warnings": report.to_dict()["warnings"]}
-    )
+    caveats = {"uncovered": uncovered, "warnings": report.to_dict()["warnings"]} if uncovered else {}
+    return replace(outcome, privacy=outcome.privacy | caveats)
 
 
 def proved(report: Report) -> dict[str, Any]:

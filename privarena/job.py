@@ -1,5 +1,6 @@
 """One run: one defense and one attack on one data set."""
 
+import errno
 import hashlib
 import json
 import platform
@@ -27,13 +28,14 @@ if TYPE_CHECKING:
     from privarena.assembly import Assembly
     from privarena.parts import Outcome
 
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
 _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
 # Where things are kept, which changes no result.
 _LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema")
 # Settings that change nothing, and that older configs lack. Leaving them out keeps stored runs under their hashes.
-_IDLE = (("average", 0), ("bands", 1), ("standardise", False), ("gains", None))
+_IDLE = (("average", 0), ("bands", 1), ("standardise", False), ("gains", None), ("edges", False))
 
 
 @dataclass
@@ -115,6 +117,8 @@ class Job:
                 self._fill(result)
                 results.write(self.folder, result)
             except Exception as error:
+                if getattr(error, "errno", None) in _NO_ROOM:  # the next job would spend its ε for nothing too
+                    raise
                 write_text(self.folder / "error.txt", traceback.format_exc())
                 result.status, result.reason, result.attack = "failed", f"{type(error).__name__}: {error}", {}
                 results.write(self.folder, result)

@@ -63,6 +63,11 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
             file=sys.stderr,
         )
         return 1
+    except (KeyboardInterrupt, OSError):
+        for path in filter(Path.exists, ledgers):
+            total = reports.ledger_total(path, jobs[0].config["delta"])
+            print(f"{total} The steps of an unfinished run stay charged.", file=sys.stderr)
+        raise
 
     found = [results.read(folder / results.FILE) for folder in folders]
     if plan.is_sweep:
@@ -70,6 +75,9 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
     else:
         reports.print_table(found)
         print(f"Result: {out / results.FILE}")
+    if not tuned and (releases := [folder / "release" for folder in folders if (folder / "release").exists()]):
+        where = releases[0] if len(releases) == 1 else out / "runs" / "ID" / "release"
+        print(f"For a reviewer: {where}, with privacy.html and privacy.json. ε covers nothing else here.")
     if plan.sweeper != "basic":
         best = max(found, key=lambda result: result.utility.get("validation_accuracy", 0))
         print(

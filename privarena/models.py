@@ -31,8 +31,13 @@ class _Standardise(nn.Module):
         return F.layer_norm(images, images.shape[1:]).view(-1, *images.shape[2:], 1).permute(0, 3, 1, 2)
 
 
-def cnn(shape: Shape, classes: int, standardise: bool = False, gains: Sequence[float] | None = None) -> nn.Module:
-    """The tanh network of Tramèr and Boneh (arXiv 2011.11660). `gains` multiply its four layers' initial weights."""
+def cnn(
+    shape: Shape, classes: int, standardise: bool = False, gains: Sequence[float] | None = None, edges: bool = False
+) -> nn.Module:
+    """The tanh network of Tramèr and Boneh (arXiv 2011.11660). `gains` multiply its four layers' initial weights.
+
+    With `edges`, the first layer starts as edge detectors, which owe nothing to any data, and needn't be learnt.
+    """
     if tuple(shape) != (1, 28, 28):
         raise UsageError("model=cnn takes grey images of 28 × 28 pixels. Use model=mlp, or model=gcn for graphs.")
     if gains is not None and len(gains) != 4:
@@ -46,7 +51,21 @@ def cnn(shape: Shape, classes: int, standardise: bool = False, gains: Sequence[f
     for layer, gain in zip((one for one in model if [*one.parameters()]), gains or (), strict=False):
         for parameter in layer.parameters():
             parameter.data.mul_(require_positive("Each of model.gains", gain))
+    if edges:
+        next(model.parameters()).data.copy_(_edge_filters())
     return model
+
+
+def _edge_filters() -> Tensor:
+    """Odd Gabor filters, 6 fine and 8 coarse, and a blob of each sign."""
+    offsets = torch.arange(8) - 3.5
+    radii, filters = offsets[:, None] ** 2 + offsets**2, []
+    for width, frequency, angles in ((1.1, 1.9, torch.arange(6) / 6), (2.2, 0.8, torch.arange(8) / 4)):
+        for angle in math.pi * angles:
+            along = angle.cos() * offsets[:, None] + angle.sin() * offsets
+            filters.append(torch.exp(-radii / (2 * width**2)) * (frequency * along).sin())
+    filters += [sign * torch.exp(-radii / (2 * 1.5**2)) for sign in (1, -1)]
+    return 1.5 * F.normalize(torch.stack(filters).flatten(1)).view(16, 1, 8, 8)
 
 
 class _Residual(nn.Module):

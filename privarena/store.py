@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from privacy.files import read_json, write_text
+from privacy.files import read_json, replacing_folder, require_space, write_text
 from privarena.results import read_versioned
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def fetch(home: Path, make: Callable[[Path], "Outcome"]) -> Stored:
         if not marker.exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
+            require_space(folder, 0)
             started = time.perf_counter()
             outcome = make(folder)
             contents = {"format": FORMAT, **vars(outcome), "seconds": time.perf_counter() - started}
@@ -54,7 +55,8 @@ def publish(home: Path, folder: Path) -> None:
     """Copy the release to `folder`, unless an audit has refuted its claim."""
     with FileLock(home / ".lock"):
         if not (home / _REFUTED).exists():
-            shutil.copytree(home / "files", folder, dirs_exist_ok=True)
+            with replacing_folder(folder) as draft:
+                shutil.copytree(home / "files", draft, dirs_exist_ok=True)
 
 
 def refute(home: Path, copies: Iterable[Path]) -> None:

@@ -1,6 +1,7 @@
 """`privarena synthesize`: synthetic records, their generator and its report, from a user's table or images."""
 
 import io
+import math
 import re
 import sys
 import warnings
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privacy.errors import require_count
-from privacy.files import replacing, write_text
+from privacy.files import replacing, require_space, write_text
 from privarena import arguments
 from privarena.errors import UsageError
 
@@ -39,16 +40,25 @@ def run(words: Sequence[str]) -> int:
     if wrong := given.keys() & (_IMAGES if is_table else _TABLE):
         raise UsageError(f"{min(wrong)}= is for {'images' if is_table else 'tables'}, and {source} isn't such.")
     if taken := [path for name in _WRITTEN for path in out.glob(name)]:
-        raise UsageError(f"{taken[0]} is there already. Choose another folder; each run spends its ε anew.")
+        raise UsageError(
+            f"{taken[0]} is there already. Choose another folder; each run spends its ε anew. More records from a "
+            f"saved generator are free, in Python: generative.PFGuard.load({str(out)!r}).sample({rows})"
+        )
     if (public := given.get("reference")) and any(
         a.resolve().is_relative_to(b.resolve()) for a, b in ((public, source), (source, public))
     ):
         raise UsageError("reference must be apart from input: it gets no noise, so it must be public.")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        generator, written = (_table if is_table else _images)(given, rows)
-    print(str(generator.report).split("\n\nGuarantee")[0])
-    print(f"\nWrote {rows:,} records to {out / written}, with the generator and privacy.html. ε covers all of them.")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            generator, written = (_table if is_table else _images)(given, rows)
+        print(str(generator.report).split("\n\nGuarantee")[0])
+        print(f"\nWrote {rows:,} records to {out / written}, with the generator and privacy.html. ε covers them all.")
+    finally:  # what was charged stays so, whether or not anything came of it
+        if "ledger" in given and given["ledger"].exists():
+            from privarena.reports import ledger_total
+
+            print(ledger_total(given["ledger"], given.get("delta", 1e-5)))
     for warning in caught:
         print(f"Warning: {warning.message}", file=sys.stderr)
     return 0
@@ -70,6 +80,8 @@ def _generator(given: dict[str, Any], schema: Any, rows: int) -> "PFGuard":
     )
     terms.check_ledger()
     given["out"].mkdir(parents=True, exist_ok=True)
+    width = 12 * len(schema.columns) if hasattr(schema, "columns") else math.prod(schema.shape)
+    require_space(given["out"], rows * width + (4 << 20))
     return PFGuard(schema, ledger=terms.file(), **options)
 
 

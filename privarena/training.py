@@ -21,7 +21,7 @@ from privacy.accounting import accountant
 from privacy.accounting.ledger import Sampling
 from privacy.accounting.ledger_store import Store
 from privacy.errors import require_count, require_positive
-from privacy.files import read_json
+from privacy.files import read_json, require_space
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
 from privarena.guarantees import Guaranteed, proved
@@ -114,6 +114,7 @@ class PrivateTraining(Guaranteed, Training):
 
     def release(self, task: Task, folder: Path) -> Outcome:
         engine, model, optimizer, loader, slow = self._prepare(task, self.file())
+        require_space(folder, 2 * sum(one.nbytes for one in model.state_dict().values()))  # kept, and published
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
         self._fit(model, optimizer, loader, task, f"{task.title} {level}")
         if optimizer.noise_multiplier < accountant.LEAST_NOISE:

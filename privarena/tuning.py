@@ -12,7 +12,7 @@ import numpy as np
 from privacy import Report
 from privacy.accounting.accountant import LEAST_NOISE
 from privacy.accounting.events import Tuning
-from privacy.files import read_json, write_text
+from privacy.files import read_json, replacing_folder, write_text
 from privarena import results
 from privarena.errors import UsageError
 from privarena.job import Job
@@ -68,13 +68,9 @@ def run(candidates: list[Job], tuning: Tuning, out: Path, launch: Callable[[list
         best = max(released, key=lambda pair: pair[0].utility["validation_accuracy"])[1].folder / "release"
         report = Report.recomputed(read_json(best / "privacy.json")).extended(tuning=tuning)
         # Without the files' times, which would hint at how many runs came after the best.
-        shutil.copytree(
-            best,
-            out / "release",
-            ignore=shutil.ignore_patterns("privacy.*"),
-            dirs_exist_ok=True,
-            copy_function=shutil.copyfile,
-        )
-        for name in ("privacy.html", "privacy.json"):
-            report.save(out / "release" / name)
+        with replacing_folder(out / "release") as draft:
+            others = shutil.ignore_patterns("privacy.*")
+            shutil.copytree(best, draft, ignore=others, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            for name in ("privacy.html", "privacy.json"):
+                report.save(draft / name)
     return jobs

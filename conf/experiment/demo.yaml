@@ -6,10 +6,6 @@ defaults:
 
 epochs: 100
 out: outputs/demo
-
-hydra:
-  mode: MULTIRUN
-  sweeper:
-    params:
-      defense: none,dp_sgd,disk
-      epsilon: 2,4,8
+sweeps:
+  - defense=none,dp_sgd epsilon=2,4,8
+  - defense=disk epsilon=2,4,8 lr=0.0073 # under Adam, the same steps as 0.01 without DiSK: see docs/tuning.md

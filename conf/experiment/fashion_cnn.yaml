@@ -14,6 +14,7 @@ data:
   planted: 0
 model:
   standardise: true
+  edges: true
   gains: [2, 2, 1, 12]
 defense:
   average: 0.1

@@ -41,7 +41,9 @@ class Report:
         evidence: Sequence[audits.Audit] = (),
         utility: Mapping[str, float] | None = None,
         uncovered: Sequence[str] = (),
+        files: Mapping[str, str] | None = None,
     ) -> None:
+        self._files = {str(name): str(digest) for name, digest in (files or {}).items()}
         self._uncovered = [str(one) for one in uncovered]
         self.delta = require_probability("delta", delta)
         self._ledger = Ledger.from_dict(ledger.to_dict())  # a copy, which later steps leave alone
@@ -74,7 +76,8 @@ class Report:
             ledger, given = Ledger.from_dict(stored["ledger"], "its ledger"), stored["analysis"]
             analysis = Analysis(**given | {"tuning": given["tuning"] and Tuning(**given["tuning"])})
             evidence = [*map(audits.from_findings, stored["audits"])]
-            return cls(ledger, stored["delta"], analysis, evidence, stored["utility"], stored.get("uncovered", ()))
+            notes = (stored["utility"], stored.get("uncovered", ()), stored.get("files"))
+            return cls(ledger, stored["delta"], analysis, evidence, *notes)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise PrivacyError(f"{name} can't be read as a privacy report: {cause}.") from error
@@ -85,11 +88,13 @@ class Report:
         utility: Mapping[str, float] | None = None,
         tuning: Tuning | None = None,
         uncovered: Sequence[str] = (),
+        files: Mapping[str, str] | None = None,
     ) -> "Report":
         """The report of the same ledger, with these audits, this utility and this tuning. `uncovered` adds to what
-        was read off the data without noise."""
+        was read off the data without noise, and `files` gives the SHA-256 of each file that it is about."""
         analysis = replace(self._analysis, tuning=tuning)
-        return Report(self._ledger, self.delta, analysis, evidence, utility, [*self._uncovered, *uncovered])
+        uncovered = [*self._uncovered, *uncovered]
+        return Report(self._ledger, self.delta, analysis, evidence, utility, uncovered, files or self._files)
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self._json)
@@ -128,6 +133,7 @@ class Report:
             "audits": self._audits,
             "utility": self._utility,
             **({"uncovered": self._uncovered} if self._uncovered else {}),
+            **({"files": self._files} if self._files else {}),
             "analysis": asdict(self._analysis),
             "versions": {name: version(name) for name in ("privarena", "dp-accounting")},
             "ledger": self._ledger.to_dict(),

@@ -74,6 +74,7 @@ def document(figures: Figures) -> Document:
         sections.append(Section("What else ran", [(f"{len(entries) - _MOST_ENTRIES} more", "listed in the JSON copy")]))
     utility = [(name, f"{value:.4g}") for name, value in figures["utility"].items()]
     sections += [_scope(figures), Section("Utility, which carries no noise", utility)]
+    sections.append(Section("The files that this is about, by SHA-256", list(figures.get("files", {}).items())))
     sections.append(Section("Terms", _TERMS if proved else []))
     sections.append(Section("To check this report", [("Save it as JSON, then", "privarena account report=FILE.json")]))
     shown_sections = [section for section in sections if section.rows]

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,9 @@ class ServerModel:
             pool = ThreadPoolExecutor(self.concurrency)
             try:
                 return list(pool.map(lambda request: self._reply(client, request), requests))
+            except KeyboardInterrupt:
+                print("Waiting for the requests under way, to keep their answers. Ctrl-C stops that.", file=sys.stderr)
+                raise
             finally:
                 pool.shutdown(cancel_futures=True)
 

@@ -1,5 +1,6 @@
 """A user's table as records, encoded by a public schema or by one that is read off the data."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from pyarrow import ArrowException, parquet
 
 from generative import TableSchema
 from generative.columns import MOST_VALUES, Category, Number, spelling
+from generative.schema import MOST_COLUMNS
 from privacy.errors import require_choice
 from privarena.data.own import path_of
 from privarena.data.own_tables import is_parquet, read_columns, read_rows
@@ -20,7 +22,9 @@ from privarena.data.records import Records, Source
 from privarena.data.tables import find_header, folded, read_text
 from privarena.data.tabular import as_records, labelled
 from privarena.errors import UsageError
+from privarena.overrides import quote
 
+_TOO_MANY: dict[str, Any] = {"values": []}
 _FITTED = (
     "each column's range or values, and so the model's shape and every record's encoding (state them in data.schema)"
 )
@@ -49,8 +53,15 @@ def table(
     rows = read_rows(path, names := [name for name in names if folded(name) not in dropped])[0]
     if rows.empty:
         raise UsageError(f"{path} has a header and no rows.")
+    if len(names) > MOST_COLUMNS:
+        raise UsageError(f"{path} has {len(names)} columns, and the limit is {MOST_COLUMNS}. Use data.drop=[A,B].")
     roles = [folded(label), folded(group or label)]
     specs = {name: columns[name] if schema else _fitted(name, rows[name], folded(name) in roles) for name in names}
+    if unique := [name for name, spec in specs.items() if spec is _TOO_MANY]:
+        names = [*map(str, np.ravel(drop or [])), *unique]
+        words = (one if one.isidentifier() and one.isascii() else quote(one) for one in names)
+        listed = shlex.quote(f"data.drop=[{','.join(words)}]")
+        raise UsageError(f"{', '.join(unique)}: too many different values for a category. Give {listed}.")
     layout = TableSchema({name: spec for name, spec in specs.items() if schema or spec}, label=label, group=group)
     if layout.classes < 2:
         raise UsageError(f"{label} must have 2 classes or more.")
@@ -113,7 +124,5 @@ def _fitted(name: str, cells: pd.Series, is_category: bool) -> dict[str, Any] | 
                 found = reader.values(pd.Series(texts))
                 return reader.spanning(found[np.isfinite(found)])
     if len(values) > MOST_VALUES or (len(values) > 20 and len(values) > len(cells) / 2):
-        raise UsageError(
-            f"{name} has {len(values):,} different values, too many for a category. Add data.drop=[{name}]."
-        )
+        return _TOO_MANY
     return Category(name, {"values": values}).spec()

@@ -89,7 +89,7 @@ def load(
         else:
             graphs.append(graph_of(molecule))
             labels.append(int(MolLogP(molecule) > LOG_P) if label is None else numbers[_class_name(answer)])
-    notes = skipped(path, unreadable, "no readable molecule")
+    notes = skipped(path, unreadable, f"no readable molecule of up to {MOST_ATOMS} atoms")
     notes += skipped(path, unlabelled, f"{label} not among data.classes={list(classes)}")
     if not graphs:
         raise UsageError(" ".join([f"{path} holds no usable molecule.", *notes]))

@@ -90,6 +90,13 @@ class Study:
             and (majority := one.utilities("majority_accuracy"))
             and max(one.shown_utility) <= max(majority)
         ]
+        found += [
+            f"On {self.data}, {one.title} does no better than guessing the commonest class. Tune lr and epochs."
+            for one in self.options
+            if not one.is_undefended
+            and (majority := one.utilities("majority_accuracy"))
+            and max(one.shown_utility) <= max(majority)
+        ]
         return list(dict.fromkeys(found))
 
     def matrix(self) -> list[tuple[str, str, list[tuple[str, str, bool]]]]:

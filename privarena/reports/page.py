@@ -99,6 +99,7 @@ def page(rows: list[Row], costs: list[str], choices: list[str], out: Path) -> st
         "notes": notes(rows),
         "versions": versions,
         "statements": statements,
+        "releases": {path.parts[-3]: path.relative_to(out) for path in out.glob("runs/*/release/privacy.html")},
     }
     context["only_texts"] = all(row.result.name("model") == "none" for row in rows)
     overviews = [(study, plots.front(study.options)) for study in overview.studies(rows)]

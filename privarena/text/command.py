@@ -38,7 +38,8 @@ def run(words: Sequence[str]) -> int:
         _attributes(given.get("attributes")),
     )
     target, page = out / f"anonymized{document.path.suffix.lower()}", out / "report.html"
-    for path in (path for path in (target, page) if path.exists()):
+    is_unfinished = (out / "answers.sqlite").exists() and not any(out.glob("anonymized.*"))  # so the page is ours
+    for path in (path for path in (target, page) if path.exists() and not is_unfinished):
         raise UsageError(
             f"{path} is there already. Choose another folder, or move it away to reuse the model's answers."
         )
@@ -108,7 +109,7 @@ def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path) -> 
         leaks = ", ".join(dict.fromkeys(name for one in findings for name in one.leaks))
         leaking = sum(bool(one.leaks) for one in findings)
         print(f"Authors who still leak: {leaking:,} of {released:,}{f' ({leaks})' * bool(leaks)}.", *notes, sep="\n")
-    print(f"Texts: {target}\nPage:  {page} (confidential: it holds the originals)")
+    print(f"Texts: {target}\nPage:  {page} (confidential, as is answers.sqlite: they quote the originals)")
     return int(bool(withheld))
 
 

@@ -166,10 +166,11 @@ def test_bad_arrays_are_refused(tmp_path, arrays, cause):
 
 
 def test_a_column_of_names_is_refused(people):
-    people.assign(name=[f"person {n}" for n in range(600)]).to_csv("a.csv", index=False)
-    with pytest.raises(UsageError, match="name has 600 different values"):
+    names = [f"person {n}" for n in range(600)]
+    people.assign(name=names, **{"e mail": names}).to_csv("a.csv", index=False)
+    with pytest.raises(UsageError, match=r"name, e mail: too many different values.*data.drop=\[name,"):
         encoding.table("a.csv", "rich")
-    assert encoding.table("a.csv", "rich", drop=["Name"]).records.shape == (3,)
+    assert encoding.table("a.csv", "rich", drop=["Name", "e mail"]).records.shape == (3,)
 
 
 def test_the_pages_model_defense_and_attack_run(cli, monkeypatch):
