@@ -1,5 +1,6 @@
 """Sequences to train a language model on, and the ones among them that an attack goes after."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -184,11 +185,14 @@ def lines(
 
 
 def _texts(path: Path, column: str | None) -> list[str]:
-    if column is not None:
-        return files.read(path, str(column)).texts
-    if path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
-        raise UsageError(f"Name the column or field of {path} that holds the texts, with data.column=NAME.")
-    return read_text(path).splitlines()
+    has_columns = path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson")
+    if has_columns != (column is not None):
+        fault = "needs it" if has_columns else "is neither"
+        raise UsageError(f"data.column=NAME picks the texts of a table or of JSON Lines, and {path} {fault}.")
+    texts = files.read(path, str(column)).texts if has_columns else read_text(path).splitlines()
+    if any("\0" in text for text in texts):
+        raise UsageError(f"{path} has NUL characters, so it isn't plain UTF-8 text. Save it as that.")
+    return [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def _source(ids: Tensor, counts: Tensor, classes: int, prefix: int, copies: int, secrets: int) -> Sequences:

@@ -14,7 +14,7 @@ from privarena.errors import UsageError, suggestion
 from privarena.reports.tables import as_text
 
 WITHHELD = "[withheld: could not be anonymized]"
-_ADVICE = " Name the one with the texts, as in text=COLUMN (data.text in a run)."
+_ADVICE = " Name the one with the texts, as in text=COLUMN (data.text or data.column in a run)."
 _BETWEEN = re.compile(r"[\s{,:]*")
 
 
