@@ -2,7 +2,7 @@
 defaults:
   - override /model: tinymem
 
-epochs: 25
+epochs: 35
 batch_size: 64
 lr: 0.003
 data:
