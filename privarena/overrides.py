@@ -85,6 +85,7 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
     with initialize_config_module("privarena.conf", version_base="1.3"), _plain_errors():
         given = _values(words)
         first = _fitted([values[0] for values in given.values()])[0]
+        HydraConfig.instance().set_config(first.copy())  # for ${hydra:runtime.cwd} and the like
         launcher, sweeper = (first.hydra.runtime.choices[f"hydra/{kind}"] for kind in ("launcher", "sweeper"))
         is_sweep = multirun or first.hydra.mode == RunMode.MULTIRUN or bool(first.sweeps) or sweeper != "basic"
         swept = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
@@ -160,9 +161,7 @@ def _values(words: Sequence[str]) -> dict[str, list[str]]:
 
 def _compose(words: Sequence[str]) -> DictConfig:
     try:
-        config = compose("config", list(words), return_hydra_config=True)
-        HydraConfig.instance().set_config(config.copy())  # for ${hydra:runtime.cwd} and the like
-        return config
+        return compose("config", list(words), return_hydra_config=True)
     except HydraException as error:
         if not (unknown := re.match(r"Could not override '([^']+)'", str(error))):
             raise

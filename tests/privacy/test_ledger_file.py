@@ -197,9 +197,9 @@ def test_falling_noise_within_a_shuffled_epoch_cannot_take_room_that_another_has
             loop.optimizer.noise_multiplier *= 0.99 if step == 0 else 0.91
             with suppress(BudgetExceededError):
                 while step == 1:
-                    ledger.charge(
-                        "count", noise_multiplier=3 + 27 * (ledger.get_epsilon(1e-5) > 2), neighbours="zero_out"
-                    )
+                    spent = ledger.get_epsilon(1e-5)  # ever smaller charges, until the budget is all but full
+                    noise = 3 if spent < 2 else 8 if spent < 2.9 else 30
+                    ledger.charge("count", noise_multiplier=noise, neighbours="zero_out")
 
     with suppress(BudgetExceededError):
         interleave()

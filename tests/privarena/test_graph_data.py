@@ -45,7 +45,7 @@ def test_unreadable_rows_are_counted_and_their_contents_stay_out(tmp_path):
     text = CLEAN + "secret,C1CC,1\nb,,0\nc,CC,\nd,CC,1,extra\ne,CC O,1\n"
     source = molecules.load(written(tmp_path, "m.csv", text), None, "toxic")
     assert len(source.records) == 2
-    assert "4 of its rows, with no readable molecule (line 4, 5, 7, 8)" in source.notes[0]
+    assert "4 of its rows, with no readable molecule of up to 500 atoms (line 4, 5, 7, 8)" in source.notes[0]
     assert "1 of its rows, with toxic not among data.classes=[0, 1] (line 6)" in source.notes[1]
     listed = molecules.load(written(tmp_path, "m.SMI", f"SMILES Name\n{ASPIRIN} aspirin\n\nxyz\nCCO\t2\n"), None)
     assert (len(listed.records), "(line 4)" in listed.notes[0]) == (2, True)

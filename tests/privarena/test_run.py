@@ -190,6 +190,8 @@ def test_an_edited_model_is_trained_again(cli, trainings, monkeypatch):
 @pytest.mark.parametrize("group", ["data", "model", "defense", "attack", "experiment"])
 def test_every_shipped_config_composes(cli, group):
     for file in files("privarena.conf").joinpath(group).iterdir():
+        if file.name == "showcase.yaml":  # slow to compose, and test_sweeps.py does so
+            continue
         done = cli("run", "--cfg", "job", f"{group}={file.name.removesuffix('.yaml')}", "data.root=here")
         assert (done.status, done.err) == (0, "")
         assert "root: here" in done.out

@@ -61,14 +61,21 @@ def proxy():
         server.shutdown()
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "ray", "submitit_local"])
-def test_every_launcher_gives_the_same_table(tmp_path, expected, proxy, launcher):
-    finish(start(tmp_path, *SWEEP, f"hydra/launcher={launcher}", "out=out", **proxy[0]))
-    pd.testing.assert_frame_equal(table(tmp_path), expected, atol=1e-3)
+@pytest.mark.xdist_group("sweeps")
+@pytest.mark.parametrize(
+    ("launcher", "attacks"), [("joblib", "loss,rmia"), ("ray", "rmia"), ("submitit_local", "rmia")]
+)
+def test_every_launcher_gives_the_same_table(tmp_path, expected, proxy, launcher, attacks):
+    """The last two start a process for each job, which is slow, so they get fewer."""
+    words = [word.replace("loss,rmia", attacks) for word in SWEEP]
+    finish(start(tmp_path, *words, f"hydra/launcher={launcher}", "out=out", **proxy[0]))
+    wanted = expected[expected.attack.isin(attacks.split(","))].reset_index(drop=True)
+    pd.testing.assert_frame_equal(table(tmp_path), wanted, atol=1e-3, check_like=True)
     assert not proxy[1]
     assert not any(b"987654321" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+@pytest.mark.xdist_group("sweeps")
 def test_a_killed_sweep_does_only_what_is_missing(tmp_path, expected):
     process = start(tmp_path, *SWEEP, "out=out")
     while len(done := list(tmp_path.glob("out/runs/*/result.json"))) < 2 and process.poll() is None:
