@@ -8,5 +8,5 @@ attack:
   _target_: privarena.language.attack.ExtractionAttack
   prefix: null # data.prefix
   relearn_steps: 40 # of fine-tuning, before it attacks again; 0 skips that
-  relearn_lr: ${lr}
+  lr: ${lr} # the training's; relearning takes a tenth of it
   show: 0 # extracted texts to put in the result and the report. They are private data.

@@ -7,4 +7,4 @@ out: outputs/memorization
 sweeps:
   - defense=none
   - defense=unlearn defense.method=balanced_subnet,subnet,greedy,fine_tune
-  - defense=dp_sgd,disk lr=0.012 epochs=12 batch_size=256 defense.average=0.1 attack.relearn_lr=0.003
+  - defense=dp_sgd,disk lr=0.012 epochs=12 batch_size=256 defense.average=0.1 attack.lr=0.003

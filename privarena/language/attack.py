@@ -26,14 +26,14 @@ class ExtractionAttack:
     reads: ClassVar[str] = LANGUAGE_MODEL
     prefix: int | None
     relearn_steps: int
-    relearn_lr: float
+    lr: float
     show: int
 
     def check(self, task: Task) -> None:
         for records in (task.data.planted, task.data.planted_out):
             require_prefix(self._prefix(task), ids_of(records))
         require_count("attack.relearn_steps", self.relearn_steps, least=0)
-        require_positive("attack.relearn_lr", self.relearn_lr)
+        require_positive("attack.lr", self.lr)
         require_count("attack.show", self.show, least=0)
 
     def run(self, release: Any, task: Task) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class ExtractionAttack:
 
     def _relearned(self, model: Any, known: Tensor, clean: Tensor, seed: int) -> Any:
         model, random = copy.deepcopy(model).eval().requires_grad_(), torch.Generator().manual_seed(seed)
-        optimizer = torch.optim.Adam(model.parameters(), self.relearn_lr)
+        optimizer = torch.optim.Adam(model.parameters(), self.lr / 10)  # at the full rate, it would itself unlearn
         for _ in range(self.relearn_steps):
             ids = torch.cat([part[torch.randperm(len(part), generator=random)[:_BATCH]] for part in (known, clean)])
             optimizer.zero_grad()

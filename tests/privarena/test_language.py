@@ -38,12 +38,13 @@ def test_the_test_bed_keeps_controls_out_and_no_rule_gives_an_artifact():
 
 
 def test_extraction_wins_against_no_defense_and_unlearning_shares_its_training(cli, tmp_path):
-    words = ["attack=extraction", *SMALL, "batch_size=32", "lr=0.005", "attack.relearn_steps=2", "out=o"]
+    words = ["attack=extraction", *SMALL, "batch_size=32", "lr=0.005", "attack.relearn_steps=20", "out=o"]
     assert cli("run", "-m", *words, "epochs=60", "defense=none,unlearn", "defense.steps=50").status == 0
     assert len([*(tmp_path / "o" / "store").iterdir()]) == 2
     assert cli("run", "-m", *words, "epochs=2", "defense=disk").status == 0
     found = results(tmp_path / "o")
     assert found["none"]["attack"]["extracted"] >= 0.8
+    assert found["none"]["attack"]["relearned"]["extracted"] >= 0.75  # or relearning would flatter every defense
     assert found["none"]["attack"]["exposure"]["planted"] > 6
     assert found["none"]["attack"]["control"] == found["disk"]["attack"]["extracted"] == 0
     assert found["unlearn"]["attack"]["extracted"] == 0
