@@ -7,12 +7,13 @@ from typing import Any
 from privacy.errors import require_choice
 from privarena.errors import UsageError, suggestion
 
-Reader = Callable[[str, str], Any]  # (key, text) -> its value
+Reader = Callable[[str, str], object]  # (key, text) -> its value
 
 
 def settings(words: Iterable[str], kinds: Mapping[Reader, Iterable[str]], command: str) -> dict[str, Any]:
     """`kinds` lists the known keys under the function that reads them."""
-    readers, given = {key: read for read, keys in kinds.items() for key in keys}, {}
+    readers = {key: read for read, keys in kinds.items() for key in keys}
+    given: dict[str, Any] = {}
     hint = f"`privarena {command} --help` lists the keys."
     for key, equals, value in (word.partition("=") for word in words):
         if not equals and key not in readers:

@@ -59,8 +59,8 @@ def table(
     specs = {name: columns[name] if schema else _fitted(name, rows[name], folded(name) in roles) for name in names}
     if unique := [name for name, spec in specs.items() if spec is _TOO_MANY]:
         names = [*map(str, np.ravel(drop or [])), *unique]
-        words = (one if one.isidentifier() and one.isascii() else quote(one) for one in names)
-        listed = shlex.quote(f"data.drop=[{','.join(words)}]")
+        quoted = (one if one.isidentifier() and one.isascii() else quote(one) for one in names)
+        listed = shlex.quote(f"data.drop=[{','.join(quoted)}]")
         raise UsageError(f"{', '.join(unique)}: too many different values for a category. Give {listed}.")
     layout = TableSchema({name: spec for name, spec in specs.items() if schema or spec}, label=label, group=group)
     if layout.classes < 2:

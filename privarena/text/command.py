@@ -127,7 +127,7 @@ def _anonymized(given: dict[str, Any], cases: list[Case], model: "Model") -> lis
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
-    given = {"defense": "adversarial"} | arguments.settings(words, _KINDS, "anonymize")
+    given: dict[str, Any] = {"defense": "adversarial"} | arguments.settings(words, _KINDS, "anonymize")
     arguments.require_keys(given, ("input", "out"), "input=posts.jsonl out=DIR")
     require_choice("defense", given["defense"], ["adversarial", "rewrite", "presidio"])
     check_limits(given.get("rounds", 1), given.get("least_rouge", 0))
