@@ -1,17 +1,15 @@
 """The KEY=VALUE words of the commands that take no Hydra config."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from privacy.errors import require_choice
 from privarena.errors import UsageError, suggestion
 
-Reader = Callable[[str, str], object]  # (key, text) -> its value
 
-
-def settings(words: Iterable[str], kinds: Mapping[Reader, Iterable[str]], command: str) -> dict[str, Any]:
-    """`kinds` lists the known keys under the function that reads them."""
+def settings(words: Iterable[str], kinds: Mapping[Any, Iterable[str]], command: str) -> dict[str, Any]:
+    """`kinds` lists the known keys under the function that reads them, as read(key, text)."""
     readers = {key: read for read, keys in kinds.items() for key in keys}
     given: dict[str, Any] = {}
     hint = f"`privarena {command} --help` lists the keys."
