@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_SAMPLING, _NOISE, _GROUPS = 0, 1, 2
+_SAMPLING, _NOISE, _GROUPS, _MASKS = range(4)
 
 
 class Source:
@@ -64,6 +64,9 @@ class Randomness:
 
     def noise(self) -> Source:
         return self._source(_NOISE)
+
+    def masks(self, rank: int, turn: int) -> Source:
+        return self._source(_MASKS, rank, turn)
 
     def _source(self, *key: int) -> Source:
         if self.secure:

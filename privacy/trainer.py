@@ -42,6 +42,7 @@ class PrivateTrainer(Trainer):
             "several devices": given.world_size > 1 or given.n_gpu > 1,
             "DeepSpeed or FSDP": self.is_deepspeed_enabled or self.is_fsdp_enabled,
             "label_smoothing_factor (smooth with cross_entropy in compute_loss)": given.label_smoothing_factor,
+            "neftune_noise_alpha, whose noise depends on the batch's padding": given.neftune_noise_alpha,
             "auto_find_batch_size": given.auto_find_batch_size,
             "save_only_model, which leaves the ledger out of checkpoints": given.save_only_model,
             "model_init, as each trial spends privacy of its own": self.model_init,
@@ -101,7 +102,8 @@ class PrivateTrainer(Trainer):
             raise PrivacyError("Private batches are drawn uniformly. Leave train_sampling_strategy as 'random'.")
         assert self.model is not None
         self.model.train()
-        findings = self.engine.validate(self.model, loader, partial(_loss, self))
+        declared = {name: self._privacy.get(name) for name in ("loss_reduction", "batch_first")}
+        findings = self.engine.validate(self.model, loader, partial(_loss, self), **declared)
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise PrivacyError("\n".join(problems))
         make: Any = self.engine.make_private

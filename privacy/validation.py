@@ -75,7 +75,8 @@ def validate(
             return result
         indices = np.arange(len(loader.dataset))  # type: ignore[arg-type]
     with _borrowed(module, batch_dim, reduction) as recorder:
-        trial = _Trial(recorder, _varied(loader.dataset, indices), loader.collate_fn, loss)
+        records = _varied(loader.dataset, indices)
+        trial = _Trial(recorder, records, lambda some: loader.collate_fn(nested.copied(some)), loss)
         for layer in module.modules():  # already reported; set aside, so that the rest can be checked
             layer.training = layer.training and not isinstance(layer, _BatchNorm)
         if trial.records and not any(layer_problems(module)):

@@ -78,7 +78,7 @@ class Training:
             _objective(task).loss(model, batch, task.device).backward()
 
         model.train()
-        torch.manual_seed(task.seed)  # for shuffling and dropout; the engine draws nothing from it
+        torch.manual_seed(task.seed)  # for shuffling and dropout; private steps draw nothing from it
         batches = (batch for _ in range(self.epochs) for batch in loader)
         averaged = moving_average(model, self.average) if self.average else None
         for batch in track(batches, escape(f"{title:<32}"), self.epochs * len(loader), console=Console(stderr=True)):

@@ -34,7 +34,7 @@ def mixing(where: str) -> PrivacyError:
 
 def require_independent(call: "Call", rows: dict[Site, Rows]) -> None:
     count, inputs = call.draw.examples.count, _per_example_inputs(call)
-    original = _observe(call, call.arguments, rows)
+    original, changed = _observe(call, call.arguments, rows), set()
     for kept in (range(count // 2), range(count // 2, count)):
         altered = _observe(call, nested.replace(call.arguments, partial(_replace_others, inputs, kept)), rows)
         compared = [site for site in original if site in altered]
@@ -52,6 +52,22 @@ def require_independent(call: "Call", rows: dict[Site, Rows]) -> None:
             tolerance = original[site][1] * before[..., :1] + 1e-30
             if (finite != after.isfinite().all(-1)).any() or ((before - after).abs() > tolerance)[finite].any():
                 raise mixing(site.name)
+            if ((original[site][0] - altered[site][0]).abs() > original[site][1] * original[site][0][..., :1]).any():
+                changed.add(site)
+    _require_known_order(call, inputs, {site: rows[site] for site in original}, changed)
+
+
+def _require_known_order(call: "Call", inputs: dict[int, Rows], rows: dict[Site, Rows], changed: set[Site]) -> None:
+    """An input with several rows for each example isn't replaced, so the others must show whose its rows are."""
+    batch_dim = call.recorder.batch_dim
+    others = (one for one in nested.tensors(call.arguments) if id(one) not in inputs)
+    lengths = {one.shape[batch_dim] for one in others if one.ndim > batch_dim} - call.widths
+    wide = {site for site in rows if rows[site].owners.size in lengths}
+    if call.draw.examples.nodes is None and wide and not wide & changed:
+        raise PrivacyError(
+            "An input of the model has several rows for each example, and nothing shows whose they are. Call the model "
+            "once for each augmented view, or pass the views as [batch, views, ...] and join them in forward()."
+        )
 
 
 def _observe(call: "Call", arguments: object, rows: dict[Site, Rows]) -> dict[Site, tuple[Tensor, float]]:
@@ -94,6 +110,7 @@ def _per_example_inputs(call: "Call") -> dict[int, Rows]:
     for tensor in inputs:
         if examples.nodes is None:
             fits = tensor.ndim > batch_dim and tensor.shape[batch_dim] in call.widths
+            fits = fits and not (tensor.ndim == 2 and is_positional(tensor))
             layouts = [Layout(batch_dim, "blocks")] if fits else []
         elif _is_structure(tensor, examples.edge_index):
             continue
@@ -111,6 +128,15 @@ def _per_example_inputs(call: "Call") -> dict[int, Rows]:
         sure = [id(tensor) for tensor in inputs if id(tensor) in found and call.recorder.draws.source(tensor)]
         return {key: found[key] for key in sure or list(found)[:1]}
     return found
+
+
+def is_positional(tensor: Tensor) -> bool:
+    """Whether this is 0, 1, 2, …, or a mask by distance such as a causal one. Either can be as long as the batch."""
+    if tensor.layout != torch.strided or tensor.ndim not in (1, 2):
+        return False
+    if tensor.ndim == 1:
+        return tensor.equal(torch.arange(len(tensor)).to(tensor))
+    return len(tensor) == tensor.shape[1] and tensor[1:, 1:].equal(tensor[:-1, :-1])
 
 
 def _are_offsets(offsets: Tensor, tokens: Tensor, count: int) -> bool:

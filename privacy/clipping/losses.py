@@ -21,13 +21,13 @@ _WIDE = 1000  # classes, from which the loss sets the peak of memory
 
 
 class RowMean(torch.autograd.Function):
-    """Σ losses / Σ weights. Until `share_out` is called on its node, the gradient is the ordinary one."""
+    """Σ losses / Σ weights, in float32 or better. Its gradient is the ordinary one until `share_out`."""
 
     @staticmethod
     def forward(ctx: Any, losses: Tensor, weights: Tensor, class_weighted: bool) -> Tensor:
         ctx.counted, ctx.class_weighted = weights != 0, class_weighted
         ctx.slopes = (ctx.counted / weights.sum()).nan_to_num(0)
-        return losses.sum(dtype=weights.dtype).div(weights.sum()).to(losses.dtype)
+        return losses.sum(dtype=weights.dtype).div(weights.sum())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

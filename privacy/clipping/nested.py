@@ -55,3 +55,14 @@ def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
         else:
             object.__setattr__(result, key, new)
     return result
+
+
+def copied(value: Any) -> Any:
+    """`value` with new lists and mappings around the same tensors, for a `collate_fn` that changes its records."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if not isinstance(value, MutableMapping):
+        return value
+    result = copy.copy(value)
+    result.update({key: copied(item) for key, item in value.items()})
+    return result

@@ -32,6 +32,7 @@ from privacy.clipping.trace import Trace
 from privacy.clipping.tracked import track, untrack
 from privacy.errors import PrivacyError
 from privacy.sampling.draws import Draw, Draws
+from privacy.sampling.users import require_as_given
 
 TWO_BATCHES = (
     "Gradients from two batches were gathered for one step. A record can be in both, which the accounting doesn't "
@@ -152,11 +153,9 @@ class Recorder:
         arguments = nested.replace((args, kwargs), untrack)
         given = [draw.gave(tensor) for tensor in nested.tensors(arguments)]
         made = [tensor for tensor, is_given in zip(inputs, given, strict=True) if not is_given]
-        if draw.users is not None and draw.fits(made, self.batch_dim):
-            raise PrivacyError(
-                "With user_ids, the model must get the batch as the loader gave it, since only a row's place says "
-                "whose it is. Transform records in the data set, or inside forward()."
-            )
+        if draw.users is not None:
+            require_as_given(draw, made, self.batch_dim)
+        self.draws.hide_generators()
         call = Call(self, draw, arguments, values, Conditions(device), draw.widths(inputs), given)
         output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
         if getattr(getattr(output, "aux_loss", None), "requires_grad", False) and "labels" in kwargs:

@@ -1,4 +1,4 @@
-"""Float16 and `GradScaler`.
+"""Float16, bfloat16 and `GradScaler`.
 
 A scaler would change its scale, and skip steps, on the overflows of private examples. Here its factor never reaches the
 backward pass, which runs at a fixed scale for each example instead. An example that overflows contributes zero.
@@ -12,28 +12,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from privacy.clipping import nested
 from privacy.clipping.graph import Graph
 from privacy.clipping.rows import Examples
 from privacy.errors import PrivacyError
 
 _FIXED = 256.0
+_SHORT = (torch.float16, torch.bfloat16)
 
 
 def fixed_scale(graph: Graph, examples: Examples, *, is_mean: bool) -> float:
-    """The factor on the loss at which no float16 gradient depends on the size of the batch."""
+    """The factor on the loss at which no 16-bit gradient depends on the size of the batch.
 
-    def halves(nodes: Iterable[Any]) -> Iterator[torch.Size]:
-        return (torch.Size(one.shape) for node in nodes for one in node._input_metadata if one.dtype == torch.half)
-
-    if next(halves(graph.nodes), None) is None:
+    A mean's 1/n would be rounded the same way for every example, and that adds up to many times the bound.
+    """
+    types = {like.dtype for node in graph.nodes for like in node._input_metadata}
+    if types.isdisjoint(_SHORT):
         return 1.0
-    pooled = (not examples.layouts(shape, tuple(range(len(shape)))) for shape in halves(graph.frontier(examples)[1]))
-    if is_mean and any(pooled):
+    after = (like for node in graph.frontier(examples)[1] for like in node._input_metadata if like.dtype in _SHORT)
+    if is_mean and not all(examples.layouts(torch.Size(like.shape), tuple(range(len(like.shape)))) for like in after):
         raise PrivacyError(
-            "The loss takes a mean over the batch in float16, where overflow and underflow depend on the batch's size. "
-            "Call .float() before the mean, or use bfloat16."
+            "The loss takes a mean over the batch in float16 or bfloat16, where rounding depends on the batch's size. "
+            "Call .float() before the mean."
         )
-    return _FIXED * (examples.count if is_mean else 1)
+    return (_FIXED if torch.float16 in types else 1.0) * (examples.count if is_mean else 1)
+
+
+def is_short_total(result: Any, inputs: Any) -> bool:
+    """Whether `result` is a 16-bit scalar that was reduced from larger tensors, as a loss is."""
+    is_scalar = isinstance(result, Tensor) and result.dtype in _SHORT and result.ndim == 0 and result.requires_grad
+    return is_scalar and any(tensor.ndim for tensor in nested.tensors(inputs))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _SHORT else tensor
 
 
 class LossScale(torch.autograd.Function):

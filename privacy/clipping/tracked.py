@@ -35,10 +35,16 @@ class Tracked(Tensor):
                 return func(untrack(args[0]), *args[1:], **kwargs)
             if func is Tensor.mul and scaling.is_scaler(sys._getframe()):
                 return track(scaling.LossScale.apply(*args))
-            result = mean_loss(func, args, kwargs, tap) if func in MEAN_LOSSES else func(*args, **kwargs)
+            result = _apply(func, args, kwargs)
+            if scaling.is_short_total(result, (args, kwargs)):
+                result = _apply(func, *nested.replace((args, kwargs), scaling.widened))
             if func in _LEFT_PLAIN or not isinstance(result, Tensor | tuple):
                 return result
             return nested.replace(result, track)
+
+
+def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return mean_loss(func, args, kwargs, tap) if func in MEAN_LOSSES else func(*args, **kwargs)
 
 
 def track(tensor: Tensor) -> Tensor:

@@ -139,6 +139,7 @@ class PrivateOptimizer(Optimizer):
                 "DiSK with an explicit gamma takes each gradient at two points, so it needs optimizer.step(closure), "
                 "where closure() computes the loss and calls backward(). Leave gamma out to keep the loop as it is."
             )
+        self._loader.generators.put_back()
         with torch.no_grad():
             self._release(self._take_recording())
         return value
@@ -146,6 +147,7 @@ class PrivateOptimizer(Optimizer):
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         recorder, denoiser = self._recorder, self._filter
         recorder.clear()
+        self._loader.generators.hide()
         ahead, self._in_closure = recorder.point, True
         try:
             with torch.enable_grad():

@@ -1,6 +1,7 @@
 """The batches that a private loader has handed out. Each pays for one step, once."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,7 +82,8 @@ class Draw:
 
 
 class Draws:
-    def __init__(self) -> None:
+    def __init__(self, hide_generators: Callable[[], object] = lambda: None) -> None:
+        self.hide_generators = hide_generators  # to be called before a forward pass on a draw
         self._by_storage = WeakIdKeyDictionary()
         self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead
         self.turn = 0  # the one after the last step's

@@ -17,8 +17,9 @@ from privacy.errors import PrivacyError, require_count
 from privacy.randomness import Randomness
 from privacy.ranks import Ranks
 from privacy.sampling.draws import Draws, Place, example_shapes
+from privacy.sampling.generators import GlobalGenerators
 from privacy.sampling.records import read_loader
-from privacy.sampling.users import InOrder, read_users
+from privacy.sampling.users import InOrder, one_by_one, read_users
 
 _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
 
@@ -50,7 +51,9 @@ class PrivateLoader(DataLoader[Any]):
         if self.users is not None:
             self._options["collate_fn"] = InOrder(original.collate_fn)
         super().__init__(original.dataset, batch_size=batch_size, **self._options)
-        self.original, self.draws, self.ranks, self._randomness = original, Draws(), Ranks.current(), randomness
+        self.original, self.ranks, self._randomness = original, Ranks.current(), randomness
+        self.generators = GlobalGenerators(randomness, self.ranks.rank)
+        self.draws = Draws(self.generators.hide)
         self._batches = (math.floor if drop_last else math.ceil)(size / batch_size)
         self._epochs = itertools.count()
         self._parts = 1
@@ -68,13 +71,19 @@ class PrivateLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         planned, fetched = itertools.tee(self._plan(next(self._epochs), self.draws.turn))
         indices = (records.tolist() or [int(self.records[0])] for _, records, _ in fetched)
-        batches = DataLoader(self.dataset, batch_sampler=indices, **self._options)
-        for batch, (place, records, users) in zip(batches, planned, strict=True):
-            self._shapes.add(tuple(example_shapes(batch)))
-            padded = len(self._shapes) > 1
-            draw = self.draws.issue(batch, max(1, len(records)), place, placeholder=len(records) == 0, padded=padded)
-            draw.users = users
-            yield batch
+        dataset = self.dataset if self.users is None else one_by_one(self.dataset)
+        batches = DataLoader(dataset, batch_sampler=indices, **self._options)
+        turn = self.generators.hide()  # workers take their seeds from torch's
+        try:
+            for batch, (place, records, users) in zip(batches, planned, strict=True):
+                self._shapes.add(tuple(example_shapes(batch)))
+                padded, is_empty = len(self._shapes) > 1, len(records) == 0
+                draw = self.draws.issue(batch, max(1, len(records)), place, placeholder=is_empty, padded=padded)
+                draw.users = users
+                yield batch
+                turn = self.generators.hide()
+        finally:
+            self.generators.put_back(turn)
 
     def remaining(self) -> Iterator[Any]:
         """The batches that the plan of `make_private_with_epsilon` still has room for, over all of its epochs."""

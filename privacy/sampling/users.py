@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Dataset, default_collate
 
 from privacy.clipping import nested
+from privacy.clipping.independence import is_positional
 from privacy.errors import PrivacyError
+from privacy.sampling.draws import Draw
 
 _MISSING = ("", "nan", "<NA>", "NaT", "None")
 
@@ -33,39 +35,74 @@ def read_users(ids: Any, dataset: Any, indices: NDArray[np.int64]) -> list[NDArr
     return [np.array(records) for records in users.values()]
 
 
+def one_by_one(dataset: Dataset[Any]) -> Dataset[Any]:
+    """Without `__getitems__`, which may return its records in the order in which they are stored."""
+    return _OneByOne(dataset) if hasattr(dataset, "__getitems__") else dataset
+
+
+@dataclass
+class _OneByOne(Dataset[Any]):
+    dataset: Dataset[Any]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+
 @dataclass(frozen=True)
 class InOrder:
-    """Collates each batch a second time with its records moved along by one, and sees that the rows move with them."""
+    """Collates each batch a second time with its records moved along by one, and sees that every row moves too."""
 
     collate: Callable[[Any], Any]
 
     def __call__(self, records: Any) -> Any:
-        if self.collate is default_collate or not isinstance(records, list) or len(records) < 2:
+        if self.collate is default_collate or len(records) < 2:
             return self.collate(records)
-        rolled, batch = self.collate(records[-1:] + records[:-1]), self.collate(records)
-        pairs = zip(_rows(batch), _rows(rolled), strict=False)
-        found = [_following(one, two, len(records)) for one, two in pairs if len(records) in one.shape[:2]]
-        # The tensor that tells the rows apart best must follow them, though random masking may change some of it.
-        if not found or max(found)[1] < 0.6 or any(is_stuck for _, _, is_stuck in found):
+        count, batch = len(records), self.collate(nested.copied(records))
+        rows, rolled = _rows(batch), _rows(self.collate(nested.copied(records[-1:] + records[:-1])))
+        places = [place for place, one in enumerate(rows) if count in one.shape[:2]] if len(rows) == len(rolled) else []
+        if astray := [place for place in places if not _follows(rows[place], rolled[place], count)]:
+            # What the records share, such as a mask, can have the batch's size by chance.
+            longer = _rows(self.collate(nested.copied(records + records[:1])))
+            shared = {place for place in astray if place < len(longer) and _same(rows[place], longer[place])}
+            places = [place for place in places if place not in shared] if shared.issuperset(astray) else []
+        if not places:
             raise PrivacyError(
                 "With user_ids, collate_fn must give tensors with a row for each record, in the order it got them, or "
-                "a user's records would be clipped apart. Don't sort there (pack with enforce_sorted=False), and "
-                "augment in the data set."
+                "a user's records would be clipped apart. Don't sort there (pack with enforce_sorted=False). Random "
+                "changes hide the order, so augment and mask in the data set."
             )
         return batch
 
 
+def require_as_given(draw: Draw, made: list[Tensor], batch_dim: int) -> None:
+    """`made` are the model's inputs that the loader didn't give."""
+    if draw.fits([tensor for tensor in made if not is_positional(tensor)], batch_dim):
+        raise PrivacyError(
+            "With user_ids, the model must get the batch as the loader gave it, since only a row's place says "
+            "whose it is. Transform records in the data set, or inside forward()."
+        )
+
+
 def _rows(batch: Any) -> list[Tensor]:
-    return [graph.ptr.diff() for graph in nested.graphs(batch)] or nested.tensors(batch)
+    return [rows for graph in nested.graphs(batch) for rows in _by_graph(graph)] or nested.tensors(batch)
 
 
-def _following(one: Tensor, rolled: Tensor, count: int) -> tuple[int, float, bool]:
-    """How many values should have changed, the share of those that did as they should, and whether none changed."""
-    if one.shape != rolled.shape:
-        return one.numel(), 0.0, False
-    one, rolled = one.nan_to_num(), rolled.nan_to_num()
-    moved = [one.roll(1, dim) for dim, size in enumerate(one.shape[:2]) if size == count]
-    expected = max(moved, key=lambda option: int((option == rolled).sum()))
-    if not (tells := expected != one).any():
-        return 0, float(one.equal(rolled)), False
-    return int(tells.sum()), float((expected == rolled)[tells].double().mean()), one.equal(rolled)
+def _by_graph(graph: Any) -> list[Tensor]:
+    """Each graph's size and label, and the sum of its nodes' features."""
+    rows = [graph.ptr.diff()]
+    if isinstance(graph.y, Tensor) and graph.y.shape[:1] == rows[0].shape != graph.batch.shape:
+        rows.append(graph.y)
+    if graph.x is not None:
+        features = graph.x.to_dense().double()
+        rows.append(features.new_zeros(len(rows[0]), *features.shape[1:]).index_add_(0, graph.batch, features))
+    return rows
+
+
+def _follows(one: Tensor, rolled: Tensor, count: int) -> bool:
+    return any(_same(one.roll(1, dim), rolled) for dim, size in enumerate(one.shape[:2]) if size == count)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    return one.allclose(other, rtol=1e-5, atol=1e-7, equal_nan=True) if one.is_floating_point() else one.equal(other)

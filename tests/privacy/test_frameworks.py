@@ -74,8 +74,11 @@ def test_the_trainer_refuses_what_couples_examples(tmp_path):
 
     with pytest.raises(PrivacyError, match="couples"):
         trainer(tmp_path, PLAN, Summing)[1].train()
-    with pytest.raises(PrivacyError, match="label_smoothing_factor"):
-        trainer(tmp_path, PLAN, label_smoothing_factor=0.1)
+    with pytest.raises(PrivacyError, match="must be the sum"):
+        trainer(tmp_path, PLAN | {"loss_reduction": "sum"})[1].train()
+    for setting in ("label_smoothing_factor", "neftune_noise_alpha"):
+        with pytest.raises(PrivacyError, match=setting):
+            trainer(tmp_path, PLAN, **{setting: 0.1})
     with pytest.raises(PrivacyError, match="target_epsilon"):
         trainer(tmp_path, {})
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
-from support.loops import Case, Loop, assert_exact, clipped_sum, flat, gradients_alone, labelled, mlp, trainable
-from support.zoo import FAST, SLOW, net
+from support.loops import Case, Loop, assert_exact, clipped_sum, flat, gradients_alone, labelled, mlp
+from support.zoo import FAST, net
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
@@ -71,55 +71,6 @@ def test_hugging_face_checkpointing_with_and_without_adapters(make, reentrant):
     assert (Loop.of(case, max_grad_norm=0.01).step() - expected).norm() < 1e-5 * expected.norm()
 
 
-def single(case):
-    case.model.float()
-    case.records = [(x.float(), y) for x, y in case.records]
-    return case
-
-
-def scaled_steps(scaler, unscale=False, spoil=False, dtype=torch.float16):
-    torch.manual_seed(0)
-    loop = Loop.of(single(mlp()), max_grad_norm=1.5, noise_multiplier=0.1, insecure_noise_seed=0)
-    loop.case.records[0][0].fill_(1e6 if spoil else 0)
-    for batch in (batch for _ in range(3) for batch in loop.loader):
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            loss = loop.case.loss(loop.model, batch)
-        scaler.scale(loss).backward()
-        if unscale:
-            scaler.unscale_(loop.optimizer)
-            assert nn.utils.clip_grad_norm_(loop.model.parameters(), 1.0) == 0
-        scaler.step(loop.optimizer)
-        scaler.update()
-    return loop
-
-
-@pytest.mark.parametrize("unscale", [False, True])
-@pytest.mark.parametrize("scale", [0.5, 2.0**16, 2.0**100])
-def test_a_grad_scaler_leaves_the_update_as_it_is(scale, unscale):
-    off, scaler = torch.amp.GradScaler("cpu", enabled=False), torch.amp.GradScaler("cpu", scale, growth_interval=1)
-    found = scaled_steps(scaler, unscale).weights
-    assert found.equal(scaled_steps(off).weights)
-    torch.testing.assert_close(found, scaled_steps(off, dtype=torch.float32).weights, atol=2e-4, rtol=0)
-
-
-def test_an_overflow_skips_no_step_and_moves_no_scale():
-    loop = scaled_steps(scaler := torch.amp.GradScaler("cpu"), spoil=True)
-    assert (scaler.get_scale(), loop.engine.accountant.history) == (2.0**16, [(0.1, 1.0, 3)])
-    assert loop.weights.isfinite().all()
-
-
-def test_small_gradients_survive_float16_in_a_large_batch():
-    case = single(mlp(600))
-    case.loss = lambda model, batch: 1e-5 * F.cross_entropy(model(batch[0]), batch[1])
-    expected, loop = clipped_sum(gradients_alone(case), 1.0), Loop.of(case)
-    x, y = next(iter(loop.loader))
-    with torch.autocast("cpu", torch.float16):
-        case.loss(loop.model, (x.requires_grad_(), y)).backward()
-    loop.optimizer.step()
-    assert (600 * flat(p.grad for p in loop.model.parameters()) - expected).norm() < 0.02 * expected.norm()
-    assert 0 < x.grad.norm() < 1e-5
-
-
 VIEWS = {
     "flattened in the loop": lambda model, x, y: F.cross_entropy(model(x.flatten(0, 1)), y.repeat_interleave(4)),
     "one call each": lambda model, x, y: sum(F.cross_entropy(model(view + 1), y) for view in x.unbind(1)) / 4,
@@ -139,55 +90,6 @@ def test_views_in_an_order_that_cannot_be_known_are_refused():
     case.loss = lambda model, batch: F.cross_entropy(model(torch.cat([batch[0], -batch[0]])), batch[1].repeat(2))
     with pytest.warns(UserWarning, match="backward"), pytest.raises(PrivacyError, match="each augmented view"):
         Loop.of(case).step()
-
-
-@pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("name", [*list(FAST)[::4], "gpt2", next(iter(SLOW))])
-def test_a_users_records_share_one_clip(name, split):
-    case = (FAST | SLOW)[name]()
-    ids = [("ann", "bo", "ann", "cy", "ann", "bo", "di")[index % 7] for index in range(len(case.records))]
-    each = list(zip(ids, gradients_alone(case), strict=True))
-    users = [[parts for owner, parts in each if owner == user] for user in set(ids)]
-    means = [[sum(part) / len(records) for part in zip(*records, strict=True)] for records in users]
-    bound = float(torch.stack([flat(parts).norm() for parts in means]).median())
-    loop = Loop.of(case, batch_size=4, user_ids=ids, max_grad_norm=bound, lr=0.0)
-    for _ in range(2):
-        for batch in loop.loader.split(2 if split else 4):
-            case.loss(loop.model, batch).backward()
-            loop.optimizer.step()
-        found = 4 * flat(p.grad for p in trainable(loop.model))
-        torch.testing.assert_close(found, clipped_sum(means, bound), atol=1e-6 * bound, rtol=1e-6)
-
-
-def test_users_are_sampled_whole_and_accounted_as_users():
-    case, ids = mlp(60), torch.arange(60) // 3
-    case.records = [(torch.full((5,), float(user)).double(), y) for user, (_, y) in zip(ids, case.records, strict=True)]
-    loop = Loop.of(case, batch_size=10, user_ids=ids, noise_multiplier=2.0, insecure_noise_seed=1)
-    counts = torch.stack([x[:, 0].long().bincount(minlength=20) for _ in range(100) for x, _ in loop.loader])
-    assert set(counts.unique().tolist()) == {0, 3}
-    assert float((counts > 0).double().mean()) == pytest.approx(0.5, abs=0.03)
-    loop.epochs(1)
-    assert loop.engine.accountant.history == [(2.0, 0.5, 2)]
-    assert "all the records of any one person" in str(loop.engine.report(1e-5))
-    with pytest.raises(PrivacyError, match="don't compose"):
-        Loop.of(mlp(), engine=loop.engine)
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"user_ids": [1, 2]}, "one id for each"),
-        ({"user_ids": [None, *range(11)]}, "missing"),
-        ({"user_ids": [torch.nan, *range(11)]}, "missing"),
-        ({"user_ids": ["1", *range(11)]}, "mixes text"),
-        ({"user_ids": [1, 1.0, 2, 2.0] * 3}, "the 2 users"),
-        ({"user_ids": [0, 1] * 6}, "the 2 users"),
-        ({"user_ids": range(12), "poisson_sampling": False}, "poisson_sampling"),
-    ],
-)
-def test_bad_user_ids(options, cause):
-    with pytest.raises(PrivacyError, match=cause):
-        Loop.of(mlp(), batch_size=4, **options)
 
 
 def test_a_batch_of_many_parts_holds_one_part_at_a_time():
@@ -269,30 +171,6 @@ def test_secure_sums_lie_on_a_grid_that_owes_nothing_to_the_data():
     assert (found - expected).abs().max() < 6 * 2**-6
 
 
-def test_a_mean_over_the_batch_in_float16_is_refused():
-    def step(term):
-        case = single(mlp(256))
-        case.loss = lambda model, batch: F.cross_entropy(out := model(batch[0]), batch[1]) + term(out.abs())
-        loop = Loop.of(case)
-        with torch.autocast("cpu", torch.float16):
-            return loop.step()
-
-    assert step(lambda sizes: sizes.float().mean()).norm() > 1
-    with pytest.raises(PrivacyError, match=r"\.float\(\)"):
-        step(torch.mean)
-
-
-@pytest.mark.parametrize("where", ["collate_fn", "as the loader gave it"])
-def test_sorting_the_records_of_users_is_refused(where):
-    case, plain = mlp(), mlp().collate
-    if where == "collate_fn":
-        case.collate = lambda records: plain(sorted(records, key=lambda record: float(record[0][0])))
-    else:
-        case.loss = lambda model, batch: F.cross_entropy(model(batch[0].flip(0)), batch[1].flip(0))
-    with pytest.raises(PrivacyError, match=where):
-        Loop.of(case, batch_size=4, user_ids=torch.arange(12) % 4).step()
-
-
 @pytest.mark.filterwarnings("ignore:backward")
 def test_a_mask_of_ones_does_not_vouch_for_the_order_of_views():
     case = net(lambda m, x, mask: m.head(x * mask), 1)
@@ -302,13 +180,14 @@ def test_a_mask_of_ones_does_not_vouch_for_the_order_of_views():
         Loop.of(case).step()
 
 
-def test_a_collate_fn_may_mask_at_random_but_not_shuffle():
-    def step(change):
-        case, plain = mlp(40), mlp().collate
-        case.collate = lambda records: (*change(*plain(records)), torch.ones(len(records), 5))
-        case.loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])
-        return Loop.of(case, batch_size=4, user_ids=torch.arange(40) % 4).step()
+def test_another_input_of_the_batchs_size_does_not_vouch_for_the_order_of_views():
+    case = net(lambda m, x, ids: m.head(x * (ids >= 0).all()), 6)
+    case.loss = lambda model, b: F.cross_entropy(model(torch.cat([b[0], -b[0]]), b[1]), b[1].repeat(2))
+    with pytest.raises(PrivacyError, match="each augmented view"):
+        Loop.of(case).step()
 
-    assert step(lambda x, y: (x * (torch.rand_like(x) > 0.1), y)).norm() > 0
-    with pytest.raises(PrivacyError, match="in the order it got them"):
-        step(lambda x, y: (x[order := torch.randperm(len(x))], y[order]))
+
+def test_targets_that_the_loop_flattened_may_go_into_the_model():
+    case = net(lambda m, x, y: F.cross_entropy(m.head(x).flatten(0, 1), y), 4, 6)
+    case.loss = lambda model, batch: model(batch[0], batch[1].repeat_interleave(4))
+    assert_exact(case)

@@ -1,0 +1,86 @@
+"""Dropout masks and augmentations must not follow a seed that others may know."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.loops import Loop, mlp
+from support.zoo import net
+from torch.utils.data import DataLoader
+
+from privacy import DiSK
+
+DRAWS = {"torch": lambda: float(torch.rand(())), "numpy": np.random.rand, "python": random.random}
+
+
+def seed():
+    for one in (random.seed, np.random.seed, torch.manual_seed):
+        one(0)
+
+
+def drawn(where, draw, **options):
+    """What `draw` gives at `where` in each of two steps of a seeded script."""
+
+    def at(place, value=None):
+        found.extend([draw()] * (place == where))
+        return value
+
+    seed()
+    found, case, plain = [], net(lambda m, x: m.head(at("forward", x)), 6), mlp().collate
+    case.collate = lambda records: at("collate_fn", plain(records))
+    loop, steps = Loop.of(case, **options), []
+    found.clear()
+    for x, y in (batch for _ in range(2) for batch in loop.loader):
+        F.cross_entropy(loop.model(at("the loop", x)), y).backward()
+        loop.optimizer.step()
+        steps.append(found[0])
+        found.clear()
+    return steps
+
+
+@pytest.mark.parametrize("library", DRAWS)
+@pytest.mark.parametrize("where", ["collate_fn", "the loop", "forward"])
+def test_draws_within_a_step_ignore_the_global_seed(where, library):
+    assert len({value for _ in range(3) for value in drawn(where, DRAWS[library])}) >= 5
+
+
+def test_an_insecure_seed_repeats_them():
+    first, again, other = (drawn("forward", DRAWS["torch"], insecure_noise_seed=one) for one in (1, 1, 2))
+    assert first == again != other
+    assert first[0] != first[1]
+
+
+@pytest.mark.parametrize("denoiser", [None, DiSK(0.7, 0.5)])
+def test_seeding_just_before_the_model_is_called_does_not_fix_its_masks(denoiser):
+    def closure():
+        loop.case.loss(loop.model, batch).backward()
+
+    loop = Loop.of(net(lambda m, x: m.head(F.dropout(x)), 6), lr=0.0, denoiser=denoiser)
+    sums = set()
+    for batch in (batch for _ in range(3) for batch in loop.loader):  # noqa: B007
+        seed()
+        loop.optimizer.step(closure)
+        sums.add(round(float(loop.model.head.weight.grad.sum(1)[0]), 9))
+    assert len(sums) == 3
+
+
+def test_workers_get_secret_seeds():
+    def first_batch():
+        seed()
+        case = mlp()
+        loader = DataLoader(case.records, 12, collate_fn=lambda records: torch.rand(len(records)), num_workers=1)
+        return next(iter(Loop.of(case, loader=loader).loader))
+
+    assert not first_batch().equal(first_batch())
+
+
+@pytest.mark.parametrize("leaves_early", [False, True])
+def test_the_scripts_own_draws_go_on_as_if_there_had_been_no_step(leaves_early):
+    loop = Loop.of(net(lambda m, x: m.head(F.dropout(x)), 6), batch_size=4)
+    seed()
+    expected = [draw() for draw in DRAWS.values()]
+    seed()
+    loop.step() if leaves_early else loop.epochs(2)
+    assert [draw() for draw in DRAWS.values()] == expected

@@ -1,0 +1,91 @@
+"""Float16, bfloat16 and GradScaler."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.loops import Loop, clipped_sum, flat, gradients_alone, mlp
+from support.zoo import net
+from torch import nn
+
+from privacy import PrivacyError
+
+
+def single(case):
+    case.model.float()
+    case.records = [(x.float(), y) for x, y in case.records]
+    return case
+
+
+def scaled_steps(scaler, unscale=False, spoil=False, dtype=torch.float16):
+    torch.manual_seed(0)
+    loop = Loop.of(single(mlp()), max_grad_norm=1.5, noise_multiplier=0.1, insecure_noise_seed=0)
+    loop.case.records[0][0].fill_(1e6 if spoil else 0)
+    for batch in (batch for _ in range(3) for batch in loop.loader):
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            loss = loop.case.loss(loop.model, batch)
+        scaler.scale(loss).backward()
+        if unscale:
+            scaler.unscale_(loop.optimizer)
+            assert nn.utils.clip_grad_norm_(loop.model.parameters(), 1.0) == 0
+        scaler.step(loop.optimizer)
+        scaler.update()
+    return loop
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("scale", [0.5, 2.0**16, 2.0**100])
+def test_a_grad_scaler_leaves_the_update_as_it_is(scale, unscale):
+    off, scaler = torch.amp.GradScaler("cpu", enabled=False), torch.amp.GradScaler("cpu", scale, growth_interval=1)
+    found = scaled_steps(scaler, unscale).weights
+    assert found.equal(scaled_steps(off).weights)
+    torch.testing.assert_close(found, scaled_steps(off, dtype=torch.float32).weights, atol=2e-4, rtol=0)
+
+
+def test_an_overflow_skips_no_step_and_moves_no_scale():
+    loop = scaled_steps(scaler := torch.amp.GradScaler("cpu"), spoil=True)
+    assert (scaler.get_scale(), loop.engine.accountant.history) == (2.0**16, [(0.1, 1.0, 3)])
+    assert loop.weights.isfinite().all()
+
+
+def test_small_gradients_survive_float16_in_a_large_batch():
+    case = single(mlp(600))
+    case.loss = lambda model, batch: 1e-5 * F.cross_entropy(model(batch[0]), batch[1])
+    expected, loop = clipped_sum(gradients_alone(case), 1.0), Loop.of(case)
+    x, y = next(iter(loop.loader))
+    with torch.autocast("cpu", torch.float16):
+        case.loss(loop.model, (x.requires_grad_(), y)).backward()
+    loop.optimizer.step()
+    assert (600 * flat(p.grad for p in loop.model.parameters()) - expected).norm() < 0.02 * expected.norm()
+    assert 0 < x.grad.norm() < 1e-5
+
+
+def copies(count, dtype, loss):
+    """The sum over `count` copies of one record, which is never clipped, for each copy."""
+    torch.manual_seed(0)
+    case = single(mlp(1))
+    case.records, case.loss = case.records * count, loss
+    loop = Loop.of(case, max_grad_norm=100.0)
+    with torch.autocast("cpu", dtype):
+        return loop.step() / count
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "loss", [lambda model, b: F.cross_entropy(model(b[0]), b[1]), lambda model, b: model(b[0]).abs().mean()]
+)
+def test_an_examples_gradient_owes_nothing_to_the_size_of_its_batch(dtype, loss):
+    for count in (257, 301):
+        torch.testing.assert_close(copies(count, dtype, loss), copies(256, dtype, loss), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_mean_in_16_bits_inside_the_model_is_refused(dtype):
+    def step(mean):
+        case = single(net(lambda m, x: mean(m.head(x).abs()), 6))
+        case.loss = lambda model, batch: model(batch[0])
+        with torch.autocast("cpu", dtype):
+            return Loop.of(case).step()
+
+    assert step(lambda sizes: sizes.float().mean()).norm() > 0
+    with pytest.raises(PrivacyError, match=r"\.float\(\)"):
+        step(torch.mean)
