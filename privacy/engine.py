@@ -21,7 +21,6 @@ from privacy.accounting.ledger import Entry, Ledger
 from privacy.accounting.ledger_file import LedgerFile
 from privacy.accounting.observations import Observations, Observed
 from privacy.accounting.report import Report
-from privacy.clipping import nested
 from privacy.clipping.clip import Clipping
 from privacy.clipping.recorder import Recorder, recorder_of
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive, require_probability
@@ -251,9 +250,7 @@ class PrivacyEngine:
             data_loader, randomness, poisson=options.poisson_sampling, bands=options.bands, user_ids=options.user_ids
         )
         disk, ranks = options.denoiser, loader.ranks
-        unit = "graph" if nested.is_graph(loader.dataset[int(loader.records[0])]) else "example"
-        unit = unit if loader.users is None else "user"
-        entry = Entry(loader.sampling, clipping.mode, repr(disk) if disk else None, randomness.kind, unit)
+        entry = Entry(loader.sampling, clipping.mode, repr(disk) if disk else None, randomness.kind, loader.unit)
         self._ledger.require_compatible(entry.neighbours)
         plan, observations = make_plan(entry, len(loader)), self._observations.get(module, Observations())
         if ranks.size > 1:

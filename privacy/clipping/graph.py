@@ -29,6 +29,10 @@ class Graph:
         self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node).__name__ == "AccumulateGrad"]
         self.calls: list[Call] = list(dict.fromkeys(site.call for site in self.sites if site.call))
 
+    def until(self, stop: Callable[[Any], bool]) -> Iterator[Any]:
+        """The nodes from the loss back to those at which `stop` holds, and those too."""
+        return _walk(self.loss.grad_fn, stop)
+
     def signature(self) -> int:
         """Equal for two steps that ran the same operations on the same parameters."""
         sites = tuple((site.name, len(site.shape)) for site in self.sites)
@@ -36,7 +40,7 @@ class Graph:
 
     def loss_form(self, declared: str) -> str:
         """A name for the operations between the model's outputs and the loss, and for whether the loop made inputs."""
-        region = _walk(self.loss.grad_fn, lambda node: bool((site := _site(node)) and site.call))
+        region = self.until(lambda node: bool((site := _site(node)) and site.call))
         names = sorted({type(node).__name__ for node in region} - _NEUTRAL)
         return " ".join([declared, *names, str(all(all(call.given) for call in self.calls))])
 

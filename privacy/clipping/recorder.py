@@ -155,7 +155,7 @@ class Recorder:
         made = [tensor for tensor, is_given in zip(inputs, given, strict=True) if not is_given]
         if draw.users is not None:
             require_as_given(draw, made, self.batch_dim)
-        self.draws.hide_generators()
+        self.draws.hide_generators(draw.fits(made, self.batch_dim))
         call = Call(self, draw, arguments, values, Conditions(device), draw.widths(inputs), given)
         output = self._run(call, arguments, lambda tensor, name, use=None: tap(tensor, name, use, call))
         if getattr(getattr(output, "aux_loss", None), "requires_grad", False) and "labels" in kwargs:
@@ -218,7 +218,7 @@ class Recorder:
         if (users := draw.users) is not None:
             joined = {owners: owners.joined(users) for owners in {one.owners for one in rows.values()}}
             rows = {site: Rows(one.dim, joined[one.owners]) for site, one in rows.items()}
-        scale = scaling.fixed_scale(graph, draw.examples, is_mean=self.reduction == "mean")
+        scale = scaling.loss_factor(graph, count, is_mean=self.reduction == "mean")
         recording = self.recording or self._new_recording(draw, scale)
         for site in graph.sites:
             keep = site.use is not None and site in rows and not draw.placeholder

@@ -22,6 +22,16 @@ class RandomState:
         torch.cuda.set_rng_state_all(self._cuda)
 
 
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the global generators as they were. How far records move them would tell of those records."""
+    before = RandomState()
+    try:
+        yield
+    finally:
+        before.restore()
+
+
 class Conditions:
     """The random state and autocast setting at the start of a forward pass."""
 
@@ -33,7 +43,7 @@ class Conditions:
     def again(self) -> Iterator[None]:
         """Gradients are on, so the same operations run, but nothing is kept for a backward pass."""
         with ExitStack() as stack:
-            stack.callback(RandomState().restore)
+            stack.enter_context(generators_kept())
             self._random.restore()
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))

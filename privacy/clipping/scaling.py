@@ -4,6 +4,7 @@ A scaler would change its scale, and skip steps, on the overflows of private exa
 backward pass, which runs at a fixed scale for each example instead. An example that overflows contributes zero.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -14,28 +15,44 @@ from torch import Tensor
 
 from privacy.clipping import nested
 from privacy.clipping.graph import Graph
-from privacy.clipping.rows import Examples
 from privacy.errors import PrivacyError
 
 _FIXED = 256.0
 _SHORT = (torch.float16, torch.bfloat16)
 
 
-def fixed_scale(graph: Graph, examples: Examples, *, is_mean: bool) -> float:
+def loss_factor(graph: Graph, count: int, *, is_mean: bool) -> float:
     """The factor on the loss at which no 16-bit gradient depends on the size of the batch.
 
-    A mean's 1/n would be rounded the same way for every example, and that adds up to many times the bound.
+    A mean's 1/n would be rounded the same way for every example, and that adds up to many times the bound. Even n/n
+    isn't always 1 in float32, which decides a tie. Rounding repeats in every octave, so a secret factor from a whole
+    octave makes each outcome as likely at any n.
     """
     types = {like.dtype for node in graph.nodes for like in node._input_metadata}
-    if types.isdisjoint(_SHORT):
-        return 1.0
-    after = (like for node in graph.frontier(examples)[1] for like in node._input_metadata if like.dtype in _SHORT)
-    if is_mean and not all(examples.layouts(torch.Size(like.shape), tuple(range(len(like.shape)))) for like in after):
+    factor = _FIXED if torch.float16 in types else 1.0
+    if types.isdisjoint(_SHORT) or not is_mean:
+        return factor
+    if count > 1 and any(map(_is_short, graph.until(lambda node: _divides(node, count)))):
         raise PrivacyError(
-            "The loss takes a mean over the batch in float16 or bfloat16, where rounding depends on the batch's size. "
-            "Call .float() before the mean."
+            "The loss doesn't plainly divide by the batch's size in float32, and in float16 or bfloat16 rounding would "
+            "depend on that size. Call .float() on the examples' losses, then .mean(). If the model takes the mean "
+            "itself, compute the loss from its outputs instead."
         )
-    return (_FIXED if torch.float16 in types else 1.0) * (examples.count if is_mean else 1)
+    return factor * count * 2 ** -float(torch.rand((), dtype=torch.float64, device="cpu"))
+
+
+def _is_short(node: Any) -> bool:
+    return any(like.dtype in _SHORT for like in node._input_metadata)
+
+
+def _divides(node: Any, count: int) -> bool:
+    """Whether this is a mean over the batch, or a division by a multiple of its size."""
+    name = type(node).__name__
+    if name.startswith("MeanBackward"):
+        return node._saved_self_sym_numel // max(1, math.prod(node._input_metadata[0].shape)) % count == 0
+    if name.startswith("DivBackward"):
+        return bool((torch.as_tensor(node._saved_other) % count == 0).all())
+    return name == "RowMeanBackward" or getattr(node, "_saved_reduction", 0) == 1
 
 
 def is_short_total(result: Any, inputs: Any) -> bool:

@@ -139,8 +139,7 @@ class PrivateOptimizer(Optimizer):
                 "DiSK with an explicit gamma takes each gradient at two points, so it needs optimizer.step(closure), "
                 "where closure() computes the loss and calls backward(). Leave gamma out to keep the loop as it is."
             )
-        self._loader.generators.put_back()
-        with torch.no_grad():
+        with self._loader.generators.stepping(), torch.no_grad():
             self._release(self._take_recording())
         return value
 

@@ -82,7 +82,7 @@ class Draw:
 
 
 class Draws:
-    def __init__(self, hide_generators: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, hide_generators: Callable[[bool], None] = lambda is_transformed: None) -> None:
         self.hide_generators = hide_generators  # to be called before a forward pass on a draw
         self._by_storage = WeakIdKeyDictionary()
         self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead

@@ -13,6 +13,8 @@ from scipy.stats import binom
 from torch.utils.data import DataLoader
 
 from privacy.accounting.ledger import Sampling
+from privacy.clipping import nested
+from privacy.clipping.replay import generators_kept
 from privacy.errors import PrivacyError, require_count
 from privacy.randomness import Randomness
 from privacy.ranks import Ranks
@@ -53,13 +55,15 @@ class PrivateLoader(DataLoader[Any]):
         super().__init__(original.dataset, batch_size=batch_size, **self._options)
         self.original, self.ranks, self._randomness = original, Ranks.current(), randomness
         self.generators = GlobalGenerators(randomness, self.ranks.rank)
-        self.draws = Draws(self.generators.hide)
+        self.draws = Draws(self.generators.before_forward)
         self._batches = (math.floor if drop_last else math.ceil)(size / batch_size)
         self._epochs = itertools.count()
         self._parts = 1
         self._groups: list[NDArray[np.int64]] = []
-        alone = (self.collate_fn([self.dataset[int(index)]]) for index in self.records[:: len(self.records) // 4 + 1])
-        self._shapes = {tuple(example_shapes(batch)) for batch in alone}
+        with generators_kept():
+            some = [self.dataset[int(index)] for index in self.records[:: len(self.records) // 4 + 1]]
+            self.unit = "user" if self.users is not None else "graph" if nested.is_graph(some[0]) else "example"
+            self._shapes = {tuple(example_shapes(self.collate_fn([record]))) for record in some}
 
     @property
     def sample_rate(self) -> float:
@@ -73,17 +77,19 @@ class PrivateLoader(DataLoader[Any]):
         indices = (records.tolist() or [int(self.records[0])] for _, records, _ in fetched)
         dataset = self.dataset if self.users is None else one_by_one(self.dataset)
         batches = DataLoader(dataset, batch_sampler=indices, **self._options)
-        turn = self.generators.hide()  # workers take their seeds from torch's
+        self.generators.start_pass()  # workers take their seeds from torch's
+        draw = None
         try:
             for batch, (place, records, users) in zip(batches, planned, strict=True):
                 self._shapes.add(tuple(example_shapes(batch)))
                 padded, is_empty = len(self._shapes) > 1, len(records) == 0
                 draw = self.draws.issue(batch, max(1, len(records)), place, placeholder=is_empty, padded=padded)
                 draw.users = users
+                self.generators.fetched(draw)
                 yield batch
-                turn = self.generators.hide()
+                self.generators.hide()
         finally:
-            self.generators.put_back(turn)
+            self.generators.end_pass(draw)
 
     def remaining(self) -> Iterator[Any]:
         """The batches that the plan of `make_private_with_epsilon` still has room for, over all of its epochs."""

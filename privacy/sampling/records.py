@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from privacy.clipping import nested
-from privacy.clipping.replay import RandomState
+from privacy.clipping.replay import generators_kept
 from privacy.errors import PrivacyError
 from privacy.ranks import Ranks, digest
 
@@ -27,6 +27,7 @@ _COMPARED = 64
 _UNIFORM = "Private batches must be drawn uniformly. To train on a part of the data, use Subset or SubsetRandomSampler."
 
 
+@generators_kept()
 def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
     """The indices of the records, the batch size, and whether a short last batch is dropped."""
     if not isinstance(loader, DataLoader):
@@ -62,13 +63,11 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
 
 def fingerprint(loader: DataLoader[Any], indices: NDArray[np.int64]) -> str:
     """Equal on two ranks whose loaders cover the same records in the same order, going by some of their contents."""
-    orders, before = [indices, *_origins(loader.dataset, indices).values()], RandomState()
-    try:
+    orders = [indices, *_origins(loader.dataset, indices).values()]
+    with generators_kept():
         for seed in (random.seed, np.random.seed, torch.manual_seed):  # so that random augmentations agree
             seed(0)
         some = [loader.collate_fn([loader.dataset[i]]) for i in indices[:: len(indices) // _COMPARED + 1].tolist()]
-    finally:
-        before.restore()
     return digest([*map(torch.from_numpy, orders), *nested.tensors(some)])
 
 

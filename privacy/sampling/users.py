@@ -1,12 +1,13 @@
 """Users as the unit. A row of a batch is known to be a user's only by its place, so the order must be kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils.data import Dataset, default_collate
 
 from privacy.clipping import nested
@@ -84,7 +85,15 @@ def require_as_given(draw: Draw, made: list[Tensor], batch_dim: int) -> None:
 
 
 def _rows(batch: Any) -> list[Tensor]:
-    return [rows for graph in nested.graphs(batch) for rows in _by_graph(graph)] or nested.tensors(batch)
+    return [rows for graph in nested.graphs(batch) for rows in _by_graph(graph)] or nested.tensors(_unpacked(batch))
+
+
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, PackedSequence):
+        return pad_packed_sequence(value, batch_first=True)
+    if isinstance(value, Mapping | list | tuple):
+        return [*map(_unpacked, value.values() if isinstance(value, Mapping) else value)]
+    return value
 
 
 def _by_graph(graph: Any) -> list[Tensor]:

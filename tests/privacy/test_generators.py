@@ -84,3 +84,79 @@ def test_the_scripts_own_draws_go_on_as_if_there_had_been_no_step(leaves_early):
     seed()
     loop.step() if leaves_early else loop.epochs(2)
     assert [draw() for draw in DRAWS.values()] == expected
+
+
+def ahead(loader):
+    batches = iter(loader)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
+@pytest.mark.parametrize("batches", [list, ahead, lambda loader: (next(iter(loader)) for _ in range(3))])
+def test_the_loops_draws_are_secret_however_it_fetches(batches):
+    def run():
+        loop, found = Loop.of(mlp(), batch_size=4), set()
+        seed()
+        for batch in batches(loop.loader):
+            found.add(tuple(draw() for draw in DRAWS.values()))
+            loop.step(batch)
+        return found, [draw() for draw in DRAWS.values()]
+
+    (first, after), (second, _) = run(), run()
+    assert len({value for values in first | second for value in values}) == 18
+    seed()
+    assert after == [draw() for draw in DRAWS.values()]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_engines_keep_each_others_draws_secret_and_give_the_generators_back(order):
+    def run():
+        loops, found = [Loop.of(mlp(), batch_size=6) for _ in range(2)], set()
+        seed()
+        for batches in zip(*(loop.loader for loop in loops), strict=True):
+            for loop, batch in [*zip(loops, batches, strict=True)][::order]:
+                found.add(np.random.rand())
+                loop.step(batch)
+        return found
+
+    assert len(run() | run()) == 8
+    assert (torch.initial_seed(), np.random.rand()) == (0, np.random.RandomState(0).rand())
+
+
+def test_a_collator_that_seeds_torch_leaves_nothing_behind():
+    def collate(records):
+        torch.manual_seed(np.random.randint(2**31))
+        return plain(records)
+
+    case = mlp()
+    plain, case.collate = case.collate, collate
+    seed()
+    Loop.of(case, batch_size=4).epochs(1)
+    assert (torch.initial_seed(), np.random.rand()) == (0, np.random.RandomState(0).rand())
+
+
+def test_an_unused_batch_does_not_undo_a_later_seed():
+    unused = Loop.of(mlp())
+    next(iter(unused.loader))
+    loop = Loop.of(mlp())
+    seed()
+    loop.epochs(1)
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_seeding_before_the_loop_changes_a_batch_is_warned_of():
+    loop = Loop.of(mlp())
+    x, y = next(iter(loop.loader))
+    seed()
+    with pytest.warns(UserWarning, match="Seed once"):
+        loop.step((x + torch.randn_like(x), y))
+
+
+def test_all_of_torchs_state_is_secret_and_not_32_bits_of_it():
+    next(iter(Loop.of(mlp()).loader))
+    found = torch.randint(2**62, (4,))
+    torch.manual_seed(torch.initial_seed())
+    assert not set(found.tolist()) & set(torch.randint(2**62, (100,)).tolist())

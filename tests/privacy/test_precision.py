@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.loops import Loop, clipped_sum, flat, gradients_alone, mlp
+from support.loops import Case, Loop, clipped_sum, flat, gradients_alone, mlp
 from support.zoo import net
 from torch import nn
 
@@ -64,7 +64,7 @@ def copies(count, dtype, loss):
     torch.manual_seed(0)
     case = single(mlp(1))
     case.records, case.loss = case.records * count, loss
-    loop = Loop.of(case, max_grad_norm=100.0)
+    loop = Loop.of(case, max_grad_norm=100.0, insecure_noise_seed=0)
     with torch.autocast("cpu", dtype):
         return loop.step() / count
 
@@ -89,3 +89,38 @@ def test_a_mean_in_16_bits_inside_the_model_is_refused(dtype):
     assert step(lambda sizes: sizes.float().mean()).norm() > 0
     with pytest.raises(PrivacyError, match=r"\.float\(\)"):
         step(torch.mean)
+
+
+def test_a_tie_in_rounding_falls_the_same_way_at_any_batch_size():
+    def mean_gradient(count, seed):
+        model = nn.Linear(2, 2, bias=False)
+        nn.init.eye_(model.weight)
+        records = [(torch.full((2,), 1.5), torch.full((2,), -3 / 256))] * count
+        case = Case(model, records, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]))
+        with torch.autocast("cpu", torch.bfloat16):
+            return Loop.of(case, max_grad_norm=100.0, insecure_noise_seed=seed).step() / count
+
+    assert torch.tensor(41.0) * torch.tensor(1 / 41) != 1
+    for seed in range(3):
+        torch.testing.assert_close(mean_gradient(41, seed), mean_gradient(40, seed), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda each: (each / len(each)).sum(),
+        lambda each: (each * (1 / len(each))).sum() / 5,
+        lambda each: (each / len(each)).float().mean(1).sum(),
+    ],
+)
+def test_dividing_by_the_batchs_size_in_16_bits_is_refused(dtype, mean):
+    with pytest.raises(PrivacyError, match=r"\.float\(\)"):
+        copies(257, dtype, lambda model, batch: mean(model(batch[0]).abs()))
+
+
+@pytest.mark.parametrize("mean", [lambda each: each.sum() / len(each), lambda each: (each.float() / len(each)).sum()])
+def test_dividing_in_float32_is_a_mean(mean):
+    found = copies(257, torch.bfloat16, lambda model, batch: mean(model(batch[0]).abs()))
+    expected = copies(256, torch.bfloat16, lambda model, batch: model(batch[0]).abs().float().sum(1).mean())
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.loops import Loop, clipped_sum, flat, gradients_alone, labelled, mlp, trainable
 from support.zoo import FAST, SLOW, net
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from privacy import PrivacyEngine, PrivacyError
@@ -119,3 +120,22 @@ def test_a_collate_fn_may_pop_and_a_shared_mask_may_be_as_long_as_the_batch(make
     case.loss = lambda model, b: F.cross_entropy(model(b[0], mask if b[1] is None else b[1]), b[2])
     assert step_on_users(case).norm() > 0
     assert PrivacyEngine().validate(case.model, DataLoader(case.records, collate_fn=case.collate), case.loss) == []
+
+
+@pytest.mark.parametrize("sorts", [False, True])
+def test_packed_sequences_are_accepted_in_the_order_of_their_records(sorts):
+    def collate(records):
+        records = sorted(records, key=lambda one: -len(one[0])) if sorts else records
+        return pack_sequence([x for x, _ in records], enforce_sorted=sorts), torch.stack([y for _, y in records])
+
+    case = net(lambda m, packed: m.head(m.cell(packed)[1][0]), 6)
+    case.model.cell, case.collate = torch.nn.GRU(2, 6).double(), collate
+    case.records = [(torch.randn(size, 2).double(), torch.tensor(size % 3)) for size in (3, 5, 2, 7, 4, 6)]
+    each = gradients_alone(case)
+    means = [[sum(part) / 3 for part in zip(*each[user::2], strict=True)] for user in range(2)]
+    loop = Loop.of(case, batch_size=2, user_ids=[0, 1] * 3, max_grad_norm=0.01)
+    if sorts:
+        with pytest.raises(PrivacyError, match="enforce_sorted"):
+            loop.step()
+    else:
+        torch.testing.assert_close(loop.step(), clipped_sum(means, 0.01))
