@@ -181,6 +181,13 @@ class Patches(Product):
         left = precise(left.movedim(2, -1).flatten(1, -2))
         return left, patches.reshape(*left.shape[:2], self.q)
 
+    @property
+    def slides(self) -> bool:
+        """Whether each example is one image, whose patches overlap as far as they can."""
+        window = self.window
+        is_plain = self.owners.is_even and len(self.image) == self.owners.count and window.groups == 1
+        return is_plain and max(window.stride) == 1 < max(window.kernel)
+
     def dense(self) -> Dense:
         count, image = self.owners.count, self.image
         is_plain = self.owners.is_even and len(image) == count and image.is_contiguous() and image.is_cpu

@@ -39,6 +39,8 @@ class Gradients:
         last = self._products[-1]
         if isinstance(last, Patches) and last.window.groups > 1:
             return True
+        if isinstance(last, Patches) and last.slides and len(self._products) == 1:
+            return 4 * (last.terms // last.owners.count) ** 2 > last.p * last.q  # where the two times cross
         terms = sum(product.terms for product in self._products)
         # Patches kept as factors are gone through twice, for the norms and for the sum.
         cost = terms * (last.p + last.q) * (1.25 if isinstance(last, Patches) else 1)

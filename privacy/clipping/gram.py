@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from privacy.clipping.factors import Lookup, Outer, Product, precise
+from privacy.clipping.factors import Lookup, Outer, Patches, Product, precise
 from privacy.clipping.rows import Chunk, ListedOwners
 
 # Where the terms of a squared norm cancel to less than this share of their size, float32 has lost too many digits.
@@ -24,6 +24,9 @@ def squared_norms(products: list[Product], lookup: Lookup | None) -> Tensor:
         return (left * right).square()
     if lookup is None and (found := _from_pairs(products)) is not None:
         return found
+    if lookup is None and len(products) == 1 and isinstance(first, Patches) and first.slides:
+        chunks = first.owners.chunks(2 * (first.terms // first.owners.count) ** 2)
+        return torch.cat([_from_shifts(first, chunk) for chunk in chunks])
     parts = [(chunk, _from_blocks(products, lookup, chunk)) for chunk in guide.chunks()]
     norms = parts[0][1].new_empty(first.owners.count)
     for chunk, part in parts:
@@ -49,6 +52,33 @@ def _from_pairs(products: list[Product]) -> Tensor | None:
     if (cancelled := (total < _CANCELLED * size).nonzero()[:, 0]).numel():
         total[cancelled] = _from_blocks(products, None, cancelled)
     return total.double()
+
+
+def _from_shifts(patches: Patches, chunk: Chunk) -> Tensor:
+    """Without cutting patches: the product of two is the sum, over the kernel, of products of single pixels."""
+    window, dims = patches.window, len(patches.window.kernel)
+    left, right = (_pixel_products(side[chunk]) for side in (patches.left, patches.image))
+    for dim, (size, padding, gap) in enumerate(zip(window.kernel, window.padding, window.dilation, strict=True)):
+        pixels, shape = right, list(right.shape)
+        shape[dim] = shape[dims + dim] = left.shape[dim]
+        right = pixels.new_zeros(shape)
+        for shift in range(-padding, gap * size - padding, gap):
+            start = max(0, -shift)
+            if (length := min(left.shape[dim], pixels.shape[dim] - shift) - start) > 0:
+                moved = pixels.narrow(dim, start + shift, length).narrow(dims + dim, start + shift, length)
+                right.narrow(dim, start, length).narrow(dims + dim, start, length).add_(moved)
+    terms = right.mul_(left).flatten(0, -2)
+    total, size = terms.sum(0).double(), terms.abs_().sum(0)
+    if (cancelled := total < _CANCELLED * size).any():
+        examples = torch.arange(patches.owners.count)[chunk]
+        total[cancelled] = _from_blocks([patches], None, examples[cancelled.cpu()])
+    return total
+
+
+def _pixel_products(maps: Tensor) -> Tensor:
+    """[examples, channels, *places] -> [*places, *places, examples], so that a shift moves long runs of memory."""
+    flat = precise(maps).flatten(2)
+    return (flat.mT @ flat).flatten(1).T.contiguous().view(*maps.shape[2:], *maps.shape[2:], len(maps))
 
 
 def _from_blocks(products: list[Product], lookup: Lookup | None, chunk: Chunk) -> Tensor:

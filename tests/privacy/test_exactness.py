@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.loops import Case, Loop, assert_exact, clipped_sum, flat, gradients_alone, labelled, mlp
 from support.zoo import FAST, SLOW, Net, gnn, graphs, stack
@@ -120,6 +120,14 @@ def test_nodes_that_cancel_in_float32_cannot_pass_the_bound(size):
     assert 0 < Loop.of(case).step().norm() <= 1.001
 
 
+@pytest.mark.parametrize("size", [1e3, 1e5, 1e7])
+def test_pixels_that_cancel_in_float32_cannot_pass_the_bound(size):
+    model = Net(lambda m, x: m.a(x).diff().flatten(1), a=nn.Conv1d(64, 64, 2, bias=False))
+    records = [(torch.zeros(64, 3),), (torch.randn(64, 1) * size + torch.randn(64, 3),)]
+    case = Case(model, records, lambda model, batch: model(batch[0]).sum(1).mean())
+    assert 0 < Loop.of(case).step().norm() <= 1.001
+
+
 @pytest.mark.parametrize("name", ["mlp", "conv2d", "class token"])
 def test_bfloat16_autocast_is_close_and_within_the_bound(name):
     case = ALL[name]()
@@ -137,6 +145,21 @@ def test_bfloat16_autocast_is_close_and_within_the_bound(name):
 def test_any_convolution(channels, out, groups, kernel, stride, padding, dilation, size):
     layer = nn.Conv2d(channels * groups, out * groups, kernel, stride, padding, dilation, groups)
     assert_exact(stack(layer, shape=(channels * groups, size, 5)), steps=1)
+
+
+@given(
+    geometry=st.lists(st.tuples(st.integers(2, 3), st.integers(0, 3), st.integers(1, 2)), min_size=1, max_size=3),
+    transposed=st.booleans(),
+)
+@example([(3, 1, 1), (3, 1, 1)], False)
+@example([(3, 0, 1), (2, 2, 2)], True)
+def test_wide_convolutions_on_small_maps(geometry, transposed):
+    kernel, padding, dilation = zip(*geometry, strict=True)
+    out = [max(1, 2 * pad - gap * (size - 1) + 1) + (dim == 0) for dim, (size, pad, gap) in enumerate(geometry)]
+    large = [side + gap * (size - 1) - 2 * pad for side, (size, pad, gap) in zip(out, geometry, strict=True)]
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{len(geometry)}d")
+    layer = kind(24, 32, kernel, 1, padding, dilation=dilation)
+    assert_exact(stack(layer, shape=(24, *(out if transposed else large))), steps=1)
 
 
 @given(sizes=st.lists(st.integers(1, 6), min_size=2, max_size=6), bound=st.floats(0.01, 2))
