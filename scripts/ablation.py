@@ -27,7 +27,7 @@ from torch import Tensor
 from privacy import DiSK, PrivacyEngine
 from privarena.training import loss, moving_average
 
-TRIALS, SEEDS, CPU = 4, (1, 2, 3), torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class CorrectedAdam(torch.optim.Optimizer):
@@ -122,12 +122,12 @@ def tuned_scores(task: Task, name: str, log: Path) -> list[float]:
         return found
 
     tried = {power: score(power, 0) for power in (0, 1)}
-    while len(tried) < TRIALS:  # go on past the end that is nearer to the best
+    while len(tried) < task.trials:  # go on past the end that is nearer to the best
         best = max(tried, key=tried.__getitem__)
         is_lower = (best - min(tried), -tried[min(tried)]) < (max(tried) - best, -tried[max(tried)])
         power = min(tried) - 1 if is_lower else max(tried) + 1
         tried[power] = score(power, 0)
-    return [score(max(tried, key=tried.__getitem__), seed) for seed in SEEDS]
+    return [score(max(tried, key=tried.__getitem__), seed) for seed in range(1, task.seeds + 1)]
 
 
 def margin(values: list[float]) -> float:

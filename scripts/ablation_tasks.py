@@ -1,7 +1,8 @@
-"""The tasks of the ablation. They are small, so that 77 runs of each fit in half an hour on one core."""
+"""The tasks of the ablation. They are small, so that a run takes under a minute on one core."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas
@@ -32,6 +33,8 @@ class Task:
     sgd_rate: float
     adam_rate: float
     by_auc: bool = False
+    trials: int = 4
+    seeds: int = 3
 
     @property
     def bands(self) -> int:
@@ -60,7 +63,9 @@ def cnn(root: str | None) -> Task:
 
 
 def resnet(root: str | None) -> Task:
-    return Task("ResNet", *_fashion(6000), lambda: models.resnet((1, 28, 28), 10, 8, 2), 3, 120, 0.5, 0.008)
+    """Its runs differ the most from one another, so it gets more of them."""
+    new_model = partial(models.resnet, (1, 28, 28), 10, 8, 2)
+    return Task("ResNet", *_fashion(6000), new_model, 3, 120, 0.5, 0.008, trials=6, seeds=6)
 
 
 def gnn(root: str | None) -> Task:
