@@ -58,11 +58,11 @@ def _from_shifts(patches: Patches, chunk: Chunk) -> Tensor:
     """Without cutting patches: the product of two is the sum, over the kernel, of products of single pixels."""
     window, dims = patches.window, len(patches.window.kernel)
     left, right = (_pixel_products(side[chunk]) for side in (patches.left, patches.image))
-    for dim, (size, padding, gap) in enumerate(zip(window.kernel, window.padding, window.dilation, strict=True)):
+    for dim, (width, padding, gap) in enumerate(zip(window.kernel, window.padding, window.dilation, strict=True)):
         pixels, shape = right, list(right.shape)
         shape[dim] = shape[dims + dim] = left.shape[dim]
         right = pixels.new_zeros(shape)
-        for shift in range(-padding, gap * size - padding, gap):
+        for shift in range(-padding, gap * width - padding, gap):
             start = max(0, -shift)
             if (length := min(left.shape[dim], pixels.shape[dim] - shift) - start) > 0:
                 moved = pixels.narrow(dim, start + shift, length).narrow(dims + dim, start + shift, length)
