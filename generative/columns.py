@@ -17,6 +17,7 @@ from privacy.errors import PrivacyError
 
 MOST_VALUES = 256
 _BINS = 16
+_SIGNS = str.maketrans("−\uff0d\uff0e\uff0c", "--.,")  # with the full-width ones; float() reads such digits itself
 _GROUPED = {",": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?", ".": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"}  # by decimal mark
 
 
@@ -174,7 +175,7 @@ class Number(Column):
         return f"{cell:.17e}".replace(".", self._marks[0]) if is_fraction else super()._text(cell)
 
     def _numbers(self, text: str) -> set[float]:
-        text, found = re.sub(r"[\s'’$€£%]", "", text).replace("−", "-"), set()
+        text, found = re.sub(r"[\s'’$€£%]", "", text).translate(_SIGNS), set()
         text = f"-{text[1:-1]}" if re.fullmatch(r"\(.+\)", text) else text
         for mark in self._marks:
             other = "," if mark == "." else "."
@@ -236,5 +237,7 @@ def _flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
 def spelling(text: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
     text = {"true": "1", "yes": "1", "false": "0", "no": "0"}.get(text, text)
+    if re.fullmatch(r"-?\d([.,]\d+)?e\+0\d", text) and (number := float(text.replace(",", "."))).is_integer():
+        return str(int(number))  # as numpy.savetxt writes it
     whole = re.fullmatch(r"(-?)0*(\d+)([.,]0{1,2})?", text)
     return whole[1] + whole[2] if whole else text

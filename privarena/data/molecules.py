@@ -9,6 +9,7 @@ from rdkit.Chem.Crippen import MolLogP
 from torch_geometric.data import Data
 
 from attacks.graph import FeatureSchema
+from generative.columns import spelling
 from privarena.data.files import located
 from privarena.data.records import Records, Source, skipped
 from privarena.data.tables import folded, read_table, read_text
@@ -79,24 +80,19 @@ def load(
         table = read_table(path, [column] if label is None else [column, str(label)])
         answers = [""] * len(table.rows) if label is None else table.column(str(label))
         rows, ragged = zip(table.lines, table.column(column), answers, strict=True), table.ragged
-    numbers = {_class_name(name): number for number, name in enumerate(classes)}
+    numbers = {spelling(str(name)): number for number, name in enumerate(classes)}
     graphs, labels, unreadable, unlabelled = [], [], list(ragged), []
     for line, smiles, answer in rows:
-        if label is not None and _class_name(answer) not in numbers:
+        if label is not None and spelling(answer) not in numbers:
             unlabelled.append(line)
         elif (molecule := parsed(smiles)) is None:
             unreadable.append(line)
         else:
             graphs.append(graph_of(molecule))
-            labels.append(int(MolLogP(molecule) > LOG_P) if label is None else numbers[_class_name(answer)])
+            labels.append(int(MolLogP(molecule) > LOG_P) if label is None else numbers[spelling(answer)])
     notes = skipped(path, unreadable, f"no readable molecule of up to {MOST_ATOMS} atoms")
     notes += skipped(path, unlabelled, f"{label} not among data.classes={list(classes)}")
     if not graphs:
         raise UsageError(" ".join([f"{path} holds no usable molecule.", *notes]))
     records = Records(graphs, torch.tensor(labels))
     return Source(records, 2 if label is None else len(classes), schema=SCHEMA, elements=_ELEMENTS, notes=notes)
-
-
-def _class_name(value: Any) -> str:
-    text = folded(str(value)).removesuffix(".0").removesuffix(",0")
-    return {"true": "1", "false": "0"}.get(text, text)

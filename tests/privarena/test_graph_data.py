@@ -57,7 +57,7 @@ def test_unreadable_rows_are_counted_and_their_contents_stay_out(tmp_path):
         ("", "is empty"),
         ("name,smile,toxic\na,C,1\n", "no column smiles.*Did you mean smile"),
         ("smiles,smiles,toxic\nC,C,1\n", "2 columns called smiles"),
-        ("smiles,toxic\nC,yes\n", "no usable molecule.*data.classes"),
+        ("smiles,toxic\nC,high\n", "no usable molecule.*data.classes"),
         ('smiles,toxic\n"C,1\nCC,0\n', "quotes"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
