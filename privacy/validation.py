@@ -18,8 +18,10 @@ from privacy.clipping import nested
 from privacy.clipping.checks import layer_problems
 from privacy.clipping.clip import BatchGradients
 from privacy.clipping.factors import precise
+from privacy.clipping.graph import Graph
 from privacy.clipping.recorder import Recorder, Recording, recorder_of
 from privacy.clipping.replay import RandomState
+from privacy.clipping.scaling import is_short
 from privacy.errors import PrivacyError
 from privacy.sampling.draws import Draws, Place, example_shapes
 from privacy.sampling.loader import PrivateLoader
@@ -162,6 +164,7 @@ class _Trial:
     collate: Callable[[list[Any]], Any]
     loss: Callable[..., Tensor]
     forms: set[str] = field(default_factory=set)
+    tolerance: float = 1e-3
 
     def record(self, members: list[int]) -> Recording:
         """The engine's per-example gradients for a batch of these records."""
@@ -169,7 +172,10 @@ class _Trial:
         batch = self.collate([self.records[member] for member in members])
         draw = self.recorder.draws.issue(batch, len(members), Place(0, 0))
         try:
-            self._loss(batch).backward()
+            loss = self._loss(batch)
+            if any(map(is_short, Graph(loss).nodes)):
+                self.tolerance = 5e-2
+            loss.backward()
         finally:
             draw.spend()
         if self.recorder.refusal or self.recorder.recording is None:
@@ -227,10 +233,9 @@ class _Trial:
                     gap.sub_(part, alpha=float(weights[position]))
         if not usable.equal(expected.isfinite()):
             return False
-        tolerance = 1e-3 if all(parameter.element_size() >= 4 for parameter in parameters) else 5e-2
         size = float(expected[usable].norm()) + 1e-30
-        close = (found - expected).abs() <= tolerance * (expected + 0.01 * size)
-        return bool(close[usable].all()) and _norm(gaps) <= tolerance * size
+        close = (found - expected).abs() <= self.tolerance * (expected + 0.01 * size)
+        return bool(close[usable].all()) and _norm(gaps) <= self.tolerance * size
 
     def _loss(self, batch: Any) -> Tensor:
         module = self.recorder.module

@@ -183,10 +183,11 @@ class Patches(Product):
 
     @property
     def slides(self) -> bool:
-        """Whether each example is one image, whose patches overlap as far as they can."""
+        """Whether each example is one image, with a patch at about every pixel."""
         window = self.window
         is_plain = self.owners.is_even and len(self.image) == self.owners.count and window.groups == 1
-        return is_plain and max(window.stride) == 1 < max(window.kernel)
+        keeps_size = self.image.numel() // self.image.shape[1] <= 2 * self.terms
+        return is_plain and keeps_size and max(window.stride) == 1 < max(window.kernel)
 
     def dense(self) -> Dense:
         count, image = self.owners.count, self.image

@@ -32,7 +32,7 @@ def loss_factor(graph: Graph, count: int, *, is_mean: bool) -> float:
     factor = _FIXED if torch.float16 in types else 1.0
     if types.isdisjoint(_SHORT) or not is_mean:
         return factor
-    if count > 1 and any(map(_is_short, graph.until(lambda node: _divides(node, count)))):
+    if count > 1 and any(map(_works_in_16_bits, graph.until(lambda node: _divides(node, count)))):
         raise PrivacyError(
             "The loss doesn't plainly divide by the batch's size in float32, and in float16 or bfloat16 rounding would "
             "depend on that size. Call .float() on the examples' losses, then .mean(). If the model takes the mean "
@@ -41,8 +41,14 @@ def loss_factor(graph: Graph, count: int, *, is_mean: bool) -> float:
     return factor * count * 2 ** -float(torch.rand((), dtype=torch.float64, device="cpu"))
 
 
-def _is_short(node: Any) -> bool:
+def is_short(node: Any) -> bool:
     return any(like.dtype in _SHORT for like in node._input_metadata)
+
+
+def _works_in_16_bits(node: Any) -> bool:
+    """A criterion may take its gradient in its input's type, though its target widens its value."""
+    inputs = [child for child, _ in node.next_functions if child is not None and hasattr(node, "_saved_reduction")]
+    return any(map(is_short, [node, *inputs]))
 
 
 def _divides(node: Any, count: int) -> bool:
@@ -56,9 +62,9 @@ def _divides(node: Any, count: int) -> bool:
 
 
 def is_short_total(result: Any, inputs: Any) -> bool:
-    """Whether `result` is a 16-bit scalar that was reduced from larger tensors, as a loss is."""
-    is_scalar = isinstance(result, Tensor) and result.dtype in _SHORT and result.ndim == 0 and result.requires_grad
-    return is_scalar and any(tensor.ndim for tensor in nested.tensors(inputs))
+    """Whether `result` is a scalar that was reduced from larger 16-bit tensors, as a loss is."""
+    is_scalar = isinstance(result, Tensor) and result.ndim == 0 and result.requires_grad
+    return is_scalar and any(tensor.ndim and tensor.dtype in _SHORT for tensor in nested.tensors(inputs))
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -86,6 +86,7 @@ class Draws:
         self.hide_generators = hide_generators  # to be called before a forward pass on a draw
         self._by_storage = WeakIdKeyDictionary()
         self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead
+        self._fetches_ahead = False
         self.turn = 0  # the one after the last step's
 
     def issue(self, batch: Any, count: int, place: Place, *, placeholder: bool = False, padded: bool = False) -> Draw:
@@ -106,7 +107,8 @@ class Draws:
         """The draw that a forward pass on `inputs` belongs to, or why there is none.
 
         The loader's own tensors are known by their memory. Copies are known by their values. Once the loop has
-        transformed them, the inputs are taken for the latest unspent batch of their size.
+        transformed them, the inputs are taken for an unspent batch of their size. Of two, the earlier was skipped,
+        unless it opens the pass or the loop has been seen to fetch ahead.
         """
         exact = list(dict.fromkeys(filter(None, map(self.source, inputs))))[:1]
         recent = [draw for draw in reversed(self._latest) if draw.place.epoch == self._latest[-1].place.epoch]
@@ -126,7 +128,10 @@ class Draws:
             fitting = [draw for draw in fitting if given[draw] == max(given.values())]
         if len({draw.placeholder for draw in fitting}) > 1:
             return "Two batches are waiting, and there is no telling which one the model got. Step on each in turn."
-        return fitting[0]
+        opens = (fitting[-1].place.batch, fitting[-1].place.part) == (0, 0)
+        found = fitting[-1 if opens or self._fetches_ahead else 0]
+        self._fetches_ahead |= len(recent) > 1 and found is recent[1]
+        return found
 
 
 def example_shapes(batch: Any) -> list[tuple[int, ...]]:

@@ -5,6 +5,7 @@ knows the seed, that moves the sum by far more than the bound. Drawn in secret, 
 """
 
 import random
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -28,41 +29,60 @@ class _Process:
     own: RandomState | None = None  # the script's state, while that is set aside
     seed: int | None = None  # what torch reports until the script seeds it, or loads a state
     latest: "weakref.WeakKeyDictionary[GlobalGenerators, Draw]" = field(default_factory=weakref.WeakKeyDictionary)
+    passes: dict[object, int] = field(default_factory=dict)  # the thread that last took a batch from each open one
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 _process = _Process()
 
 
 class GlobalGenerators:
-    """Python's, NumPy's and torch's. They are hidden from the fetch of a batch to its step, and then put back."""
+    """Python's, NumPy's and torch's. They are hidden from the fetch of a batch to its step, and then put back.
+
+    While another thread fetches, they stay hidden throughout, and that thread sets no seed under a forward pass.
+    """
 
     def __init__(self, randomness: Randomness, rank: int) -> None:
         self._randomness, self._rank, self._turn = randomness, rank, 0
         self._seed: int | None = None
+        self._loop_thread = threading.get_ident()
 
-    def start_pass(self) -> None:
-        if torch.initial_seed() != _process.seed:  # the script has moved on from any batch that it left unused
-            _process.own = None
-            _process.latest.clear()
-        self.hide()
+    def start_pass(self, name: object) -> None:
+        with _process.lock:
+            if torch.initial_seed() != _process.seed:  # the script has moved on from any batch that it left unused
+                _process.own = None
+                _process.latest.clear()
+            self.fetching(name)
 
-    def fetched(self, draw: Draw) -> None:
+    def fetching(self, name: object) -> None:
+        """The pass called `name` is about to read records."""
+        with _process.lock:
+            _process.passes[name] = threading.get_ident()
+            if threading.get_ident() == self._loop_thread or torch.initial_seed() != _process.seed:
+                self.hide()
+
+    def fetched(self, name: object, draw: Draw) -> None:
         """New seeds, as the data set may have set its own."""
-        _process.latest[self] = draw
-        self.hide()
+        with _process.lock:
+            _process.latest[self] = draw
+            self.fetching(name)
 
-    def end_pass(self, draw: Draw | None) -> None:
+    def end_pass(self, name: object, draw: Draw | None) -> None:
         """`draw` is its last. An abandoned pass may be collected at any time, even in another's step."""
-        is_latest = _process.latest.get(self) is draw and torch.initial_seed() == self._seed
-        if is_latest and not _waiting():
-            _put_back()
+        with _process.lock:
+            del _process.passes[name]
+            is_latest = _process.latest.get(self) is draw and torch.initial_seed() == self._seed
+            if is_latest and not _waiting():
+                _put_back()
 
     def before_forward(self, is_transformed: bool) -> None:
         """The same state of torch's gives the same masks, for checkpointing and for DiSK's second point."""
+        self._loop_thread = threading.get_ident()
         if is_transformed and torch.initial_seed() != _process.seed:
             warnings.warn(
-                "torch was seeded after this batch was fetched, and the loop has changed the batch. If that was at "
-                "random, ε doesn't hold against anyone who knows the seed. Seed once, before the loop.",
+                "The loop has changed this batch after seeding torch, or after stepping on a later batch. If that was "
+                "at random, ε doesn't hold against anyone who knows the seed. Seed once, before the loop, and take "
+                "the batches in order.",
                 stacklevel=2,
             )
         if torch.initial_seed() == self._seed:
@@ -76,20 +96,22 @@ class GlobalGenerators:
         try:
             yield
         finally:
-            for generators in _waiting()[:1]:
-                generators.hide()
+            with _process.lock:
+                for generators in _waiting()[:1]:
+                    generators.hide()
 
     def hide(self) -> None:
-        self._turn += 1
-        words = self._randomness.masks(self._rank, self._turn).words(2 + 312)
-        _process.own = _process.own or RandomState()
-        _process.seed = self._seed = int(words[0])
-        state = torch.default_generator.manual_seed(self._seed).get_state()  # a seed counts for only 32 bits
-        state.numpy().view(np.int64)[_TWISTER] = words[2:].view(np.uint32)
-        torch.set_rng_state(state)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(int(words[1]))
-        _seed_python_and_numpy()
+        with _process.lock:
+            self._turn += 1
+            words = self._randomness.masks(self._rank, self._turn).words(2 + 312)
+            _process.own = _process.own or RandomState()
+            _process.seed = self._seed = int(words[0])
+            state = torch.Generator().manual_seed(self._seed).get_state()  # a seed counts for only 32 bits
+            state.numpy().view(np.int64)[_TWISTER] = words[2:].view(np.uint32)
+            torch.set_rng_state(state)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed_all(int(words[1]))
+            _seed_python_and_numpy()
 
 
 def _seed_python_and_numpy() -> None:
@@ -104,6 +126,9 @@ def _waiting() -> list[GlobalGenerators]:
 
 
 def _put_back() -> None:
-    if _process.own is not None:
-        _process.own.restore()
-    _process.own = _process.seed = None
+    with _process.lock:
+        if set(_process.passes.values()) - {threading.get_ident()}:
+            return
+        if _process.own is not None:
+            _process.own.restore()
+        _process.own = _process.seed = None

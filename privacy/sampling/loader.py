@@ -77,19 +77,19 @@ class PrivateLoader(DataLoader[Any]):
         indices = (records.tolist() or [int(self.records[0])] for _, records, _ in fetched)
         dataset = self.dataset if self.users is None else one_by_one(self.dataset)
         batches = DataLoader(dataset, batch_sampler=indices, **self._options)
-        self.generators.start_pass()  # workers take their seeds from torch's
-        draw = None
+        name, draw = object(), None
+        self.generators.start_pass(name)  # workers take their seeds from torch's
         try:
             for batch, (place, records, users) in zip(batches, planned, strict=True):
                 self._shapes.add(tuple(example_shapes(batch)))
                 padded, is_empty = len(self._shapes) > 1, len(records) == 0
                 draw = self.draws.issue(batch, max(1, len(records)), place, placeholder=is_empty, padded=padded)
                 draw.users = users
-                self.generators.fetched(draw)
+                self.generators.fetched(name, draw)
                 yield batch
-                self.generators.hide()
+                self.generators.fetching(name)
         finally:
-            self.generators.end_pass(draw)
+            self.generators.end_pass(name, draw)
 
     def remaining(self) -> Iterator[Any]:
         """The batches that the plan of `make_private_with_epsilon` still has room for, over all of its epochs."""

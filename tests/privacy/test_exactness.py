@@ -162,6 +162,13 @@ def test_wide_convolutions_on_small_maps(geometry, transposed):
     assert_exact(stack(layer, shape=(24, *(out if transposed else large))), steps=1)
 
 
+def test_a_kernel_as_wide_as_its_image_takes_no_memory_for_pairs_of_pixels():
+    case = stack(nn.Conv2d(1, 16, (3, 300)), shape=(1, 6, 300))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert_exact(case, steps=1)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 4 * 1800**2
+
+
 @given(sizes=st.lists(st.integers(1, 6), min_size=2, max_size=6), bound=st.floats(0.01, 2))
 def test_one_graph_moves_the_sum_by_at_most_the_bound(sizes, bound):
     def total(records):

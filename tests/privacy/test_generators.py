@@ -1,6 +1,9 @@
 """Dropout masks and augmentations must not follow a seed that others may know."""
 
+import queue
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -160,3 +163,53 @@ def test_all_of_torchs_state_is_secret_and_not_32_bits_of_it():
     found = torch.randint(2**62, (4,))
     torch.manual_seed(torch.initial_seed())
     assert not set(found.tolist()) & set(torch.randint(2**62, (100,)).tolist())
+
+
+def from_a_thread(loader):
+    def fetch():
+        for batch in loader:
+            waiting.put(batch)
+        waiting.put(None)
+
+    waiting = queue.Queue(1)
+    threading.Thread(target=fetch, daemon=True).start()
+    return iter(waiting.get, None)
+
+
+def test_a_thread_that_fetches_during_a_step_draws_in_secret():
+    def collate(records):
+        if threading.current_thread() is not threading.main_thread():
+            stepped.acquire()  # so that each later fetch spans the step on the batch before it
+            found.extend(draw() for draw in DRAWS.values())
+        return plain(records)
+
+    case, stepped, found = mlp(), threading.Semaphore(1), []
+    plain, case.collate = case.collate, collate
+    loop = Loop.of(case, batch_size=4)
+    seed()
+    public = [draw() for _ in range(100) for draw in DRAWS.values()]
+    seed()
+    for batch in from_a_thread(loop.loader):
+        loop.step(batch)
+        stepped.release()
+    assert len(found) == 9
+    assert not set(found) & set(public)
+    assert [draw() for draw in DRAWS.values()] == public[:3]
+
+
+def test_a_thread_that_fetches_during_a_forward_pass_leaves_its_masks_alone():
+    loop = Loop.of(mlp(), batch_size=4)
+    batches = iter(loop.loader)
+    next(batches)
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, batches).result()
+    assert torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize("poisson", [False, True])
+def test_a_loop_that_fetches_ahead_may_transform_batches_of_equal_size(poisson):
+    loop = Loop.of(mlp(40), batch_size=8, poisson_sampling=poisson, insecure_noise_seed=3)
+    for x, y in (batch for _ in range(8) for batch in ahead(loop.loader)):
+        loop.step((x / 2, y))
+        assert loop.loader.draws.source(x).spent

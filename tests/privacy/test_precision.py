@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from support.loops import Case, Loop, clipped_sum, flat, gradients_alone, mlp
 from support.zoo import net
 from torch import nn
+from torch.utils.data import DataLoader
 
-from privacy import PrivacyError
+from privacy import PrivacyEngine, PrivacyError
 
 
 def single(case):
@@ -124,3 +125,35 @@ def test_dividing_in_float32_is_a_mean(mean):
     found = copies(257, torch.bfloat16, lambda model, batch: mean(model(batch[0]).abs()))
     expected = copies(256, torch.bfloat16, lambda model, batch: model(batch[0]).abs().float().sum(1).mean())
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_criterion_with_a_float32_target_does_not_divide_in_16_bits():
+    def loss(model, batch):
+        logits = model(batch[0])
+        with torch.autocast("cpu", enabled=False):
+            return F.binary_cross_entropy_with_logits(logits, torch.ones(logits.shape))
+
+    for count in (257, 301):
+        torch.testing.assert_close(*(copies(one, torch.bfloat16, loss) for one in (count, 256)), rtol=1e-4, atol=1e-6)
+
+
+def test_such_a_criterion_inside_the_model_is_refused():
+    def forward(model, x):
+        logits = torch.autocast("cpu", torch.bfloat16)(model.head)(x)
+        return F.binary_cross_entropy_with_logits(logits, torch.ones(logits.shape))
+
+    case = single(net(forward, 6))
+    case.loss = lambda model, batch: model(batch[0])
+    with pytest.raises(PrivacyError, match=r"\.float\(\)"):
+        Loop.of(case).step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_validate_tells_rounding_from_coupling_under_autocast(dtype):
+    def problems(change):
+        loss = torch.autocast("cpu", dtype)(lambda model, batch: F.cross_entropy(model(change(batch[0])), batch[1]))
+        case = single(mlp())
+        return PrivacyEngine().validate(case.model, DataLoader(case.records, 4), loss)
+
+    assert problems(lambda x: x) == []
+    assert "couples" in str(problems(lambda x: 0.8 * x + 0.2 * x.roll(1, 0)))
