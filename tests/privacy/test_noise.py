@@ -137,9 +137,8 @@ def test_a_resumed_run_never_replays_noise(options):
 
 def test_the_engine_leaves_the_global_generator_to_the_model():
     loop = Loop.of(mlp(), noise_multiplier=1.0)
-    batch = next(iter(loop.loader))
     before = torch.get_rng_state()
-    loop.step(batch)
+    loop.step()
     assert torch.get_rng_state().equal(before)
 
 

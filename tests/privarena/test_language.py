@@ -39,7 +39,7 @@ def test_the_test_bed_keeps_controls_out_and_no_rule_gives_an_artifact():
 
 def test_extraction_wins_against_no_defense_and_unlearning_shares_its_training(cli, tmp_path):
     words = ["attack=extraction", *SMALL, "batch_size=32", "lr=0.005", "attack.relearn_steps=20", "out=o"]
-    assert cli("run", "-m", *words, "epochs=80", "defense=none,unlearn", "defense.steps=50").status == 0
+    assert cli("run", "-m", *words, "epochs=80", "defense=none,unlearn", "defense.share=0.4").status == 0
     assert len([*(tmp_path / "o" / "store").iterdir()]) == 2
     assert cli("run", "-m", *words, "epochs=2", "defense=disk").status == 0
     found = results(tmp_path / "o")
