@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIPFLAGS)
 
-.PHONY: demo test install
+.PHONY: demo test install lint pytest
 
 demo: .venv/.installed
 	$(BIN)/privarena run -m experiment=demo
 	$(BIN)/privarena run -m experiment=grain_demo
 
 test: .venv/.installed-dev
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 install: .venv/.installed-dev

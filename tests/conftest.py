@@ -1,9 +1,15 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests import
 
 
 @pytest.fixture(autouse=True)
