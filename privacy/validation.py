@@ -38,6 +38,11 @@ _RANDOM = (
     "The loss is random even with dropout off, so it is checked only in part. To check it whole, validate it with "
     "the randomness turned off, and leave in whatever involves several examples."
 )
+_ROUNDED = (
+    "In 16 bits, batches of different shapes round differently, so the loss is checked only to 5%. To check it "
+    "closely, validate it in float32."
+)
+_CLOSE, _LOOSE = 1e-3, 5e-2  # tolerances, for float32 and for 16 bits
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,9 @@ def _try(trial: "_Trial", result: Validation) -> None:
                 )
         for name in recorder.planner.irregular:
             result.note("slow", f"The rows at {name} follow no fixed pattern, so every step probes for their owners.")
-        status = _status(trial, everyone)
+        status, doubt = _status(trial, everyone), _RANDOM
+        if status == "checked" and trial.tolerance == _LOOSE:  # batches of one shape round alike
+            status, doubt = {True: "checked", False: "broken", None: "unchecked"}[trial.ignores_neighbours()], _ROUNDED
     except PrivacyError as error:
         result.note("problem", error)
         return
@@ -132,7 +139,7 @@ def _try(trial: "_Trial", result: Validation) -> None:
     if status == "broken":
         result.note("problem", _COUPLED.format(recorder.reduction))
     elif status == "unchecked":
-        result.note("unchecked", _RANDOM)
+        result.note("unchecked", doubt)
 
 
 def _status(trial: "_Trial", everyone: list[int]) -> str:
@@ -164,7 +171,7 @@ class _Trial:
     collate: Callable[[list[Any]], Any]
     loss: Callable[..., Tensor]
     forms: set[str] = field(default_factory=set)
-    tolerance: float = 1e-3
+    tolerance: float = _CLOSE
 
     def record(self, members: list[int]) -> Recording:
         """The engine's per-example gradients for a batch of these records."""
@@ -174,7 +181,7 @@ class _Trial:
         try:
             loss = self._loss(batch)
             if any(map(is_short, Graph(loss).nodes)):
-                self.tolerance = 5e-2
+                self.tolerance = _LOOSE
             loss.backward()
         finally:
             draw.spend()
@@ -198,7 +205,7 @@ class _Trial:
             for members in (first, first, second):
                 state.restore()
                 norms.append(self._norms(self.record(members).gradients, len(members))[:third])
-            same = [norms[0].allclose(other, rtol=1e-3, atol=1e-12, equal_nan=True) for other in norms[1:]]
+            same = [norms[0].allclose(other, rtol=_CLOSE, atol=1e-12, equal_nan=True) for other in norms[1:]]
             if not all(same):
                 return False if same[0] else None
         return True

@@ -232,7 +232,7 @@ class Recorder:
         recording.decoy = scaling.plant_decoy(graph.calls[0].values) if graph.scales else None
         if count > 1:
             recording.loss_forms.add(graph.loss_form(self.reduction))
-        recording.recognised &= all(any(call.given) for call in graph.calls)
+        recording.recognised &= not draw.guessed and all(any(call.given) for call in graph.calls)
         recording.slow.update(*(call.slow for call in graph.calls))
         self.recording, self._trains_in_eval_mode = recording, not self.module.training
 

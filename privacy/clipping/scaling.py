@@ -64,7 +64,9 @@ def _divides(node: Any, count: int) -> bool:
 def is_short_total(result: Any, inputs: Any) -> bool:
     """Whether `result` is a scalar that was reduced from larger 16-bit tensors, as a loss is."""
     is_scalar = isinstance(result, Tensor) and result.ndim == 0 and result.requires_grad
-    return is_scalar and any(tensor.ndim and tensor.dtype in _SHORT for tensor in nested.tensors(inputs))
+    if not is_scalar or type(result.grad_fn).__name__ == "RowMeanBackward":  # which works in float32
+        return False
+    return any(tensor.ndim and tensor.dtype in _SHORT for tensor in nested.tensors(inputs))
 
 
 def widened(tensor: Tensor) -> Tensor:

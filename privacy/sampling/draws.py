@@ -40,6 +40,7 @@ class Draw:
     padded: bool = False  # the shape of an example depends on the others in its batch
     users: Tensor | None = None  # each example's user, numbered from 0, where users are the unit
     spent: bool = False
+    guessed: bool = False  # the model's inputs fitted another waiting batch as well
     held: list[tuple[Tensor, int]] = field(default_factory=list)  # its tensors and their versions, until it is spent
 
     def spend(self) -> None:
@@ -82,11 +83,12 @@ class Draw:
 
 
 class Draws:
-    def __init__(self, hide_generators: Callable[[bool], None] = lambda is_transformed: None) -> None:
+    def __init__(self, hide_generators: Callable[[bool], None] = lambda _: None, *, banded: bool = False) -> None:
         self.hide_generators = hide_generators  # to be called before a forward pass on a draw
         self._by_storage = WeakIdKeyDictionary()
         self._latest: deque[Draw] = deque(maxlen=2)  # a loop may fetch one batch ahead
-        self._fetches_ahead = False
+        self._banded = banded
+        self._seen_ahead = self._guessed_ahead = False  # that the loop fetches a batch before the last one's step
         self.turn = 0  # the one after the last step's
 
     def issue(self, batch: Any, count: int, place: Place, *, placeholder: bool = False, padded: bool = False) -> Draw:
@@ -107,8 +109,7 @@ class Draws:
         """The draw that a forward pass on `inputs` belongs to, or why there is none.
 
         The loader's own tensors are known by their memory. Copies are known by their values. Once the loop has
-        transformed them, the inputs are taken for an unspent batch of their size. Of two, the earlier was skipped,
-        unless it opens the pass or the loop has been seen to fetch ahead.
+        transformed them, the inputs are taken for an unspent batch of their size.
         """
         exact = list(dict.fromkeys(filter(None, map(self.source, inputs))))[:1]
         recent = [draw for draw in reversed(self._latest) if draw.place.epoch == self._latest[-1].place.epoch]
@@ -126,11 +127,22 @@ class Draws:
         if len(fitting) > 1:
             given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}
             fitting = [draw for draw in fitting if given[draw] == max(given.values())]
-        if len({draw.placeholder for draw in fitting}) > 1:
-            return "Two batches are waiting, and there is no telling which one the model got. Step on each in turn."
-        opens = (fitting[-1].place.batch, fitting[-1].place.part) == (0, 0)
-        found = fitting[-1 if opens or self._fetches_ahead else 0]
-        self._fetches_ahead |= len(recent) > 1 and found is recent[1]
+        if len(fitting) > 1:
+            return self._guess(*fitting)
+        self._seen_ahead |= fitting == recent[1:]
+        return fitting[0]
+
+    def _guess(self, later: Draw, earlier: Draw) -> Draw | str:
+        """The earlier was skipped, unless it opens the pass or the loop fetches ahead."""
+        order_counts = self._banded or later.place.parts > 1  # a wrong guess would let a record count twice
+        if later.placeholder != earlier.placeholder or (order_counts and not self._seen_ahead):
+            return (
+                "Two batches are waiting, and there is no telling which one the model got. Step on each in turn, or "
+                "leave the batch as it is and transform it in the data set or the model."
+            )
+        self._guessed_ahead |= earlier.place.batch == 0
+        found = earlier if self._seen_ahead or self._guessed_ahead else later
+        found.guessed = True
         return found
 
 

@@ -4,6 +4,7 @@ They are dealt out by a record's place in its batch, so one more record changes 
 knows the seed, that moves the sum by far more than the bound. Drawn in secret, they are as likely either way.
 """
 
+import os
 import random
 import threading
 import warnings
@@ -11,9 +12,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from privacy.clipping.replay import RandomState
 from privacy.randomness import Randomness
@@ -30,16 +33,20 @@ class _Process:
     seed: int | None = None  # what torch reports until the script seeds it, or loads a state
     latest: "weakref.WeakKeyDictionary[GlobalGenerators, Draw]" = field(default_factory=weakref.WeakKeyDictionary)
     passes: dict[object, int] = field(default_factory=dict)  # the thread that last took a batch from each open one
+    reading: set[object] = field(default_factory=set)  # the passes that are in the middle of a fetch
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 _process = _Process()
+if hasattr(os, "register_at_fork"):  # a worker may be forked while another thread holds the lock
+    os.register_at_fork(after_in_child=lambda: setattr(_process, "lock", threading.RLock()))
 
 
 class GlobalGenerators:
     """Python's, NumPy's and torch's. They are hidden from the fetch of a batch to its step, and then put back.
 
-    While another thread fetches, they stay hidden throughout, and that thread sets no seed under a forward pass.
+    While another thread fetches, they stay hidden throughout, and that thread leaves torch's alone: a forward pass
+    may be under way.
     """
 
     def __init__(self, randomness: Randomness, rank: int) -> None:
@@ -58,19 +65,24 @@ class GlobalGenerators:
         """The pass called `name` is about to read records."""
         with _process.lock:
             _process.passes[name] = threading.get_ident()
+            _process.reading.add(name)
             if threading.get_ident() == self._loop_thread or torch.initial_seed() != _process.seed:
                 self.hide()
+            else:
+                _seed_python_and_numpy(self._words(8))
 
     def fetched(self, name: object, draw: Draw) -> None:
         """New seeds, as the data set may have set its own."""
         with _process.lock:
             _process.latest[self] = draw
             self.fetching(name)
+            _process.reading.remove(name)
 
     def end_pass(self, name: object, draw: Draw | None) -> None:
         """`draw` is its last. An abandoned pass may be collected at any time, even in another's step."""
         with _process.lock:
             del _process.passes[name]
+            _process.reading.discard(name)
             is_latest = _process.latest.get(self) is draw and torch.initial_seed() == self._seed
             if is_latest and not _waiting():
                 _put_back()
@@ -78,6 +90,13 @@ class GlobalGenerators:
     def before_forward(self, is_transformed: bool) -> None:
         """The same state of torch's gives the same masks, for checkpointing and for DiSK's second point."""
         self._loop_thread = threading.get_ident()
+        if _fetched_elsewhere():
+            warnings.warn(
+                "Another thread fetches private batches, and shares this one's generators. While it does, ε doesn't "
+                "hold for draws from any seed that is set, and probes may take its draws for examples that mix. To "
+                "fetch in the background, give the DataLoader num_workers instead.",
+                stacklevel=2,
+            )
         if is_transformed and torch.initial_seed() != _process.seed:
             warnings.warn(
                 "The loop has changed this batch after seeding torch, or after stepping on a later batch. If that was "
@@ -102,8 +121,7 @@ class GlobalGenerators:
 
     def hide(self) -> None:
         with _process.lock:
-            self._turn += 1
-            words = self._randomness.masks(self._rank, self._turn).words(2 + 312)
+            words = self._words(2 + 312)
             _process.own = _process.own or RandomState()
             _process.seed = self._seed = int(words[0])
             state = torch.Generator().manual_seed(self._seed).get_state()  # a seed counts for only 32 bits
@@ -113,9 +131,14 @@ class GlobalGenerators:
                 torch.cuda.manual_seed_all(int(words[1]))
             _seed_python_and_numpy()
 
+    def _words(self, count: int) -> NDArray[Any]:
+        self._turn += 1
+        return self._randomness.masks(self._rank, self._turn).words(count)
 
-def _seed_python_and_numpy() -> None:
-    words = torch.randint(2**62, (8,), device="cpu").numpy()
+
+def _seed_python_and_numpy(words: NDArray[Any] | None = None) -> None:
+    """From torch's generator, unless eight `words` are given."""
+    words = torch.randint(2**62, (8,), device="cpu").numpy() if words is None else words
     random.seed(words[:4].tobytes())
     np.random.seed(words[4:].view(np.uint32))
 
@@ -125,9 +148,14 @@ def _waiting() -> list[GlobalGenerators]:
     return [generators for generators, draw in _process.latest.items() if not draw.spent]
 
 
+def _fetched_elsewhere() -> bool:
+    with _process.lock:
+        return bool(set(_process.passes.copy().values()) - {threading.get_ident()})
+
+
 def _put_back() -> None:
     with _process.lock:
-        if set(_process.passes.values()) - {threading.get_ident()}:
+        if _process.reading or _fetched_elsewhere():
             return
         if _process.own is not None:
             _process.own.restore()

@@ -55,7 +55,7 @@ class PrivateLoader(DataLoader[Any]):
         super().__init__(original.dataset, batch_size=batch_size, **self._options)
         self.original, self.ranks, self._randomness = original, Ranks.current(), randomness
         self.generators = GlobalGenerators(randomness, self.ranks.rank)
-        self.draws = Draws(self.generators.before_forward)
+        self.draws = Draws(self.generators.before_forward, banded=scheme == "banded")
         self._batches = (math.floor if drop_last else math.ceil)(size / batch_size)
         self._epochs = itertools.count()
         self._parts = 1

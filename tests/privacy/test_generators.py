@@ -1,5 +1,6 @@
 """Dropout masks and augmentations must not follow a seed that others may know."""
 
+import itertools
 import queue
 import random
 import threading
@@ -13,7 +14,8 @@ from support.loops import Loop, mlp
 from support.zoo import net
 from torch.utils.data import DataLoader
 
-from privacy import DiSK
+from privacy import BatchMemoryManager, DiSK, PrivacyError
+from privacy.sampling.draws import Place
 
 DRAWS = {"torch": lambda: float(torch.rand(())), "numpy": np.random.rand, "python": random.random}
 
@@ -189,22 +191,25 @@ def test_a_thread_that_fetches_during_a_step_draws_in_secret():
     seed()
     public = [draw() for _ in range(100) for draw in DRAWS.values()]
     seed()
-    for batch in from_a_thread(loop.loader):
-        loop.step(batch)
-        stepped.release()
+    with pytest.warns(UserWarning, match="num_workers"):  # noqa: PT031
+        for batch in from_a_thread(loop.loader):
+            loop.step(batch)
+            stepped.release()
     assert len(found) == 9
     assert not set(found) & set(public)
     assert [draw() for draw in DRAWS.values()] == public[:3]
 
 
-def test_a_thread_that_fetches_during_a_forward_pass_leaves_its_masks_alone():
+def test_a_thread_that_fetches_leaves_torchs_masks_alone_and_hides_the_other_generators():
     loop = Loop.of(mlp(), batch_size=4)
     batches = iter(loop.loader)
     next(batches)
     before = torch.get_rng_state()
+    np.random.seed(0)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(next, batches).result()
     assert torch.get_rng_state().equal(before)
+    assert np.random.rand() != np.random.RandomState(0).rand()
 
 
 @pytest.mark.parametrize("poisson", [False, True])
@@ -213,3 +218,24 @@ def test_a_loop_that_fetches_ahead_may_transform_batches_of_equal_size(poisson):
     for x, y in (batch for _ in range(8) for batch in ahead(loop.loader)):
         loop.step((x / 2, y))
         assert loop.loader.draws.source(x).spent
+
+
+@pytest.mark.filterwarnings("ignore:The loop has changed")
+def test_a_guess_between_two_batches_leaves_the_sampling_unchecked():
+    loop = Loop.of(net(lambda m, x, mask: m.head(x * mask), 6), batch_size=4, poisson_sampling=False)
+    ones = torch.ones(4, 6, dtype=torch.float64)
+    batches = [(torch.randn_like(ones), ones.clone()) for _ in range(2)]
+    draws = [loop.loader.draws.issue(batch, 4, Place(0, number)) for number, batch in enumerate(batches)]
+    loop.model(batches[1][0] / 2, ones).mean().backward()
+    assert draws[0].guessed
+    assert not loop.optimizer._recorder.recording.recognised
+
+
+@pytest.mark.parametrize(("options", "most"), [({"bands": 2}, 10**6), ({}, 4)])
+def test_bands_and_split_batches_refuse_to_guess(options, most):
+    loop = Loop.of(mlp(40), batch_size=8, insecure_noise_seed=0, **options)
+    with BatchMemoryManager(data_loader=loop.loader, max_physical_batch_size=most, optimizer=loop.optimizer) as parts:
+        pairs = (pair for _ in range(50) for pair in itertools.pairwise(parts))
+        x, y = next(second for first, second in pairs if len(first[0]) == len(second[0]) > 1)
+        with pytest.raises(PrivacyError, match="no telling"), pytest.warns(UserWarning, match="no telling"):
+            loop.step((x / 2, y))

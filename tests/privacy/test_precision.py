@@ -156,4 +156,4 @@ def test_validate_tells_rounding_from_coupling_under_autocast(dtype):
         return PrivacyEngine().validate(case.model, DataLoader(case.records, 4), loss)
 
     assert problems(lambda x: x) == []
-    assert "couples" in str(problems(lambda x: 0.8 * x + 0.2 * x.roll(1, 0)))
+    assert "couples" in str(problems(lambda x: 0.99 * x + 0.01 * x.mean(0)))
