@@ -20,8 +20,19 @@ _MOST_LINES = 200
 
 
 def print_table(results: list[Result]) -> None:
-    rows = distinct(rows_of(results))
-    cells = [row.cells() for row in rows]
+    """One for each data set, since attacks on different kinds of data share few columns."""
+    rows, console = distinct(rows_of(results)), Console()
+    console.width = console.width if console.is_terminal else 240
+    by_data: dict[str, list[dict[str, str]]] = {}
+    for row in rows:
+        by_data.setdefault(row.result.name("data"), []).append(row.cells())
+    for cells in by_data.values():
+        console.print(_table(cells))
+    for note in [flag for study in overview.studies(rows) for flag in study.flags()] + notes(rows):
+        console.print(Text(note), soft_wrap=True)
+
+
+def _table(cells: list[dict[str, str]]) -> Table:
     same = [key for key in _SHARED if len({one[key] for one in cells}) == 1]
     shared = {key: cells[0][key] for key in same}
     if len(deltas := {one["δ"] for one in cells} - {"–"}) == 1:
@@ -34,13 +45,9 @@ def print_table(results: list[Result]) -> None:
         table.add_column(column.replace(" ", "\n"), justify="left" if words else "right", overflow="fold")
     for one in cells[:_MOST_LINES]:
         table.add_row(*(Text(one[column]) for column in columns))
-    console = Console()
     if len(cells) > _MOST_LINES:
         table.caption = f"The first {_MOST_LINES} of {len(cells):,} runs. results.csv has them all."
-    console.width = console.width if console.is_terminal else 240
-    console.print(table)
-    for note in [flag for study in overview.studies(rows) for flag in study.flags()] + notes(rows):
-        console.print(Text(note), soft_wrap=True)
+    return table
 
 
 def notes(rows: list[Row]) -> list[str]:

@@ -49,6 +49,11 @@ def test_a_damaged_result_is_refused(cli, stored, damage, cause):
     assert not Path("out/report.html").exists()
 
 
+def test_each_data_set_gets_a_table_of_its_own(cli):
+    shown = cli("run", "-m", "data=digits,nci", "defense=none", "epochs=1", "out=out").out
+    assert all(f"data={name} model=" in shown for name in ("digits", "nci"))
+
+
 def test_a_folder_without_results(cli):
     assert "holds no result.json" in cli("report", "nowhere").err
 
