@@ -35,6 +35,9 @@ class PrivateTrainer(Trainer):
     model in parts of the first size. `max_grad_norm` bounds each example's gradient. The logged losses carry no noise.
     """
 
+    args: Any
+    optimizer: Any
+
     def __init__(self, *args: Any, privacy: Mapping[str, Any], engine: PrivacyEngine | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
         given = self.args

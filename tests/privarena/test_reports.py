@@ -50,8 +50,8 @@ def test_a_damaged_result_is_refused(cli, stored, damage, cause):
 
 
 def test_each_data_set_gets_a_table_of_its_own(cli):
-    shown = cli("run", "-m", "data=digits,nci", "defense=none", "epochs=1", "out=out").out
-    assert all(f"data={name} model=" in shown for name in ("digits", "nci"))
+    shown = cli("run", "-m", "data=digits,breast_cancer", "defense=none", "epochs=1", "out=out").out
+    assert all(f"data={name} model=" in shown for name in ("digits", "breast_cancer"))
 
 
 def test_a_folder_without_results(cli):
