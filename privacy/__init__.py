@@ -3,24 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from privacy import _moved as _moved
 from privacy.errors import BudgetExceededError, PrivacyError
 
 if TYPE_CHECKING:
-    from privacy.accounting.ledger_file import LedgerFile
-    from privacy.accounting.report import Report
     from privacy.engine import PrivacyEngine
+    from privacy.ledger_file import LedgerFile
     from privacy.optim.disk import DiSK
-    from privacy.sampling.loader import BatchMemoryManager
+    from privacy.reporting.report import Report
+    from privacy.tracing.loader import BatchMemoryManager
 
 __all__ = ["BatchMemoryManager", "BudgetExceededError", "DiSK", "LedgerFile", "PrivacyEngine", "PrivacyError", "Report"]
 
 # Loaded on first use, so that accounting needs no torch.
 _HOMES = {
-    "BatchMemoryManager": "sampling.loader",
+    "BatchMemoryManager": "tracing.loader",
     "DiSK": "optim.disk",
-    "LedgerFile": "accounting.ledger_file",
+    "LedgerFile": "ledger_file",
     "PrivacyEngine": "engine",
-    "Report": "accounting.report",
+    "Report": "reporting.report",
 }
 
 

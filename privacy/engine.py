@@ -1,36 +1,39 @@
-"""Wiring one sampler, clipper, noise source and ledger into a user's training loop."""
+"""The entry points: private training, in the engine's loop or in the user's own, and its report."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, Unpack
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import admission, checkpoint, validation
-from privacy.accounting import accountant, opacus_history, planning
+from privacy import checkpoint
+from privacy.accounting import accountant
 from privacy.accounting.audits import Audit
-from privacy.accounting.bookkeeper import Bookkeeper, Plan
 from privacy.accounting.events import Analysis
-from privacy.accounting.ledger import Entry, Ledger
-from privacy.accounting.ledger_file import LedgerFile
-from privacy.accounting.observations import Observations, Observed
-from privacy.accounting.report import Report
-from privacy.clipping.clip import Clipping
-from privacy.clipping.recorder import Recorder, recorder_of
-from privacy.errors import PrivacyError, require_choice, require_count, require_positive, require_probability
-from privacy.optim import state
-from privacy.optim.disk import Filter
-from privacy.optim.optimizer import Mechanism, PrivateOptimizer
-from privacy.options import Chosen, Options
-from privacy.randomness import Randomness
-from privacy.ranks import Ranks
-from privacy.sampling.loader import PrivateLoader
+from privacy.accounting.ledger import Basis, Entry, Ledger
+from privacy.core import model_state
+from privacy.core.per_record import as_loss
+from privacy.core.ranks import Ranks
+from privacy.errors import PrivacyError, require_choice, require_count, require_positive
+from privacy.integrations.opacus import AccountantView
+from privacy.ledger_file import LedgerFile
+from privacy.optim.disk import DiSK
+from privacy.options import Options
+from privacy.reporting.report import Report
+from privacy.run import Account, Budget, Run
+from privacy.steps import PrivateSteps
+from privacy.tracing import checks, validation
+from privacy.tracing.loader import PrivateLoader
+from privacy.tracing.observations import Doubt, Observations
+from privacy.tracing.optimizer import PrivateOptimizer
+from privacy.tracing.recorder import recorder_of
+
+_BY_CONSTRUCTION = {"basis": Basis.CONSTRUCTION.value} | dict.fromkeys(["sampling", "model", "loss"], "checked")
 
 
 class PrivacyEngine:
@@ -57,11 +60,90 @@ class PrivacyEngine:
         require_choice("accountant", accountant, ["pld", "prv", "rdp"])
         if not isinstance(secure_mode, bool):
             raise PrivacyError(f"secure_mode must be True or False; got {secure_mode!r}.")
-        self._analysis, self._secure = Analysis("rdp" if accountant == "rdp" else "pld"), secure_mode
+        self._analysis = Analysis("rdp" if accountant == "rdp" else "pld")
         self._file = ledger if isinstance(ledger, LedgerFile | None) else LedgerFile(ledger)
         self._ledger = Ledger()
+        self._account = Account(self._ledger, self._file and self._file._store, self._analysis, secure_mode)
         self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
         self._own: set[str] = set()  # the entries that weren't loaded
+
+    def private_steps(
+        self,
+        *,
+        module: nn.Module,
+        data_loader: DataLoader[Any],
+        loss: Callable[..., Tensor],
+        optimizer: Optimizer,
+        max_grad_norm: float | Sequence[float],
+        target_epsilon: float | None = None,
+        target_delta: float | None = None,
+        noise_multiplier: float | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        enforce_budget: bool = True,
+        max_physical_batch_size: int | None = None,
+        progress: bool | str | None = None,
+        denoiser: DiSK | None = None,
+        clipping: str = "flat",
+        poisson_sampling: bool = True,
+        bands: int = 1,
+        user_ids: Any = None,
+        diagnostics: bool = False,
+        insecure_noise_seed: int | None = None,
+        noise_generator: torch.Generator | None = None,
+        loss_reduction: str = "mean",
+        batch_first: bool = True,
+    ) -> PrivateSteps:
+        """Train in the engine's own loop. Each turn over the result takes one private step.
+
+        >>> for step in engine.private_steps(module=model, data_loader=loader, loss=loss, optimizer=optimizer,
+        ...                                  max_grad_norm=1.0, target_epsilon=3, target_delta=1e-5, epochs=10):
+        ...     scheduler.step()
+
+        The engine samples, reads and collates each record alone, and calls `loss` on that one. No batch reaches your
+        code, so nothing in it can couple records, and ε holds by construction. docs/guarantee.md lists what is still
+        assumed.
+
+        Args:
+            module: the model. It stays an ordinary module, in whichever mode you put it.
+            data_loader: gives the records, the expected batch size, `collate_fn` and the workers.
+            loss: `loss(model, batch)`, or a criterion such as `F.cross_entropy` for batches of (inputs, target). A
+                batch holds one record, or one user's, and is on the model's device.
+            optimizer: steps on the noisy gradient. Its `state_dict` holds the ledger and how far the run has come.
+            max_grad_norm: the bound on the L2 norm of each record's gradient, or a list of one for each parameter.
+            target_epsilon: use the least noise that keeps this engine's whole training within this ε.
+            target_delta: the δ at which `target_epsilon` is to hold.
+            noise_multiplier: in place of a target, the noise's deviation over `max_grad_norm`.
+            epochs: the length of the run. An epoch has as many steps as `data_loader` has batches.
+            steps: the length, in place of `epochs`.
+            enforce_budget: refuse a step that would pass the target, as one may after the noise was lowered.
+            max_physical_batch_size: the most records, or users, in memory at once. It changes no result.
+            progress: whether to show a progress bar, or its title. By default there is one on a terminal.
+
+        The other arguments are those of `make_private`. With one record in a batch, `loss_reduction` and
+        `batch_first` make no difference.
+        """
+        options = Options.parse(locals())
+        if (noise_multiplier is None) == (target_epsilon is None) or (noise_multiplier, target_delta).count(None) == 0:
+            raise PrivacyError("Give either target_epsilon and target_delta, or noise_multiplier.")
+        if epochs is None and steps is None:
+            raise PrivacyError("Give the length of the run, as epochs or as steps.")
+        budget = Budget(noise_multiplier, target_epsilon, target_delta, epochs, steps, enforce_budget)
+        if max_physical_batch_size is not None:
+            require_count("max_physical_batch_size", max_physical_batch_size)
+        as_loss(loss)
+        optimizer, data_loader = _originals(optimizer, data_loader)
+        run = Run.start(
+            self._account, module, optimizer, data_loader, max_grad_norm, options,
+            make_plan=lambda sampler: PrivateSteps.plan(budget, sampler, optimizer, self._account),
+            layer_problems=model_state.layer_problems, checks=dict(_BY_CONSTRUCTION),
+        )  # fmt: skip
+        if run.data_lies_outside_records:
+            run.entry.checks["model"] = Doubt.INDEXED.value
+        for recorder in filter(None, map(recorder_of, module.modules())):
+            recorder.detach()
+        self._own.add(run.entry.id)
+        return PrivateSteps(run, budget, loss, max_physical_batch_size, progress)
 
     def make_private(
         self,
@@ -71,17 +153,52 @@ class PrivacyEngine:
         data_loader: DataLoader[Any],
         noise_multiplier: float,
         max_grad_norm: float | Sequence[float],
-        **options: Unpack[Options],
+        denoiser: DiSK | None = None,
+        clipping: str = "flat",
+        poisson_sampling: bool = True,
+        bands: int = 1,
+        user_ids: Any = None,
+        diagnostics: bool = False,
+        insecure_noise_seed: int | None = None,
+        noise_generator: torch.Generator | None = None,
+        loss_reduction: str = "mean",
+        batch_first: bool = True,
+        criterion: Callable[..., Tensor] | None = None,
+        grad_sample_mode: str = "hooks",
+        wrap_model: bool = True,
+        rand_on_empty: bool = False,
     ) -> tuple[Any, ...]:
-        """Return (module, optimizer, loader) for private training. docs/engine.md lists the options.
+        """Return (module, optimizer, loader), with which an unchanged loop trains privately.
 
         Each step releases a sum of per-example gradients, each clipped to L2 norm `max_grad_norm`, plus Gaussian
-        noise of `noise_multiplier` times that. Neighbouring data sets differ by adding or removing one record of
-        the loader (one user, with `user_ids`), or by zeroing one if `poisson_sampling` is False. Their number is
-        taken to be public.
+        noise. Neighbouring data sets differ by adding or removing one record of the loader, whose number is taken to
+        be public. That the loop keeps examples apart is tested, not proved: see `validate`, and `private_steps`.
+
+        Args:
+            module: the model. Its `forward` is traced from here on.
+            optimizer: steps on the noisy gradient, inside the one that is returned.
+            data_loader: gives the records, the expected batch size, `collate_fn` and the workers.
+            noise_multiplier: the noise's deviation over `max_grad_norm`.
+            max_grad_norm: the bound, or with per-layer clipping a list of one for each trainable parameter.
+            denoiser: `DiSK(...)`, to filter the noisy gradients. It costs no privacy.
+            clipping: "flat", "per_layer" or "automatic".
+            poisson_sampling: if False, batches are shuffled. There is then no amplification, and neighbours differ
+                by zeroing a record.
+            bands: correlate the noise over this many steps (banded matrix factorization).
+            user_ids: an id for each record of the data set. The unit of privacy, and of the batch size, is then a user.
+            diagnostics: keep figures on each step's clipping, which are not private.
+            insecure_noise_seed: makes sampling and noise repeat, for tests. It voids ε against whoever knows it.
+            noise_generator: the same, from a torch generator.
+            loss_reduction: whether the loss is the "mean" or the "sum" of the examples' losses.
+            batch_first: False if examples lie along dimension 1 of the model's inputs.
+            criterion: as in Opacus, it is returned before the loader if `grad_sample_mode` is "ghost".
+            grad_sample_mode: accepted for Opacus's scripts. There is one way of clipping here.
+            wrap_model: accepted likewise. The model is never wrapped.
+            rand_on_empty: accepted likewise. An empty batch is replaced by one that contributes nothing.
         """
-        sigma = require_positive("noise_multiplier", noise_multiplier, or_zero=True)
-        return self._wire(module, optimizer, data_loader, max_grad_norm, Chosen.parse(options), lambda *_: Plan(sigma))
+        options = Options.parse(locals())
+        budget = Budget(require_positive("noise_multiplier", noise_multiplier, or_zero=True))
+        return self._traced(module, optimizer, data_loader, max_grad_norm, options, budget)
 
     def make_private_with_epsilon(
         self,
@@ -95,39 +212,37 @@ class PrivacyEngine:
         epochs: int | None = None,
         steps: int | None = None,
         enforce_budget: bool = True,
-        **options: Unpack[Options],
+        denoiser: DiSK | None = None,
+        clipping: str = "flat",
+        poisson_sampling: bool = True,
+        bands: int = 1,
+        user_ids: Any = None,
+        diagnostics: bool = False,
+        insecure_noise_seed: int | None = None,
+        noise_generator: torch.Generator | None = None,
+        loss_reduction: str = "mean",
+        batch_first: bool = True,
+        criterion: Callable[..., Tensor] | None = None,
+        grad_sample_mode: str = "hooks",
+        wrap_model: bool = True,
+        rand_on_empty: bool = False,
     ) -> tuple[Any, ...]:
         """As `make_private`, with the least noise that keeps this engine within the target after `epochs` or `steps`.
 
         A step that would pass the target raises `BudgetExceededError`, unless `enforce_budget` is False.
         """
-        target, delta = (
-            require_positive("target_epsilon", target_epsilon),
-            require_probability("target_delta", target_delta),
-        )
-        if epochs is not None and steps is not None:
-            raise PrivacyError("Give epochs or steps, not both.")
-        length = require_count("epochs", epochs) if steps is None else require_count("steps", steps)
-        chosen = Chosen.parse(options)
-
-        def plan(entry: Entry, batches: int) -> Plan:
-            planned, spent = length * (batches if steps is None else 1), self._ledger.events()
-            uses = math.ceil(planned / entry.sampling.steps_per_use(batches))
-            limit = planning.Target("epsilon", target, delta, self._analysis)
-            sigma = planning.least_noise([entry.sampling.event(1.0, uses)], limit, spent)
-            uses += sum(one.times for one in spent)
-            return Plan(sigma, uses, planned + self._ledger.steps, limit if enforce_budget else None)
-
-        return self._wire(module, optimizer, data_loader, max_grad_norm, chosen, plan)
+        options = Options.parse(locals())
+        budget = Budget(None, target_epsilon, target_delta, epochs, steps, enforce_budget)
+        return self._traced(module, optimizer, data_loader, max_grad_norm, options, budget)
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on ε for every step so far. It is infinite if an assumption is known to be broken."""
         return accountant.spent(self._whole(), delta, self._analysis)
 
     @property
-    def accountant(self) -> opacus_history.View:
+    def accountant(self) -> AccountantView:
         """What scripts for Opacus read: `get_epsilon(delta)` and `history`."""
-        return opacus_history.View(self._whole, self.get_epsilon)
+        return AccountantView(self._whole, self.get_epsilon)
 
     def report(
         self,
@@ -173,18 +288,21 @@ class PrivacyEngine:
 
         `loss` is a function `loss(model, batch)` or `loss(batch)`, or a criterion such as `F.cross_entropy` for
         batches of (inputs, target). The keywords default to what `make_private` was given. Nothing is charged and
-        no weight changes. A loss that is found to couple examples is refused in training from then on.
+        no weight changes. A model or loss that is found to couple examples voids ε, and is refused in training from
+        then on. Otherwise the loop's steps are compared with this loss from time to time, so call this first.
         """
         owner = recorder_of(model)
         reduction = loss_reduction or (owner.reduction if owner else "mean")
         require_choice("loss_reduction", reduction, ["mean", "sum"])
         batch_dim = (owner.batch_dim if owner else 0) if batch_first is None else int(not batch_first)
         result = validation.validate(model, loader, loss, batch_dim, reduction)
-        self._observations.setdefault(model, Observations()).judge(result.losses, result.padding_checked)
-        if "broken" in result.losses.values():  # a loaded run's loss isn't known, and may be this one
-            for entry in self._ledger.used:
-                if isinstance(entry, Entry) and entry.id not in self._own and entry.checks.get("loss") != "checked":
-                    entry.checks["loss"] = "broken"
+        self._observations.setdefault(model, Observations()).judge(result)
+        loaded = [one for one in self._ledger.used if isinstance(one, Entry) and one.id not in self._own]
+        for entry in (one for one in loaded if one.basis == Basis.TESTING):  # its loss isn't known, and may be this one
+            if result.mixes:
+                entry.checks["model"] = "broken"
+            if "broken" in result.losses.values() and entry.checks.get("loss") != "checked":
+                entry.checks["loss"] = "broken"
         self._whole()  # writes the marks to the ledger file
         return result.findings
 
@@ -223,6 +341,8 @@ class PrivacyEngine:
         contents = checkpoint.read(path, torch_load_kwargs or {})
         self._ledger.merge(Ledger.from_dict(contents.get("ledger")))
         module.load_state_dict(contents["module_state_dict"], **(module_load_dict_kwargs or {}))
+        if recorder := recorder_of(module):
+            recorder.weights.forget()
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
             if key in contents:
                 part.load_state_dict(contents[key])
@@ -230,65 +350,35 @@ class PrivacyEngine:
                 warnings.warn(f"The checkpoint has no {key}.", stacklevel=2)
         return contents
 
-    def _wire(
+    def _traced(
         self,
         module: nn.Module,
         optimizer: Optimizer,
         data_loader: DataLoader[Any],
         max_grad_norm: float | Sequence[float],
-        options: Chosen,
-        make_plan: Callable[[Entry, int], Plan],
+        options: Options,
+        budget: Budget,
     ) -> tuple[Any, ...]:
-        """Every refusal comes before the first change to the user's objects."""
-        original = optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer
-        trainable = admission.require_supported(module, original)
-        clipping, bound = Clipping.parse(options.clipping, max_grad_norm, trainable)
-        randomness = Randomness(lambda: self._ledger.steps, self._secure, options.seed())
-        if randomness.secure and randomness.seed is not None:
-            raise PrivacyError("secure_mode can't be combined with noise_generator or insecure_noise_seed.")
-        loader = PrivateLoader(
-            data_loader, randomness, poisson=options.poisson_sampling, bands=options.bands, user_ids=options.user_ids
-        )
-        disk, ranks = options.denoiser, loader.ranks
-        entry = Entry(loader.sampling, clipping.mode, repr(disk) if disk else None, randomness.kind, loader.unit)
-        self._ledger.require_compatible(entry.neighbours)
-        plan, observations = make_plan(entry, len(loader)), self._observations.get(module, Observations())
-        if ranks.size > 1:
-            entry.id, plan = admission.agree(ranks, loader, entry, plan, trainable)
-        bookkeeper = Bookkeeper(self._ledger, entry, plan, observations, self._file if ranks.rank == 0 else None)
-        bookkeeper.require_room()
-        denoiser = Filter(disk) if disk and disk.kappa < 1 else None
-        state.adopt(original, self._ledger, denoiser)
-        self._ledger.add(entry)
-
-        admission.warn_of_surprises(module, trainable, is_ours=module in self._observations)
-        if options.diagnostics:
-            warnings.warn("optimizer.diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=3)
-        ranks.copy_first([*module.parameters(), *module.buffers()])
-        self._own.add(entry.id)
-        self._observations[module] = observations
-        observations.entries.append((entry, Observed()))
-        parameters = partial(state.parameters_of, original)
-        recorder = Recorder(module, parameters, loader.draws, int(not options.batch_first), options.loss_reduction)
-        recorder.attach()
-        original.zero_grad(set_to_none=True)
-
-        def catch_up() -> None:
-            bookkeeper.catch_up()
-            if ranks.size > 1:
-                self._ledger.merge(Ledger.from_dict(ranks.gather(self._ledger.to_dict())[0]))
-
-        def steps_left() -> int:
-            catch_up()
-            return bookkeeper.steps_left(entry.sampling.steps_per_use(batches), -draws.turn % entry.sampling.bands)
-
-        loader.steps_left, batches, draws = steps_left, len(loader), loader.draws
-        books = (self._ledger, bookkeeper.charge, bookkeeper.note, bookkeeper.void_model, catch_up)
-        mechanism = Mechanism(loader, recorder, clipping, randomness, *books, options.diagnostics)
-        private = PrivateOptimizer(original, mechanism, plan.noise_multiplier, bound, denoiser)
+        optimizer, data_loader = _originals(optimizer, data_loader)
+        run = Run.start(
+            self._account, module, optimizer, data_loader, max_grad_norm, options,
+            make_plan=lambda sampler: budget.plan(sampler, self._ledger, self._analysis),
+            layer_problems=checks.layer_problems, checks={},
+        )  # fmt: skip
+        PrivateSteps.detach_from(optimizer)
+        self._own.add(run.entry.id)
+        loader = PrivateLoader(run)
+        private = PrivateOptimizer(run, loader, self._observations.setdefault(module, Observations()))
         if options.grad_sample_mode == "ghost" and options.criterion is not None:
             return module, private, options.criterion, loader
         return module, private, loader
+
+
+def _originals(optimizer: Optimizer, loader: DataLoader[Any]) -> tuple[Optimizer, DataLoader[Any]]:
+    return (
+        optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer,
+        loader.original if isinstance(loader, PrivateLoader) else loader,
+    )
 
 
 def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> dict[str, Any]:

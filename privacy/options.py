@@ -1,39 +1,19 @@
-"""The optional arguments of `make_private`."""
+"""The optional arguments that `private_steps` and both `make_private` methods share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from privacy._moved import forwarder
 from privacy.errors import PrivacyError, require_choice, require_count
 from privacy.optim.disk import DiSK
 
-_MODES = ["hooks", "functorch", "ew", "ghost"]
-
-
-class Options(TypedDict, total=False):
-    """The optional arguments of both `make_private` methods. `Chosen` gives their defaults."""
-
-    denoiser: DiSK | None
-    bands: int
-    user_ids: Any
-    diagnostics: bool
-    clipping: str
-    loss_reduction: str
-    poisson_sampling: bool
-    batch_first: bool
-    insecure_noise_seed: int | None
-    noise_generator: torch.Generator | None
-    criterion: Callable[..., Tensor] | None
-    grad_sample_mode: str
-    wrap_model: bool
-    rand_on_empty: bool
-
 
 @dataclass(frozen=True, repr=False)
-class Chosen:
+class Options:
+    """`PrivacyEngine.make_private` says what each means."""
+
     denoiser: DiSK | None = None
     bands: int = 1
     user_ids: Any = None
@@ -44,25 +24,23 @@ class Chosen:
     batch_first: bool = True
     insecure_noise_seed: int | None = None
     noise_generator: torch.Generator | None = None
-    # Accepted for scripts written for Opacus. There is one way of clipping here, and the model is never wrapped.
-    criterion: Callable[..., Tensor] | None = None
+    criterion: Any = None
     grad_sample_mode: str = "hooks"
     wrap_model: bool = True
     rand_on_empty: bool = False
 
+    def __post_init__(self) -> None:
+        require_choice("loss_reduction", self.loss_reduction, ["mean", "sum"])
+        require_choice("grad_sample_mode", self.grad_sample_mode, ["hooks", "functorch", "ew", "ghost"])
+        if not isinstance(self.denoiser, DiSK | None):
+            raise PrivacyError(f"denoiser must be DiSK(...) or None; got {self.denoiser!r}.")
+        if not isinstance(self.diagnostics, bool):
+            raise PrivacyError(f"diagnostics must be True or False; got {self.diagnostics!r}.")
+
     @classmethod
-    def parse(cls, given: Options) -> "Chosen":
-        if unknown := sorted(set(given) - set(Options.__annotations__)):
-            known = ", ".join(Options.__annotations__)
-            raise TypeError(f"Unexpected keyword argument {', '.join(unknown)}. The optional ones are {known}.")
-        options = cls(**given)
-        require_choice("loss_reduction", options.loss_reduction, ["mean", "sum"])
-        require_choice("grad_sample_mode", options.grad_sample_mode, _MODES)
-        if not isinstance(options.denoiser, DiSK | None):
-            raise PrivacyError(f"denoiser must be DiSK(...) or None; got {options.denoiser!r}.")
-        if not isinstance(options.diagnostics, bool):
-            raise PrivacyError(f"diagnostics must be True or False; got {options.diagnostics!r}.")
-        return options
+    def parse(cls, arguments: dict[str, Any]) -> "Options":
+        """From those of a call's `arguments` that are options."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
 
     def seed(self) -> int | None:
         if self.noise_generator is None:
@@ -72,3 +50,6 @@ class Chosen:
             raise PrivacyError("Give noise_generator or insecure_noise_seed, not both.")
         drawn = torch.randint(256, (16,), generator=self.noise_generator, device=self.noise_generator.device)
         return int.from_bytes(drawn.tolist())
+
+
+__getattr__ = forwarder(__name__)

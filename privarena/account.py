@@ -29,9 +29,10 @@ def run(words: Sequence[str]) -> int:
     if source and not given[source].is_file():
         raise UsageError(f"There is no file {given[source]}.")
 
-    from privacy.accounting import opacus_history, verify  # dp-accounting is slow to load, so mistakes come first
+    from privacy.accounting import opacus_history
     from privacy.accounting.ledger_store import Store
-    from privacy.accounting.report import Report
+    from privacy.reporting import verify  # dp-accounting is slow to load, so mistakes come first
+    from privacy.reporting.report import Report
     from privarena.plans import solve
 
     differences: list[str] = []

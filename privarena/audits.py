@@ -25,7 +25,14 @@ class Canary:
         require_probability("attack.significance", self.significance)
 
     def run(self, release: Sharing, task: Task) -> Audit:
-        return canary_audit(release.model, release.make_private, steps=self.steps, significance=self.significance)
+        make_private = None if release.private_steps else release.make_private
+        return canary_audit(
+            release.model,
+            make_private,
+            private_steps=release.private_steps,
+            steps=self.steps,
+            significance=self.significance,
+        )
 
 
 @dataclass(frozen=True)

@@ -80,4 +80,4 @@ def proved(report: Report) -> dict[str, Any]:
         "epsilon": accountant.epsilon(events, report.delta).epsilon,
         "noise_multiplier": events[0].noise_multiplier,
     }
-    return figures | {key: statement[key] for key in ("delta", "accountant", "risk", "warnings", "ledger")}
+    return figures | {key: statement[key] for key in ("delta", "basis", "accountant", "risk", "warnings", "ledger")}

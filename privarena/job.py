@@ -35,7 +35,7 @@ _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "
 # Where things are kept, which changes no result.
 _LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema")
 # Settings that change nothing, and that older configs lack. Leaving them out keeps stored runs under their hashes.
-_IDLE = (("average", 0), ("bands", 1), ("standardise", False), ("gains", None), ("edges", False))
+_IDLE = (("average", 0), ("bands", 1), ("standardise", False), ("gains", None), ("edges", False), ("basis", "auto"))
 
 
 @dataclass

@@ -64,10 +64,14 @@ class Samples:
 
 @dataclass(frozen=True)
 class Sharing:
-    """How a model's gradients leave their owner: through the optimizer that `make_private` returns, or bare."""
+    """How a model's gradients leave their owner: through the optimizer that `make_private` returns, or bare.
+
+    `private_steps` has the same settings, and is there if the model was trained through it.
+    """
 
     model: torch.nn.Module
     make_private: Callable[..., tuple[Any, ...]] | None
+    private_steps: Callable[..., Any] | None = None
 
 
 class Defense(Protocol):

@@ -5,7 +5,7 @@ from typing import Any
 
 from privacy.accounting import planning
 from privacy.accounting.events import Analysis, Event
-from privacy.accounting.ledger import Ledger, Sampling, Stated
+from privacy.accounting.ledger import DeclaredEntry, Ledger, Sampling
 from privacy.accounting.rounding import round_up, shown
 from privacy.errors import require_choice, require_count, require_positive
 from privarena.arguments import number
@@ -41,9 +41,9 @@ def solve(given: dict[str, Any], delta: float, analysis: Analysis) -> tuple[Ledg
     per_use = per_epoch if shuffled else 1
     use, noise = Event(1.0 if shuffled else rate, 1.0, 1), given.get("noise_multiplier")
 
-    def stated(schedule: list[list[Any]]) -> Stated:
+    def stated(schedule: list[list[Any]]) -> DeclaredEntry:
         relation, size = "zero_out" if shuffled else "add_remove", given.get("dataset_size")
-        return Stated("plan", "plan", schedule, use.sample_rate, "gaussian", relation, per_use, size, "plan")
+        return DeclaredEntry("plan", "plan", schedule, use.sample_rate, "gaussian", relation, per_use, size, "plan")
 
     if "schedule" in given:
         schedule = _schedule(given["schedule"], per_use)
@@ -60,7 +60,7 @@ def solve(given: dict[str, Any], delta: float, analysis: Analysis) -> tuple[Ledg
         schedule = [[1.0 if noise is None else noise, math.ceil(require_count("steps", steps) / per_use)]]
     if target is None:
         return Ledger(stated(schedule)), ""
-    factor = planning.least_noise(stated(schedule).events(), target)
+    factor = planning.calibrate_noise_multiplier(stated(schedule).events(), target)
     places = 4 - math.floor(math.log10(factor * min(noise for noise, _ in schedule)))
     schedule = [[round_up(factor * noise, places), uses] for noise, uses in schedule]
     listed = ",".join(f"{shown(noise)}:{uses * per_use}" for noise, uses in schedule)

@@ -1,7 +1,7 @@
 """The defenses that release a trained classifier: none, DP-SGD and DiSK. All share one loop."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,13 @@ from rich.progress import track
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader, TensorDataset
 
 from privacy import DiSK, LedgerFile, PrivacyEngine
 from privacy.accounting import accountant
-from privacy.accounting.ledger import Sampling
+from privacy.accounting.ledger import Basis, Sampling
 from privacy.accounting.ledger_store import Store
-from privacy.errors import require_count, require_positive
+from privacy.errors import require_choice, require_count, require_positive
 from privacy.files import read_json, require_space
 from privarena.data.records import apply_model
 from privarena.errors import UsageError
@@ -57,14 +58,17 @@ class Training:
     def release(self, task: Task, folder: Path) -> Outcome:
         model = task.new_model()
         loader = task.data.train.loader(self.batch_size, shuffle=True)
-        self._fit(model, self._optimizer(model), loader, task, task.title)
+        steps = self._steps(model, self._optimizer(model), loader, task)
+        self._fit(model, steps, self.epochs * len(loader), task, task.title)
         return Outcome(None, _objective(task).finish(model, task, folder))
 
     def load(self, task: Task, folder: Path, kind: str) -> nn.Module | Sharing | Samples:
         if kind == "samples":  # with no defense, the records themselves are shared
             return Samples(task.data.train, lambda records: records)
         model = _objective(task).load(task, folder)
-        return Sharing(model, self._sharing(folder)) if kind == "gradient" else model.eval()
+        return (
+            model.eval() if kind != "gradient" else Sharing(model, self._sharing(folder), self._own_loop(task, folder))
+        )
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return self.optimizer(model.parameters())
@@ -72,26 +76,44 @@ class Training:
     def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]] | None:
         return None
 
-    def _fit(self, model: nn.Module, optimizer: torch.optim.Optimizer, loader: Any, task: Task, title: str) -> None:
+    def _own_loop(self, task: Task, folder: Path) -> Callable[..., Any] | None:
+        return None
+
+    def _steps(self, model: nn.Module, optimizer: torch.optim.Optimizer, loader: Any, task: Task) -> Iterator[Any]:
         def backward(batch: Any) -> None:
             optimizer.zero_grad()
             _objective(task).loss(model, batch, task.device).backward()
 
+        for batch in (batch for _ in range(self.epochs) for batch in loader):
+            yield optimizer.step(partial(backward, batch))  # type: ignore[arg-type]
+
+    def _fit(self, model: nn.Module, steps: Iterable[Any], total: int, task: Task, title: str) -> None:
         model.train()
         torch.manual_seed(task.seed)  # for shuffling and dropout; private steps draw nothing from it
-        batches = (batch for _ in range(self.epochs) for batch in loader)
         averaged = moving_average(model, self.average) if self.average else None
-        for batch in track(batches, escape(f"{title:<32}"), self.epochs * len(loader), console=Console(stderr=True)):
-            optimizer.step(partial(backward, batch))  # type: ignore[arg-type]
+        for _ in track(steps, escape(f"{title:<32}"), total, console=Console(stderr=True)):
             if averaged:
                 averaged.update_parameters(model)
         if averaged:
             model.load_state_dict(averaged.module.state_dict())
 
 
+@dataclass(frozen=True)
+class _Run:
+    engine: PrivacyEngine
+    model: nn.Module
+    optimizer: Any
+    steps: Iterable[Any]
+    slow: Sequence[str] = ()
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PrivateTraining(Guaranteed, Training):
-    """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`."""
+    """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`.
+
+    `basis` "construction" trains through `private_steps`, and "testing" traces a loop over whole batches. "auto" traces
+    only graphs, for which that is many times as fast.
+    """
 
     max_grad_norm: float
     noise_multiplier: float | None = None
@@ -99,6 +121,7 @@ class PrivateTraining(Guaranteed, Training):
     kappa: float = 1.0
     gamma: float | None = None
     bands: int = 1
+    basis: str = "auto"
 
     @property
     def makes(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -107,41 +130,78 @@ class PrivateTraining(Guaranteed, Training):
 
     def check(self, task: Task) -> None:
         super().check(task)
+        require_choice("defense.basis", self.basis, ["auto", *(basis.value for basis in Basis)])
         if task.source and task.source.unprotected:
             raise UsageError(task.source.unprotected)
         self._prepare(task, None)
         self.check_ledger()
 
     def release(self, task: Task, folder: Path) -> Outcome:
-        engine, model, optimizer, loader, slow = self._prepare(task, self.file())
+        run = self._prepare(task, self.file())
+        model, batches = run.model, math.ceil(len(task.data.train) / self.batch_size)
         require_space(folder, 2 * sum(one.nbytes for one in model.state_dict().values()))  # kept, and published
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
-        self._fit(model, optimizer, loader, task, f"{task.title} {level}")
-        if optimizer.noise_multiplier < accountant.LEAST_NOISE:
+        self._fit(model, run.steps, self.epochs * batches, task, f"{task.title} {level}")
+        if run.optimizer.noise_multiplier < accountant.LEAST_NOISE:
             return Outcome(None, _objective(task).finish(model, task, folder))
-        report = engine.report(self.delta, alone=True)
+        report = run.engine.report(self.delta, alone=True)
         privacy, utility = proved(report), _objective(task).finish(model, task, folder)
         for name in ("privacy.html", "privacy.json"):
             report.save(folder / name)
-        plan = {"sample_rate": loader.sample_rate, "steps": self.epochs * len(loader), "slow_layers": slow}
-        return Outcome(privacy | plan, utility)
+        slow = [*run.slow, *filter(None, [getattr(run.steps, "why_slow", None)])]
+        plan = {"sample_rate": self.batch_size / len(task.data.train), "steps": self.epochs * batches}
+        return Outcome(privacy | plan | {"slow_layers": slow}, utility)
 
     def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]]:
-        """The optimizer that trained the release, on an engine of its own: an audit's steps see no private data."""
+        return partial(PrivacyEngine(secure_mode=self.secure_mode).make_private, **self._for_audits(folder))
+
+    def _own_loop(self, task: Task, folder: Path) -> Callable[..., Any] | None:
+        engine = PrivacyEngine(secure_mode=self.secure_mode)
+        return None if self._traces(task) else partial(engine.private_steps, **self._for_audits(folder))
+
+    def _for_audits(self, folder: Path) -> dict[str, Any]:
+        """The settings that trained the release, for an engine of their own: an audit's steps see no private data."""
         if (noise := self.noise_multiplier) is None:
             noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
-        return partial(
-            PrivacyEngine(secure_mode=self.secure_mode).make_private, noise_multiplier=noise, **self._options("audit")
-        )
+        return self._options("audit") | {"noise_multiplier": noise}
+
+    def _traces(self, task: Task) -> bool:
+        has_graphs = not isinstance(task.data.train.features, Tensor)
+        return self.basis == Basis.TESTING or (self.basis == "auto" and has_graphs)
 
     def _options(self, purpose: str) -> dict[str, Any]:
         denoiser, seed = DiSK(self.kappa, self.gamma), self.noise_seed(purpose)
         shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping, "insecure_noise_seed": seed}
         return shared | {"denoiser": denoiser if denoiser.kappa < 1 else None}
 
-    def _prepare(self, task: Task, file: LedgerFile | None) -> tuple[PrivacyEngine, nn.Module, Any, Any, list[str]]:
-        engine, model = PrivacyEngine(secure_mode=self.secure_mode, ledger=file), task.new_model()
-        loader = task.data.train.loader(self.batch_size)
+    def _prepare(self, task: Task, file: LedgerFile | None) -> _Run:
+        engine, model, records = (
+            PrivacyEngine(secure_mode=self.secure_mode, ledger=file),
+            task.new_model(),
+            task.data.train,
+        )
+        loader = records.loader(self.batch_size)
+        if self._traces(task):
+            return self._traced(engine, model, loader, task, file)
+        if isinstance(records.features, Tensor):  # which the engine reads fastest
+            loader = DataLoader(TensorDataset(records.features, records.labels), self.batch_size)
+        target = {"target_epsilon": self.epsilon, "target_delta": self.delta}
+        steps = engine.private_steps(
+            module=model,
+            data_loader=loader,
+            loss=partial(_objective(task).loss, device=task.device),
+            optimizer=self._optimizer(model),
+            epochs=self.epochs,
+            bands=self.bands,
+            progress=False,
+            **(target if self.noise_multiplier is None else {"noise_multiplier": self.noise_multiplier}),
+            **self._options(task.release),
+        )
+        return _Run(engine, model, steps.optimizer, steps)
+
+    def _traced(
+        self, engine: PrivacyEngine, model: nn.Module, loader: Any, task: Task, file: LedgerFile | None
+    ) -> _Run:
         findings = engine.validate(model, loader, partial(_objective(task).loss, device=task.device))
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise UsageError("\n".join(problems))
@@ -165,7 +225,8 @@ class PrivateTraining(Guaranteed, Training):
             bands=self.bands,
             **self._options(task.release),
         )
-        return engine, model, optimizer, loader, [finding.message for finding in findings if finding.kind == "slow"]
+        slow = [finding.message for finding in findings if finding.kind == "slow"]
+        return _Run(engine, model, optimizer, self._steps(model, optimizer, loader, task), slow)
 
 
 def moving_average(model: nn.Module, share: float) -> AveragedModel:

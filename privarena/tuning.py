@@ -20,7 +20,8 @@ from privarena.job import Job
 FORMAT = 1
 FILE = "tuning.json"
 _MOST_RUNS = 100
-_FIXED = ("_target_", "epsilon", "noise_multiplier", "delta", "epochs", "batch_size")
+# A defense's settings that are known to change neither its cost nor its report's claims. Any other must be the same.
+_FREE = {"name", "optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "average", "ledger", "budget"}
 
 
 def settings(candidates: list[Job]) -> Tuning:
@@ -35,7 +36,10 @@ def settings(candidates: list[Job]) -> Tuning:
         if (noise := config["defense"]["noise_multiplier"]) is not None and noise < LEAST_NOISE:
             raise UsageError(f"noise_multiplier={noise:g} proves nothing, so tuning_runs has nothing to release.")
         differing = [key for key in ("data", "seed", "tuning_runs", "tuning_distribution") if config[key] != first[key]]
-        if differing := differing + [key for key in _FIXED if config["defense"][key] != first["defense"][key]]:
+        own, firsts = config["defense"], first["defense"]
+        if differing := differing + [
+            key for key in own | firsts if key not in _FREE and own.get(key) != firsts.get(key)
+        ]:
             raise UsageError(
                 f"With tuning_runs, all jobs need the same {differing[0]}. Sweep lr, max_grad_norm or kappa."
             )

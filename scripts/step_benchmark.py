@@ -2,9 +2,10 @@
 
     python scripts/step_benchmark.py [WORKLOAD ...] [--batch 10] [--length 4] [--device cuda]
 
-A time is the median, over rounds, of the ratio to the plain step of the same round. It runs from a batch in hand to
+A time is the median, over rounds, of the ratio to the plain step of the same round. It runs from reading a batch to
 updated weights, under SGD in float32. Memory is the peak of torch's allocator over the first three steps, so it holds
-the weights, DiSK's state and the first step's probes.
+the weights, DiSK's state and the first step's probes. "DP-SGD" and "DiSK" trace an unchanged loop, and the methods
+that end in "steps" use private_steps.
 """
 
 import argparse
@@ -20,11 +21,13 @@ from typing import Any
 import opacus
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from workloads import ALL, Workload
 
 from privacy import DiSK, PrivacyEngine
 
 METHODS = ["plain", "Opacus hooks", "Opacus ghost", "DP-SGD", "DiSK", "two-point DiSK", "secure DiSK"]
+METHODS += ["DP-SGD steps", "DiSK steps"]
 _DENOISERS = {"DP-SGD": None, "DiSK": DiSK(), "two-point DiSK": DiSK(0.7, 0.5), "secure DiSK": DiSK()}
 _MOST_BYTES = 6e9  # of per-example gradients, past which Opacus's hooks aren't tried
 
@@ -35,6 +38,10 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
     model, criterion = workload.new_model().to(device).train(), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     loader = source = workload.records.loader(len(workload.records))
+    if isinstance(workload.records.features, torch.Tensor):
+        loader = source = DataLoader(
+            TensorDataset(workload.records.features, workload.records.labels), loader.batch_size
+        )
     given = {
         "module": model,
         "optimizer": optimizer,
@@ -42,6 +49,14 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
         "noise_multiplier": 1.0,
         "max_grad_norm": 1.0,
     }
+
+    def loss(model: nn.Module, batch: Any) -> torch.Tensor:
+        return criterion(workload.logits(model, batch[0]), batch[1].flatten())
+
+    if method.endswith(" steps"):
+        denoiser = _DENOISERS[method.removesuffix(" steps")]
+        steps = PrivacyEngine().private_steps(**given, loss=loss, steps=10**6, denoiser=denoiser)
+        return _timed(lambda: next(steps), device)
     if method == "Opacus hooks":
         if (
             4 * len(workload.records) * sum(one.numel() for one in model.parameters() if one.requires_grad)
@@ -57,21 +72,28 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
         engine = PrivacyEngine(secure_mode=method == "secure DiSK")
         model, optimizer, source = engine.make_private(**given, denoiser=_DENOISERS[method])
 
-    def backward(inputs: Any, labels: torch.Tensor) -> None:
+    def backward(batch: Any) -> None:
         optimizer.zero_grad()
-        criterion(workload.logits(model, inputs), labels.flatten()).backward()
+        loss(model, batch).backward()
 
-    def step() -> float:
+    def step() -> None:
         batch = [part.to(device) for part in next(iter(source))]
-        started = _clock(device)
         if method == "two-point DiSK":
-            optimizer.step(lambda: backward(*batch))
+            optimizer.step(lambda: backward(batch))
         else:
-            backward(*batch)
+            backward(batch)
             optimizer.step()
+
+    return _timed(step, device)
+
+
+def _timed(step: Callable[[], object], device: str) -> Callable[[], float]:
+    def seconds() -> float:
+        started = _clock(device)
+        step()
         return _clock(device) - started
 
-    return step
+    return seconds
 
 
 def _clock(device: str) -> float:
@@ -118,7 +140,11 @@ def compare(name: str, workload: Workload, methods: list[str], device: str, seco
             print(f"  {method:<16}can't run: {failures[method]}")
         else:
             ratio = median(times[method] / times["plain"] for times in rounds if method in times)
-            print(f"  {method:<16}{ratio:6.2f}× time {peaks[method] / peaks['plain']:7.2f}× memory", flush=True)
+            line = f"  {method:<16}{ratio:6.2f}× time {peaks[method] / peaks['plain']:7.2f}× memory"
+            if (traced := method.removesuffix(" steps")) != method and traced in peaks:
+                ratio = median(times[method] / times[traced] for times in rounds if method in times)
+                line += f"; over tracing, {ratio:.2f}× and {peaks[method] / peaks[traced]:.2f}×"
+            print(line, flush=True)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ sys.modules.update(dict.fromkeys({EXTRAS}))
 from privarena.cli import main
 for words in sys.argv[1:]:
     assert main(words.split()) == 2, words
-import privacy.trainer
+import privacy.integrations.trainer
 """
 
 

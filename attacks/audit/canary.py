@@ -56,8 +56,9 @@ class _Carrier(nn.Module):
 
 def canary_audit(
     model: nn.Module,
-    make_private: Callable[..., tuple[Any, ...]] | None,
+    make_private: Callable[..., tuple[Any, ...]] | None = None,
     *,
+    private_steps: Callable[..., Any] | None = None,
     steps: int = 600,
     significance: float = 0.05,
     seed: int | None = None,
@@ -74,9 +75,13 @@ def canary_audit(
         make_private: called with `module`, `optimizer` and `data_loader`, such as
             `partial(PrivacyEngine().make_private, noise_multiplier=1, max_grad_norm=1)`. Use a new engine, since it
             is charged for the audit's steps. None audits an optimizer with no defense.
+        private_steps: in place of `make_private`, such as `partial(PrivacyEngine().private_steps, ...)` with the same
+            settings, to audit the engine's own loop.
         steps: more give a tighter bound. More are taken where a parameter would get under 256 trials.
         seed: of the coins, for tests.
     """
+    if make_private and private_steps:
+        raise PrivacyError("Give make_private or private_steps, not both.")
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad and parameter.numel()]
     if not names:
         raise PrivacyError("The model has no trainable parameter to audit.")
@@ -91,7 +96,7 @@ def canary_audit(
     for _ in range(_RUNS):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            run = _Run(model, make_private)
+            run = _Run(model, make_private, private_steps, len(schedule))
             for name in schedule:
                 present, seen, witness = run.step(targets[name], coins)
                 noise = _replayed(witness, history[name])
@@ -112,12 +117,15 @@ def _replayed(witness: np.ndarray, earlier: list[tuple[np.ndarray, np.ndarray]])
 
 
 class _Run:
-    def __init__(self, model: nn.Module, make_private: Callable[..., tuple[Any, ...]] | None) -> None:
+    def __init__(self, model: nn.Module, make_private: Any, private_steps: Any, length: int) -> None:
         carrier = _Carrier(copy.deepcopy(model).eval())
         optimizer: Any = torch.optim.SGD([one for one in carrier.parameters() if one.requires_grad], lr=1e-6)
-        loader = DataLoader(TensorDataset(torch.arange(_RECORDS)), _RECORDS)
+        loader, self._steps = DataLoader(TensorDataset(torch.arange(float(_RECORDS))), _RECORDS), None
         if make_private is not None:
             carrier, optimizer, *_, loader = make_private(module=carrier, optimizer=optimizer, data_loader=loader)
+        elif private_steps is not None:
+            given = {"module": carrier, "optimizer": optimizer, "data_loader": loader}
+            optimizer = self._steps = private_steps(**given, loss=self._loss, steps=length)
         self._carrier, self._optimizer, self._loader = carrier, optimizer, loader
         self.noise_multiplier = float(getattr(optimizer, "noise_multiplier", 0))
         self._bound = float(getattr(optimizer, "max_grad_norm", 1))
@@ -128,20 +136,23 @@ class _Run:
     def step(self, names: list[str], coins: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which canaries were present; and the noisy sum, in bounds, along their directions and at the witness."""
         self._carrier.targets, present = names, coins.random(_RECORDS) < 0.5
-        sizes = torch.from_numpy(present) * _SIZE * self._bound
-        (records,) = next(iter(self._loader))
-
-        def closure() -> None:
+        self._sizes = torch.from_numpy(present) * _SIZE * self._bound
+        if self._steps is not None:
+            next(self._steps)
+        else:
+            batch = next(iter(self._loader))
             self._optimizer.zero_grad()
-            self._carrier(sizes[records], records).mean().backward()
-
-        self._optimizer.step(closure)
+            self._optimizer.step(lambda: self._loss(self._carrier, batch).backward())
         sums = {one: self._unfiltered(one) for one in self._carrier.parameters() if one.requires_grad}
         total, spanned = np.zeros((2, _RECORDS))
         for values in (sums[self._carrier.model.get_parameter(name)] for name in names):
             total[: len(values)] += values
             spanned[: len(values)] += 1
         return present[spanned > 0], total[spanned > 0] / np.sqrt(spanned[spanned > 0]), sums[self._carrier.witness]
+
+    def _loss(self, carrier: nn.Module, batch: list[Tensor]) -> Tensor:
+        records = batch[0].long()
+        return carrier(self._sizes.to(records.device)[records], records).mean()
 
     def _unfiltered(self, parameter: Tensor) -> np.ndarray:
         """ĝ_t = (g_t − (1 − κ)·g_{t−1}) / κ, which anyone who sees every update can compute."""

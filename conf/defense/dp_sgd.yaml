@@ -10,6 +10,7 @@ noise_multiplier: ${noise_multiplier}
 max_grad_norm: ${max_grad_norm}
 clipping: flat # or per_layer, automatic
 bands: 1 # more correlate the noise over that many steps
+basis: auto # construction trains through private_steps, testing traces batches; auto traces only graphs
 secure_mode: false
 ledger: ${ledger}
 budget: ${budget}

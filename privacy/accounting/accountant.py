@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from privacy.accounting import losses, renyi
+from privacy.accounting import pld, rdp
 from privacy.accounting.events import PLAIN, Analysis, Event, combine
 from privacy.accounting.ledger import Ledger
-from privacy.accounting.losses import Array
+from privacy.accounting.pld import Array
 from privacy.errors import require_probability
 
 _Events = tuple[Event, ...]
@@ -43,8 +43,8 @@ def deltas(events: Iterable[Event], epsilons: Array, analysis: Analysis = PLAIN)
     if simple in ((), _NOISELESS):
         return np.full_like(epsilons, len(simple))
     if (grid := _grid(simple, analysis)) is None:
-        return np.clip(renyi.deltas(simple, epsilons.tolist(), analysis.tuning), 0, 1)
-    return np.clip(losses.profile(simple, grid).deltas(epsilons), _LEAST_PLD_DELTA, 1)
+        return np.clip(rdp.deltas(simple, epsilons.tolist(), analysis.tuning), 0, 1)
+    return np.clip(pld.profile(simple, grid).deltas(epsilons), _LEAST_PLD_DELTA, 1)
 
 
 def trajectory(stages: Sequence[Sequence[Event]], delta: float, analysis: Analysis = PLAIN) -> list[float]:
@@ -59,11 +59,11 @@ def trajectory(stages: Sequence[Sequence[Event]], delta: float, analysis: Analys
             found.append(epsilon(so_far, delta, analysis).epsilon)
             continue
         if len(simple) == 1:
-            total = losses.composed(_simplify(so_far, analysis), 2 * grid)
+            total = pld.composed(_simplify(so_far, analysis), 2 * grid)
         else:
-            part = losses.composed(_simplify(stage, analysis, resolution), 2 * grid, among_many=True)
+            part = pld.composed(_simplify(stage, analysis, resolution), 2 * grid, among_many=True)
             total = part if total is None else total.compose(part)
-        found.append(losses.Profile(total).epsilon(delta))
+        found.append(pld.Profile(total).epsilon(delta))
     return [min(value, final.epsilon) for value in found] + [final.epsilon]
 
 
@@ -74,14 +74,14 @@ def _epsilon(events: _Events, delta: float, analysis: Analysis) -> Bound:
     if events == _NOISELESS:
         return Bound(math.inf, "none: a step had no noise")
     if delta < _LEAST_PLD_DELTA or (grid := _grid(events, analysis)) is None:
-        return Bound(renyi.epsilon(events, delta, analysis.tuning), "RDP")
-    tight = losses.profile(events, grid).epsilon(delta)
-    loose = renyi.epsilon(events, delta, None, beat=tight)
+        return Bound(rdp.epsilon(events, delta, analysis.tuning), "RDP")
+    tight = pld.profile(events, grid).epsilon(delta)
+    loose = rdp.epsilon(events, delta, None, beat=tight)
     return Bound(tight, f"PLD, grid step 2^{math.log2(grid):.0f}") if tight <= loose else Bound(loose, "RDP")
 
 
 def _grid(events: _Events, analysis: Analysis) -> float | None:
-    return None if analysis.method == "rdp" or analysis.tuning else losses.grid_for(events)
+    return None if analysis.method == "rdp" or analysis.tuning else pld.grid_for(events)
 
 
 def _simplify(events: Iterable[Event], analysis: Analysis, resolution: int | None = None) -> _Events:

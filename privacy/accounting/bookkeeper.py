@@ -7,9 +7,7 @@ from filelock import FileLock
 from privacy.accounting.budget import Allowance
 from privacy.accounting.events import Event
 from privacy.accounting.ledger import Entry, Ledger, Segment
-from privacy.accounting.ledger_file import LedgerFile
-from privacy.accounting.ledger_store import Contents
-from privacy.accounting.observations import Observations, Observed
+from privacy.accounting.ledger_store import Contents, Store
 from privacy.accounting.planning import Target
 from privacy.errors import BudgetExceededError, PrivacyError
 
@@ -28,17 +26,16 @@ class Bookkeeper:
     """Under a file's budget, the whole plan is reserved at the first step, so that two runs can't both start on room
     that only one can have. A reservation lapses when its process ends; the steps that were taken stay."""
 
-    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, seen: Observations, file: LedgerFile | None) -> None:
-        self._ledger, self._entry, self._plan, self._seen = ledger, entry, plan, seen
+    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, store: Store | None) -> None:
+        self._ledger, self._entry, self.plan, self._store = ledger, entry, plan, store
         self._own, self._reserved, self._others = Allowance(entry), Allowance(entry), -1
-        self._store = file._store if file else None
         self._alive: FileLock | None = None
 
     def require_room(self) -> None:
         """An early refusal, unless this may be about to resume a run that the file holds a part of."""
         if self._store is None:
             return
-        entry, noise = self._entry, self._plan.noise_multiplier
+        entry, noise = self._entry, self.plan.noise_multiplier
         planned = entry.sampling.event(noise, max(1, self._left()))
         with self._store.editing() as contents:
             contents.ledger.require_compatible(entry.neighbours)
@@ -47,13 +44,11 @@ class Bookkeeper:
             if not resumable and not self._store.fits(contents, entry.id, [planned]):
                 raise self._store.refusal(contents, "This run")
 
-    def charge(self, step: Segment, seen: Observed) -> None:
+    def charge(self, step: Segment) -> None:
         """Runs before the step is released. If it raises, nothing is charged."""
         self._ledger.require_compatible(self._entry.neighbours)
-        self._seen.admit(seen)
         if self._store is None:
             self._keep_target(step)
-            self._seen.note(self._entry, seen)
         else:
             with self._store.editing() as contents:
                 contents.ledger.require_compatible(self._entry.neighbours)
@@ -64,45 +59,42 @@ class Bookkeeper:
                 contents.exchange(self._ledger)
                 self._keep_target(step)
                 self._reserve(contents, step)
-                self._seen.note(self._entry, seen)
                 (charged := self._entry.copy()).charge(step)
                 contents.put(charged)
         self._entry.charge(step)
 
-    def note(self, seen: Observed) -> None:
-        """Add what other ranks observed of the step that was just charged."""
-        self._seen.note(self._entry, seen)
-
     def steps_left(self, per_use: int, in_this_use: int) -> int:
         """Of the plan, given the steps that one use of the mechanism covers, and that the current one still does."""
-        if not self._plan.steps:
+        if not self.plan.steps:
             raise PrivacyError("remaining() needs a plan of so many epochs. Use make_private_with_epsilon.")
-        return max(0, min(self._plan.steps - self._ledger.steps, self._left() * per_use + in_this_use))
+        return max(0, min(self.plan.steps - self._ledger.steps, self._left() * per_use + in_this_use))
 
     def catch_up(self) -> None:
         """Take in the steps that the file holds of a run that was killed after its last checkpoint."""
         if self._store:
             self._store.exchange(self._ledger)
 
-    def void_model(self) -> None:
-        if self._entry.segments:
-            self._entry.checks["model"] = "broken"
+    def mark(self, assumption: str, status: str) -> None:
+        """Record what was found of the steps that were taken, if any were."""
+        if self._entry.segments and self._entry.checks.get(assumption) != "broken":
+            self._entry.checks[assumption] = status
             self.catch_up()
 
     def _left(self, *pending: Segment) -> int:
         earlier = sum(event.times for event in self._ledger.events(without=self._entry))
-        return max(0, self._plan.uses - earlier - self._entry.uses(*pending))
+        return max(0, self.plan.uses - earlier - self._entry.uses(*pending))
 
     def _keep_target(self, step: Segment) -> None:
-        target, others = self._plan.target, self._ledger.steps - self._entry.steps
+        target, others = self.plan.target, self._ledger.steps - self._entry.steps
         if target is None or (self._own.covers(step) and others == self._others):
             return
         earlier = self._ledger.events(without=self._entry)
         if not self._own.extend(step, self._left(step), lambda own: target.excess([*earlier, *own]) <= 0):
             raise BudgetExceededError(
                 f"This step would bring ε past the privacy budget of target_epsilon={target.limit:g} (δ = "
-                f"{target.at:g}), so it was not taken. Stop here: loader.remaining() ends in time, also after a "
-                "resume. A longer run needs its epochs planned from the start, or enforce_budget=False and a larger ε."
+                f"{target.at:g}), so it was not taken. Stop here: private_steps and loader.remaining() end in time, "
+                "also after a resume. A longer run needs its epochs planned from the start, or enforce_budget=False "
+                "and a larger ε."
             )
         self._others = others
 
@@ -116,8 +108,8 @@ class Bookkeeper:
 
         # A reservation that is gone from the file may have been given to another run.
         if not (reserved.covers(step) and entry.id in contents.reserved):
-            ahead = self._left(step) if self._plan.uses else max(8, entry.uses() // 4)
-            whole = bool(self._plan.uses and not entry.segments)
+            ahead = self._left(step) if self.plan.uses else max(8, entry.uses() // 4)
+            whole = bool(self.plan.uses and not entry.segments)
             if not reserved.extend(step, ahead, fits, whole=whole):
                 raise store.refusal(contents, "This run" if whole else "This step")
         contents.reserved.pop(entry.id, None)

@@ -3,14 +3,23 @@
 import secrets
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
+from privacy._moved import forwarder
 from privacy.accounting.events import Event, combine
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 
 FORMAT = 1
 NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out", "banded": "add_remove"}
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
+
+
+class Basis(StrEnum):
+    """Why one record can move a step's sum by no more than the bound."""
+
+    CONSTRUCTION = "construction"  # the engine ran the loop, and showed the loss one record at a time
+    TESTING = "testing"  # someone else ran it, and at best the engine tested it
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,7 @@ class Entry:
     noise: str = "entropy"  # or "cryptographic", or "seeded"
     unit: str = "example"
     segments: list[Segment] = field(default_factory=list)
-    checks: dict[str, str] = field(default_factory=dict)  # of "sampling", "model" and "loss"; see observations.py
+    checks: dict[str, str] = field(default_factory=dict)  # marks of "sampling", "model" and "loss", and the "basis"
     id: str = field(default_factory=lambda: secrets.token_hex(16))
 
     @property
@@ -94,6 +103,10 @@ class Entry:
     @property
     def neighbours(self) -> str:
         return BY_PERSON if self.unit == "user" else self.sampling.neighbours
+
+    @property
+    def basis(self) -> Basis:
+        return Basis.CONSTRUCTION if self.checks.get("basis") == Basis.CONSTRUCTION else Basis.TESTING
 
     @property
     def dataset_size(self) -> int:
@@ -127,7 +140,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Stated:
+class DeclaredEntry:
     """Mechanisms that no engine watched: a plan, an Opacus history, or a release that its maker described.
 
     `schedule` holds [noise multiplier, uses] pairs. A use is one Poisson step, one release, or one epoch of
@@ -171,8 +184,8 @@ class Stated:
 class Ledger:
     """Entries that compose under one neighbour relation. Nothing ever takes a step out of it."""
 
-    def __init__(self, *entries: Entry | Stated) -> None:
-        self.entries: dict[str, Entry | Stated] = {}
+    def __init__(self, *entries: Entry | DeclaredEntry) -> None:
+        self.entries: dict[str, Entry | DeclaredEntry] = {}
         for entry in entries:
             self.add(entry)
 
@@ -181,7 +194,7 @@ class Ledger:
         return sum(entry.steps for entry in self.entries.values())
 
     @property
-    def used(self) -> list[Entry | Stated]:
+    def used(self) -> list[Entry | DeclaredEntry]:
         return [entry for entry in self.entries.values() if entry.steps]
 
     @property
@@ -193,6 +206,11 @@ class Ledger:
         """Whether an assumption is known not to hold, so that there is no guarantee."""
         return any(isinstance(entry, Entry) and "broken" in entry.checks.values() for entry in self.used)
 
+    @property
+    def basis(self) -> Basis:
+        bases = {entry.basis if isinstance(entry, Entry) else Basis.TESTING for entry in self.used}
+        return Basis.CONSTRUCTION if bases == {Basis.CONSTRUCTION} else Basis.TESTING
+
     def require_compatible(self, neighbours: str) -> None:
         if self.neighbours not in (None, neighbours):
             raise PrivacyError(
@@ -200,7 +218,7 @@ class Ledger:
                 "Keep poisson_sampling, the use of ids and the neighbours of releases the same for one data set."
             )
 
-    def add(self, entry: Entry | Stated) -> None:
+    def add(self, entry: Entry | DeclaredEntry) -> None:
         self.require_compatible(entry.neighbours)
         self.entries[entry.id] = entry
 
@@ -238,8 +256,8 @@ class Ledger:
         return ledger
 
 
-def stored_form(entry: Entry | Stated) -> dict[str, Any]:
-    if isinstance(entry, Stated):
+def stored_form(entry: Entry | DeclaredEntry) -> dict[str, Any]:
+    if isinstance(entry, DeclaredEntry):
         return {"kind": "stated", **asdict(entry)}
     segments = [dict(vars(segment)) for segment in entry.segments]  # asdict is slow on a long schedule
     return {
@@ -251,13 +269,13 @@ def stored_form(entry: Entry | Stated) -> dict[str, Any]:
     }
 
 
-def _entry(fields: dict[str, Any]) -> Entry | Stated:
+def _entry(fields: dict[str, Any]) -> Entry | DeclaredEntry:
     require_choice("An entry's kind", kind := fields.pop("kind"), ["training", "stated"])
     # No default may stand in for a lost field: it could be the costly one.
-    if missing := (Entry if kind == "training" else Stated).__dataclass_fields__.keys() - fields.keys():
+    if missing := (Entry if kind == "training" else DeclaredEntry).__dataclass_fields__.keys() - fields.keys():
         raise KeyError(min(missing))
     if kind == "stated":
-        return Stated(**fields)
+        return DeclaredEntry(**fields)
     sampling, neighbours = Sampling(**fields.pop("sampling")), fields.pop("neighbours")
     segments = [Segment(**{key: one[key] for key in Segment.__dataclass_fields__}) for one in fields.pop("segments")]
     entry = Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields)
@@ -275,3 +293,6 @@ def _require_noise(noise: object) -> None:
 def _require_steps(steps: object) -> None:
     if require_count("steps", steps) > 10**12:
         raise PrivacyError(f"steps can be 1e12 at most; got {steps!r}.")
+
+
+__getattr__ = forwarder(__name__)

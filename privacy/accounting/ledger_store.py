@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from privacy.accounting import accountant
 from privacy.accounting.events import Event
-from privacy.accounting.ledger import FORMAT, Entry, Ledger, Stated, stored_form
+from privacy.accounting.ledger import FORMAT, DeclaredEntry, Entry, Ledger, stored_form
 from privacy.errors import BudgetExceededError, PrivacyError, require_positive, require_probability
 from privacy.files import read_json, write_text
 
@@ -28,7 +28,7 @@ class Contents:
     stored: dict[str, dict[str, Any]] = field(default_factory=dict)  # each entry as it is written
     asked: float = 0.0  # the total ε that was last weighed against the budget
 
-    def put(self, entry: Entry | Stated) -> None:
+    def put(self, entry: Entry | DeclaredEntry) -> None:
         self.ledger.add(entry)
         self.stored[entry.id] = stored_form(entry)
 
@@ -59,7 +59,7 @@ class Store:
                 require_positive("budget", contents.budget["epsilon"])
                 require_probability("delta", contents.budget["delta"])
             for key, (rate, noise, uses) in contents.reserved.items():
-                Stated("", "plan", [[noise, uses]], rate)
+                DeclaredEntry("", "plan", [[noise, uses]], rate)
                 if not re.fullmatch("[0-9a-f]{32}", key):  # it names a lock file
                     raise ValueError("a reservation's id is malformed")
         except (KeyError, TypeError, ValueError) as error:

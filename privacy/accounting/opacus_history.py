@@ -1,32 +1,34 @@
 """Between a ledger and the history that Opacus's accountants keep."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from privacy.accounting.ledger import Ledger, Stated
+from privacy._moved import forwarder
+from privacy.accounting.ledger import DeclaredEntry, Ledger
 from privacy.errors import PrivacyError
 
 
-@dataclass(frozen=True)
-class View:
-    """An engine's ledger, for reading as if it were an Opacus accountant."""
+class ReadOnlyHistory(list[tuple[float, float, int]]):
+    """A ledger's steps in Opacus's form. An edit would be lost, and ε with it, so each is refused."""
 
-    _ledger: Callable[[], Ledger]
-    get_epsilon: Callable[[float], float]
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise PrivacyError(
+            "accountant.history is a copy of the ledger, so a change to it wouldn't count. Resume with "
+            "engine.load_checkpoint, or keep earlier steps in a file with PrivacyEngine(ledger=PATH), to which "
+            "LedgerFile.charge adds what was spent elsewhere."
+        )
 
-    @property
-    def history(self) -> list[tuple[float, float, int]]:
-        """(σ, sample rate, uses), as they are accounted."""
-        events = (event for entry in self._ledger().used for event in entry.events())
-        return [(event.noise_multiplier, event.sample_rate, event.times) for event in events]
+    append = extend = insert = pop = remove = clear = __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
 
 
 def read(source: Any) -> Ledger:
     """From an engine, an accountant, a checkpoint's contents, a state_dict, or [(σ, sample rate, steps), ...]."""
     history = getattr(source, "accountant", source)
-    if isinstance(history, View):
+    if isinstance(getattr(history, "history", None), ReadOnlyHistory):
         raise PrivacyError("This engine is Privarena's, and knows more than a history holds. Use engine.report(delta).")
     if isinstance(history, Mapping):
         history = history.get("privacy_accountant_state_dict", history)
@@ -43,10 +45,13 @@ def read(source: Any) -> Ledger:
     ledger = Ledger()
     for number, (rate, same) in enumerate(itertools.groupby(rows, lambda row: row[1])):
         schedule = [[noise, _whole(steps)] for noise, _, steps in same]
-        ledger.add(Stated("Opacus run", "opacus", schedule, rate, id=f"opacus-{number}"))
+        ledger.add(DeclaredEntry("Opacus run", "opacus", schedule, rate, id=f"opacus-{number}"))
     return ledger
 
 
 def _whole(steps: Any) -> Any:
     """A history that has been through a NumPy array has 100.0 steps."""
     return int(steps) if isinstance(steps, float) and steps.is_integer() else steps
+
+
+__getattr__ = forwarder(__name__)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from privacy._moved import forwarder
 from privacy.accounting import accountant
 from privacy.accounting.events import PLAIN, Analysis, Event
 from privacy.accounting.risk import Risk
@@ -41,7 +42,7 @@ class Target:
         return math.log(min(max(share, 1e-12), 1e12))
 
 
-def least_noise(planned: Sequence[Event], target: Target, spent: Sequence[Event] = ()) -> float:
+def calibrate_noise_multiplier(planned: Sequence[Event], target: Target, spent: Sequence[Event] = ()) -> float:
     """The least factor (to 0.1%) on the noise of `planned` at which it meets the target, after `spent`."""
     if spent and target.excess(spent) > -1e-3:
         raise PrivacyError(
@@ -98,3 +99,6 @@ def _crossing(excess: Callable[[float], float], good: float, bad: float, width: 
         else:
             bad, above = point, value
     return good
+
+
+__getattr__ = forwarder(__name__)

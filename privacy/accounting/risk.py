@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from privacy.accounting import accountant
 from privacy.accounting.events import PLAIN, Analysis, Event
-from privacy.accounting.losses import Array
+from privacy.accounting.pld import Array
 
 LEAST_FPR = 1e-6  # from which μ-GDP is fitted
 _EPSILONS = np.concatenate([[0.0], np.geomspace(0.001, 0.1, 40)[:-1], np.geomspace(0.1, 40, 200)])

@@ -18,6 +18,7 @@ class Diagnostics:
 
     @classmethod
     def of(cls, parts: list[tuple[Tensor, Tensor]]) -> "Diagnostics":
+        parts = parts or [(torch.empty(0), torch.empty(0).bool())]
         norms, clipped = (torch.cat([part[side].cpu() for part in parts]) for side in (0, 1))
         if not (usable := norms.isfinite()).any():
             return cls(len(norms), len(norms), math.nan, math.nan)

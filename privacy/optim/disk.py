@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from privacy.core.per_record import Point
 from privacy.errors import PrivacyError, require_positive
 
 
@@ -50,6 +51,17 @@ class Filter:
     def has_moved(self) -> bool:
         return bool(self._previous or self._points)
 
+    @property
+    def takes_two_points(self) -> bool:
+        return abs(self.mix - 1) > 1e-12
+
+    def points(self, parameters: list[Tensor]) -> list[Point]:
+        """Where the coming step takes each gradient."""
+        ahead = {parameter: self.look_ahead(parameter) for parameter in parameters}
+        if not (self.takes_two_points and self.has_moved):
+            return [Point(ahead)]
+        return [Point(ahead, self.mix), Point({parameter: parameter for parameter in parameters}, 1 - self.mix)]
+
     @torch.no_grad()
     def look_ahead(self, parameter: Tensor) -> Tensor:
         """x + γd. The parameter itself is left alone."""
@@ -77,7 +89,7 @@ class Filter:
         return estimate
 
     def moved(self, parameters: list[Tensor]) -> None:
-        """The base optimizer has stepped on `parameters`. The others stood still."""
+        """The base optimizer steps on `parameters`, which have just been through `update`. The others stand still."""
         self._previous, self._points = {parameter: self._previous[parameter] for parameter in parameters}, {}
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ They ride in the first parameter group, which every torch optimizer restores who
 into the plain optimizer before `make_private`, too.
 """
 
+import math
 import warnings
 from typing import Any
 
@@ -22,33 +23,72 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def pack(optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None) -> dict[str, Any]:
-    packed = optimizer.state_dict()
+def pack(optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None, **more: Any) -> dict[str, Any]:
+    return add_to(optimizer.state_dict(), optimizer, ledger, denoiser, **more)
+
+
+def add_to(
+    packed: dict[str, Any], optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None, **more: Any
+) -> dict[str, Any]:
     filtered = denoiser and [denoiser.state(parameter) for parameter in parameters_of(optimizer)]
-    packed["param_groups"][0][_KEY] = {"format": FORMAT, "ledger": ledger.to_dict(), "disk": filtered}
+    packed["param_groups"][0][_KEY] = {"format": FORMAT, "ledger": ledger.to_dict(), "disk": filtered, **more}
     return packed
 
 
-def load(optimizer: Optimizer, packed: dict[str, Any], ledger: Ledger, denoiser: Filter | None) -> None:
+def load(optimizer: Optimizer, packed: dict[str, Any], ledger: Ledger, denoiser: Filter | None) -> dict[str, Any]:
+    """Returns what `pack` added."""
     first, *others = packed["param_groups"]
     if _KEY in first:
         ledger.merge(_stored_ledger(first[_KEY]))
     else:
-        warnings.warn(
-            "This optimizer state has no privacy ledger. If it comes from training on the same private data, "
-            "ε doesn't count that training.",
-            stacklevel=3,
-        )
+        warn_of_no_ledger()
     optimizer.load_state_dict({**packed, "param_groups": [{k: v for k, v in first.items() if k != _KEY}, *others]})
     _load_filter(optimizer, first.get(_KEY, {}), denoiser)
+    return first.get(_KEY, {})
 
 
-def adopt(optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None) -> None:
-    """Take over what was loaded into `optimizer` while it was still plain."""
-    if (stored := optimizer.param_groups[0].get(_KEY)) is not None:
-        ledger.merge(_stored_ledger(stored))
+def adopt(optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None) -> dict[str, Any]:
+    """Take over what was loaded into `optimizer` as into a plain one, and return it."""
+    if stored := count_waiting_steps(optimizer, ledger):
         _load_filter(optimizer, stored, denoiser)
         del optimizer.param_groups[0][_KEY]
+    return stored
+
+
+def waiting_in(optimizer: Optimizer) -> dict[str, Any]:
+    return optimizer.param_groups[0].get(_KEY) or {}
+
+
+def count_waiting_steps(optimizer: Optimizer, ledger: Ledger) -> dict[str, Any]:
+    """Add the steps that wait in `optimizer` to `ledger`, so that a plan counts them. Returns all that waits there."""
+    if stored := waiting_in(optimizer):
+        ledger.merge(_stored_ledger(stored))
+    return stored
+
+
+def warn_of_no_ledger() -> None:
+    warnings.warn(
+        "This optimizer state has no privacy ledger. If it comes from training on the same private data, "
+        "ε doesn't count that training.",
+        stacklevel=4,
+    )
+
+
+class Schedule:
+    """The `noise_multiplier` and `max_grad_norm` of `holder`, which a scheduler may move from their first values."""
+
+    def __init__(self, holder: Any, noise_multiplier: float, max_grad_norm: float) -> None:
+        self._holder, self._first = holder, {"noise_multiplier": noise_multiplier, "max_grad_norm": max_grad_norm}
+        vars(holder).update(self._first)
+
+    def stored(self) -> dict[str, list[float]]:
+        return {name: [first, float(getattr(self._holder, name))] for name, first in self._first.items()}
+
+    def resume(self, stored: dict[str, Any]) -> None:
+        """A run that was given another first value than the stored one keeps its own."""
+        for name, (first, now) in stored.get("schedule", {}).items():
+            if now != first and math.isclose(first, self._first.get(name, math.nan), rel_tol=2e-3):
+                setattr(self._holder, name, now)
 
 
 def _stored_ledger(stored: dict[str, Any]) -> Ledger:

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from privacy.accounting import planning
 from privacy.accounting.events import Event
-from privacy.accounting.ledger import BY_PERSON, Ledger, Stated
-from privacy.accounting.ledger_file import LedgerFile
-from privacy.accounting.report import Report
+from privacy.accounting.ledger import BY_PERSON, DeclaredEntry, Ledger
+from privacy.core.noise import fill
+from privacy.core.randomness import Randomness, Source
 from privacy.errors import BudgetExceededError, PrivacyError, require_count, require_positive, require_probability
-from privacy.optim.noise import fill
-from privacy.randomness import Randomness, Source
+from privacy.ledger_file import LedgerFile
+from privacy.reporting.report import Report
 from privacy.teachers.shards import Shards
 
 
@@ -50,9 +50,9 @@ class Aggregator:
         self.noise_multiplier = 0.0  # 1/μ
         if epsilon is not None:
             target = planning.Target("epsilon", require_positive("epsilon", epsilon), delta)
-            self.noise_multiplier = planning.least_noise([Event(1.0, 1.0, 1)], target)
+            self.noise_multiplier = planning.calibrate_noise_multiplier([Event(1.0, 1.0, 1)], target)
         neighbours = BY_PERSON if by_person else "add_remove"
-        self._entry = Stated(
+        self._entry = DeclaredEntry(
             name, "release", [[self.noise_multiplier, 1]], neighbours=neighbours, noise=self._randomness.kind
         )
         if ledger is not None and epsilon is None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from privacy.core.randomness import Source
 from privacy.errors import PrivacyError, require_count
-from privacy.randomness import Source
 
 MOST_TEACHERS = 10_000_000
 _UNIT = 2**20

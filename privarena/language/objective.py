@@ -24,7 +24,9 @@ class NextToken:
         tokens_of(ids_of(task.data.train), model, name="the records")
 
     def loss(self, model: nn.Module, batch: Any, device: torch.device) -> Tensor:
-        inputs, labels = (part[:, : int((batch[1] != PAD).sum(1).max())].to(device) for part in batch)
+        # One record keeps its padding, so that the engine can compute many of one shape together.
+        length = int((batch[1] != PAD).sum(1).max()) if len(batch[1]) > 1 else None
+        inputs, labels = (part[:, :length].to(device) for part in batch)
         return F.cross_entropy(model(input_ids=inputs, use_cache=False).logits.flatten(0, 1), labels.flatten())
 
     def finish(self, model: Any, task: Task, folder: Path) -> dict[str, Any]:

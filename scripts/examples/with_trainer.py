@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 
 from privacy import DiSK
-from privacy.trainer import PrivateTrainer
+from privacy.integrations.trainer import PrivateTrainer
 
 torch.manual_seed(0)
 texts = (torch.randint(8, (1000, 1)) + torch.arange(8)) % 8

@@ -11,11 +11,10 @@ from torch import nn
 from attacks.audit import canary_audit, one_run_audit
 from privacy import DiSK, PrivacyEngine, PrivacyError
 from privacy.accounting import audit_bounds
-from privacy.clipping import clip, gram
-from privacy.clipping.factors import Lookup
-from privacy.clipping.gradients import Gradients
-from privacy.optim import noise
-from privacy.randomness import Randomness, Source
+from privacy.core import clipping, ghost_norm, noise
+from privacy.core.factors import Lookup
+from privacy.core.gradients import Gradients
+from privacy.core.randomness import Randomness, Source
 
 
 @pytest.mark.parametrize(
@@ -62,8 +61,10 @@ def half_the_noise(patch, share=0.5):
 
 
 def no_clipping(patch):
-    made = clip.ClippedSum.__init__
-    patch.setattr(clip.ClippedSum, "__init__", lambda self, batch, rule, _, rest: made(self, batch, rule, 1e12, rest))
+    made = clipping.ClippedSum.__init__
+    patch.setattr(
+        clipping.ClippedSum, "__init__", lambda self, batch, rule, _, rest: made(self, batch, rule, 1e12, rest)
+    )
 
 
 def noise_replayed(patch):
@@ -87,19 +88,21 @@ def one_parameter_without_noise(patch):
 
 
 def products_left_out_of_the_norm(patch):
-    norms = gram.squared_norms
-    patch.setattr(gram, "squared_norms", lambda *factors: 0 * norms(*factors))
+    norms = ghost_norm.squared_norms
+    patch.setattr(ghost_norm, "squared_norms", lambda *factors: 0 * norms(*factors))
 
 
 def embeddings_left_out_of_the_norm(patch):
-    patch.setattr(Lookup, "squared_norms", lambda self: torch.zeros(self.owners.count))
+    patch.setattr(Lookup, "squared_norms", lambda self: torch.zeros(self.samples.count))
 
 
 def each_parameter_clipped_to_the_whole_bound(patch):
-    made = clip.ClippedSum.__init__
-    patch.setattr(clip.Clipping, "share", lambda *_: 1.0)
+    made = clipping.ClippedSum.__init__
+    patch.setattr(clipping.Clipping, "share", lambda *_: 1.0)
     patch.setattr(
-        clip.ClippedSum, "__init__", lambda self, batch, _, *rest: made(self, batch, clip.Clipping("per_layer"), *rest)
+        clipping.ClippedSum,
+        "__init__",
+        lambda self, batch, _, *rest: made(self, batch, clipping.Clipping("per_layer"), *rest),
     )
 
 

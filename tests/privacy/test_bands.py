@@ -11,7 +11,7 @@ from support.loops import Case, Loop, labelled, mlp
 from torch import nn
 
 from privacy import BudgetExceededError, DiSK, PrivacyEngine, PrivacyError, Report
-from privacy.optim.bands import Bands
+from privacy.core.banded_noise import BandedNoise
 
 
 def toeplitz(bands, steps):
@@ -35,7 +35,7 @@ def test_the_matrix_turns_what_was_released_into_white_noise(secure):
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.integers(2, 6), st.lists(st.integers(1, 2), min_size=1, max_size=20))
 def test_with_any_gaps_a_records_steps_move_disjoint_rows_by_at_most_one(bands, strides):
-    turns, noise, key = np.cumsum(strides), Bands(bands), torch.zeros(1)
+    turns, noise, key = np.cumsum(strides), BandedNoise(bands), torch.zeros(1)
     rows = [
         noise.correlate(key, row, int(turn)) for row, turn in zip(torch.eye(len(turns)).double(), turns, strict=True)
     ]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from privacy import PrivacyEngine
-from privacy.sampling.draws import Place
+from privacy.core.sampler import BatchPosition
 
 ALL = FAST | SLOW
 
@@ -36,7 +36,7 @@ def test_exact_at_every_batch_size(name):
     loop = Loop.of(case, lr=0.0, max_grad_norm=0.3)
     for place, members in enumerate([[2], [0, 1], [5, 4, 3], range(8), [7], [1, 3, 5, 7], [6, 2], range(1, 7)]):
         batch = case.collate([case.records[i] for i in members])
-        loop.loader.draws.issue(batch, len(members), Place(0, place))
+        loop.loader.draws.issue(batch, len(members), BatchPosition(0, place))
         expected = clipped_sum([gradients[i] for i in members], 0.3)
         assert (loop.step(batch) - expected).norm() <= tolerance(name) * expected.norm()
 

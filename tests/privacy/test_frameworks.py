@@ -10,7 +10,7 @@ from support.zoo import FAST
 from transformers import TrainingArguments
 
 from privacy import DiSK, PrivacyError
-from privacy.trainer import PrivateTrainer
+from privacy.integrations.trainer import PrivateTrainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PLAN = {"target_epsilon": 3, "target_delta": 1e-5, "denoiser": DiSK()}
@@ -67,18 +67,27 @@ def test_the_trainer_plans_by_users_and_ends_a_resumed_banded_run_in_time(tmp_pa
     assert all(2.94 <= one.engine.get_epsilon(1e-5) <= 3 for one in (by_users, resumed))
 
 
-def test_the_trainer_refuses_what_couples_examples(tmp_path):
-    class Summing(PrivateTrainer):
-        def compute_loss(self, model, inputs, **_):
-            return model(**inputs).logits.square().sum()
+def test_the_trainer_shows_its_loss_one_record_at_a_time(tmp_path):
+    def coupled(model, inputs):
+        logits = model(**inputs).logits
+        return (logits / logits.std()).square().sum(-1).flatten().topk(3).values.mean()
 
-    with pytest.raises(PrivacyError, match="couples"):
-        trainer(tmp_path, PLAN, Summing)[1].train()
-    with pytest.raises(PrivacyError, match="must be the sum"):
-        trainer(tmp_path, PLAN | {"loss_reduction": "sum"})[1].train()
-    for setting in ("label_smoothing_factor", "neftune_noise_alpha"):
-        with pytest.raises(PrivacyError, match=setting):
-            trainer(tmp_path, PLAN, **{setting: 0.1})
+    class Coupling(PrivateTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return coupled(model, inputs)
+
+    steps = {"per_device_train_batch_size": 8, "max_steps": 1, "learning_rate": 8.0, "max_grad_norm": 0.1}
+    case, made = trainer(tmp_path, {"noise_multiplier": 0.0}, Coupling, **steps)
+    case.loss = coupled
+    before, expected = flat(case.model.parameters()), clipped_sum(gradients_alone(case), 0.1)
+    made.train()
+    assert (before - flat(case.model.parameters()) - expected).norm() < 1e-3 * expected.norm()
+    assert made.engine.report(1e-5).basis == "construction"
+
+
+def test_the_trainer_smooths_labels_adds_neftune_noise_and_needs_a_budget(tmp_path):
+    _, made = trainer(tmp_path, PLAN, max_steps=3, label_smoothing_factor=0.1, neftune_noise_alpha=5.0)
+    assert 0 < made.train().training_loss < 10
     with pytest.raises(PrivacyError, match="target_epsilon"):
         trainer(tmp_path, {})
 

@@ -15,7 +15,7 @@ from support.zoo import net
 from torch.utils.data import DataLoader
 
 from privacy import BatchMemoryManager, DiSK, PrivacyError
-from privacy.sampling.draws import Place
+from privacy.core.sampler import BatchPosition
 
 DRAWS = {"torch": lambda: float(torch.rand(())), "numpy": np.random.rand, "python": random.random}
 
@@ -225,7 +225,7 @@ def test_a_guess_between_two_batches_leaves_the_sampling_unchecked():
     loop = Loop.of(net(lambda m, x, mask: m.head(x * mask), 6), batch_size=4, poisson_sampling=False)
     ones = torch.ones(4, 6, dtype=torch.float64)
     batches = [(torch.randn_like(ones), ones.clone()) for _ in range(2)]
-    draws = [loop.loader.draws.issue(batch, 4, Place(0, number)) for number, batch in enumerate(batches)]
+    draws = [loop.loader.draws.issue(batch, 4, BatchPosition(0, number)) for number, batch in enumerate(batches)]
     loop.model(batches[1][0] / 2, ones).mean().backward()
     assert draws[0].guessed
     assert not loop.optimizer._recorder.recording.recognised

@@ -115,10 +115,11 @@ def test_the_loss_is_unchecked_until_validate_has_seen_it():
     assert loss_status(loop) == "unchecked"
     weights, spent = loop.weights, loop.engine.get_epsilon(1e-5)
     assert loop.engine.validate(loop.model, loop.loader, nn.CrossEntropyLoss()) == []
-    assert loss_status(loop) == "checked"
+    assert loss_status(loop) == "unchecked"
     assert loop.weights.equal(weights)
     assert loop.engine.get_epsilon(1e-5) == spent
-    loop.step()
+    loop.step()  # which is compared with the loss that is now known
+    assert loss_status(loop) == "checked"
 
 
 def test_a_failed_validation_voids_past_steps_and_refuses_more():

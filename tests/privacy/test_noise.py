@@ -10,8 +10,8 @@ from support.loops import Case, Loop, labelled, mlp
 from torch import nn
 
 from privacy import BatchMemoryManager, DiSK, PrivacyEngine, PrivacyError
-from privacy.optim import noise
-from privacy.randomness import Randomness
+from privacy.core import noise
+from privacy.core.randomness import Randomness, Source
 
 
 def silent(dtype=torch.float32):
@@ -60,7 +60,7 @@ def test_noise_drawn_on_the_device(device):
         pytest.skip("needs a CUDA device")
     source, values = Randomness(lambda: 0).noise(), torch.empty(2, 100_000, device=device)
     for row in values:
-        noise.on_device(row, 0.3, source)
+        noise.fill_on_device(row, 0.3, source)
     assert_normal(values.cpu(), 0.3)
     assert abs(np.corrcoef(values.cpu())[0, 1]) < 0.02
 
@@ -78,7 +78,7 @@ def test_bfloat16_weights_get_noise_that_was_added_in_float32():
 def test_secure_mode_adds_the_same_noise_and_says_so():
     loop = Loop.of(silent(), batch_size=4, engine=PrivacyEngine(secure_mode=True), noise_multiplier=1.5)
     assert_normal(loop.step(), 1.5)
-    assert "generator is cryptographic checked" in " ".join(str(loop.engine.report(1e-5)).split())
+    assert "generator is cryptographic holds" in " ".join(str(loop.engine.report(1e-5)).split())
 
 
 def test_a_split_batch_is_noised_once():
@@ -145,3 +145,23 @@ def test_the_engine_leaves_the_global_generator_to_the_model():
 def test_secure_mode_takes_no_seed():
     with pytest.raises(PrivacyError, match="secure_mode"):
         Loop.of(mlp(), engine=PrivacyEngine(secure_mode=True), insecure_noise_seed=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_tail_has_no_end(dtype):
+    class Unlucky(Source):
+        """Gives the least value eight times over."""
+
+        def words(self, count):
+            self.draws = getattr(self, "draws", 0) + 1
+            return np.zeros(count, np.uint64) if self.draws <= 8 else super().words(count)
+
+    noise.fill(pair := torch.empty(2, dtype=dtype), 1.0, Unlucky(np.random.SeedSequence(0)))
+    assert 8 * 16 * np.log(2) < float(pair.square().sum()) / 2 < 8 * 16 * np.log(2) + 10  # past 13 deviations
+
+
+def test_redrawing_the_tail_keeps_its_shape(monkeypatch):
+    monkeypatch.setattr(noise, "_TAIL", 0.25)  # so that a quarter of the radii are redrawn, to many depths
+    noise.fill(values := torch.empty(1_000_000), 1.0, Randomness(lambda: 0).noise())
+    assert_normal(values, 1)
+    assert stats.kstest(values[: 1 << 19].view(2, -1).square().sum(0) / 2, "expon").pvalue > 1e-7

@@ -13,7 +13,7 @@ from torch.utils import data
 from privacy import BatchMemoryManager, PrivacyEngine, PrivacyError
 from privacy.accounting import accountant
 from privacy.accounting.events import Event
-from privacy.randomness import Source
+from privacy.core.randomness import Source
 
 
 def numbered(count):

@@ -10,7 +10,7 @@ import pytest
 from privacy import LedgerFile
 from privacy.accounting import accountant
 from privacy.accounting.events import Analysis, Event, Tuning
-from privacy.optim import noise
+from privacy.core import noise
 
 QUICK = ("epochs=1", "model.hidden=[64]", "insecure_noise_seed=3", "out=out")
 

@@ -105,6 +105,40 @@ class Loop:
         return flat(self.model.parameters())
 
 
+@dataclass
+class Steps:
+    """`case` in the engine's own loop, with the defaults of `Loop`."""
+
+    case: Case
+    engine: PrivacyEngine
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    steps: object
+    batch_size: int
+
+    @classmethod
+    def of(cls, case, *, batch_size=None, optimizer=None, engine=None, lr=0.1, loader=None, **options):
+        engine, optimizer = engine or PrivacyEngine(), optimizer or torch.optim.SGD(case.model.parameters(), lr=lr)
+        if loader is None:
+            loader = DataLoader(case.records, batch_size or len(case.records), collate_fn=case.collate)
+        defaults = {"max_grad_norm": 1.0, "loss": case.loss} | ({} if "epochs" in options else {"steps": 1000})
+        defaults |= {} if "target_epsilon" in options else {"noise_multiplier": 0.0}
+        given = defaults | case.options | options
+        steps = engine.private_steps(module=case.model, optimizer=optimizer, data_loader=loader, **given)
+        return cls(case, engine, case.model, steps.optimizer, steps, loader.batch_size)
+
+    def step(self):
+        next(self.steps)
+        return flat(p.grad for p in trainable(self.model)) * self.batch_size
+
+    def take(self, count):
+        return [self.step() for _ in range(count)]
+
+    @property
+    def weights(self):
+        return flat(self.model.parameters())
+
+
 def assert_exact(case, clipping="flat", steps=3, tolerance=1e-7):
     """The first step probes for owners and the later ones remember them, so each is compared."""
     loop = Loop.of(case, clipping=clipping, lr=0.01)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from support.loops import Case, labelled, mlp
 
@@ -290,4 +291,82 @@ SLOW = {
     "mixture of experts": lambda: net(experts, 4, 6, a=nn.Linear(6, 6), b=nn.Linear(6, 6), c=nn.Linear(6, 6)),
     "loop over examples": lambda: net(lambda m, x: m.head(torch.stack([m.a(row) for row in x])), 6, a=nn.Linear(6, 6)),
     "opacus lstm": lambda: opacus_layer("DPLSTM", lambda m, x: m.head(m.layer(x)[0][:, -1]), 6, 6),
+}  # fmt: skip
+
+
+def with_loss(loss):
+    made = mlp(COUNT)
+    made.loss = lambda model, batch: loss(model, *batch)
+    return made
+
+
+def ragged():
+    made = net(lambda m, x: m.head(m.a(x).tanh().mean(1)), 4, 6, a=nn.Linear(6, 6))
+    made.records = [(torch.randn(1 + index % 3, 6).double(), y) for index, (_, y) in enumerate(made.records)]
+    return made
+
+
+def gradient_penalty(model, x, y):
+    loss = F.cross_entropy(model(x.requires_grad_()), y)
+    return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
+def reversed_gradient(m, x):
+    if (h := m.a(x)).requires_grad:
+        h.register_hook(torch.neg)
+    return m.head(h)
+
+
+def weights_in_a_closure():
+    made = mlp(COUNT)
+    made.model.held = [*made.model.parameters()]
+    made.loss = lambda m, batch: F.cross_entropy(m(batch[0]), batch[1]) + sum(one.abs().sum() for one in m.held) / 50
+    return made
+
+
+def texts():
+    def loss(model, batch):
+        return F.cross_entropy(model(torch.tensor([[*map(ord, batch["text"][0])]]) % 20), batch["label"])
+
+    records = [{"text": "abcdefghij"[index : 2 * index + 1], "label": index % 3} for index in range(COUNT)]
+    return Case(nn.Sequential(nn.EmbeddingBag(20, 4), nn.Linear(4, 3)).double(), records, loss)
+
+
+def checkpointed(m, x):
+    return m.head(checkpoint(lambda h: m.a(h).tanh(), x, use_reentrant=False))
+
+
+# What only the engine's own loop can train, and what vmap alone would get wrong.
+PER_RECORD = {
+    "ragged": ragged,
+    "texts": texts,
+    "branch on the data": lambda: net(lambda m, x: m.head(m.a(x) if x.sum() > 0 else -x), 6, a=nn.Linear(6, 6)),
+    "loop as long as the data says": lambda: net(
+        lambda m, x: m.head(sum(m.a(x * k) for k in range(1 + int(x.abs().max())))), 6, a=nn.Linear(6, 6)
+    ),
+    "batch norm over one record": lambda: stack(nn.BatchNorm1d(2, track_running_stats=False), shape=(2, 7)),
+    "gradient penalty": lambda: with_loss(gradient_penalty),
+    "jacobian": lambda: with_loss(lambda m, x, y: torch.func.jacrev(m)(x).square().sum()),
+    "forward-mode derivative": lambda: with_loss(lambda m, x, y: torch.func.jvp(m, (x,), (x,))[1].square().sum()),
+    "vmap of its own": lambda: with_loss(
+        lambda m, x, y: (torch.vmap(m)(torch.eye(5).double()) * x[0, :, None]).sin().sum()
+    ),
+    "penalty on the weights": lambda: with_loss(
+        lambda m, x, y: F.cross_entropy(m(x), y) + sum(p.square().sum() for p in m.parameters() if p.requires_grad)
+    ),
+    "weights in a closure": weights_in_a_closure,
+    "detached weight": lambda: net(lambda m, x: m.head(x @ m.head.weight.data.T @ m.head.weight.detach()), 6),
+    "no_grad teacher": lambda: with_loss(lambda m, x, y: F.mse_loss(m(x), torch.no_grad()(m)(2 * x))),
+    "hook": lambda: net(reversed_gradient, 6, a=nn.Linear(6, 6)),
+    "checkpointed": lambda: net(checkpointed, 6, a=nn.Linear(6, 6)),
+    "no batch dimension": lambda: net(
+        lambda m, x: m.head(m.a(x[0]).flatten())[None], 2, 4, a=nn.Conv1d(2, 3, 3)
+    ),
+    "scaled table with a padding row": lambda: tokens(
+        Net(lambda m, ids: F.embedding(ids % 4, 2 * m.table, padding_idx=1).sin().sum(1), table=torch.randn(4, 3))
+    ),
+    "table by frequency": lambda: tokens(
+        nn.Sequential(nn.Embedding(20, 4, scale_grad_by_freq=True), nn.Flatten(), nn.Linear(120, 3)), 30
+    ),
+    "changes its batch": lambda: with_loss(lambda m, x, y: F.cross_entropy(m(x.div_(2)), y)),
 }  # fmt: skip

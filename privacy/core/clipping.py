@@ -1,0 +1,188 @@
+"""How far each example's gradient is scaled down."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from privacy.core.factors import Factor
+from privacy.core.gradients import Gradients
+from privacy.errors import PrivacyError, require_choice, require_positive
+
+_STABILITY = 0.01  # γ of automatic clipping (Bu et al. 2023, arXiv 2206.07136)
+
+
+class ClippingMode(StrEnum):
+    FLAT = "flat"
+    PER_LAYER = "per_layer"
+    AUTOMATIC = "automatic"
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """`shares` holds each parameter's part of the bound for per-layer clipping; None splits it evenly."""
+
+    mode: ClippingMode
+    shares: dict[Tensor, float] | None = None
+
+    @classmethod
+    def parse(
+        cls, mode: str, max_grad_norm: float | Sequence[float], parameters: list[Tensor]
+    ) -> tuple["Clipping", float]:
+        """The rule, and the bound on the norm of one example's whole gradient."""
+        require_choice("clipping", mode, [one.value for one in ClippingMode])
+        if not isinstance(max_grad_norm, list | tuple):
+            return cls(ClippingMode(mode)), require_positive("max_grad_norm", max_grad_norm)
+        if mode != ClippingMode.PER_LAYER:
+            raise PrivacyError(f"max_grad_norm is a list, which needs clipping='per_layer', not {mode!r}.")
+        if len(max_grad_norm) != len(parameters):
+            raise PrivacyError(
+                f"max_grad_norm lists {len(max_grad_norm)} bounds, but the optimizer has {len(parameters)} trainable "
+                "parameters. Give one bound for each, in the optimizer's order, or a single number."
+            )
+        bounds = [require_positive("Each max_grad_norm", bound) for bound in max_grad_norm]
+        total = math.hypot(*bounds)
+        shares = {parameter: bound / total for parameter, bound in zip(parameters, bounds, strict=True)}
+        return cls(ClippingMode.PER_LAYER, shares), total
+
+    def share(self, parameter: Tensor, layers: int) -> float:
+        if self.shares is None:
+            return layers**-0.5
+        if parameter not in self.shares:
+            raise PrivacyError(
+                "A parameter became trainable after make_private, and the max_grad_norm list has no bound for it. "
+                "Give max_grad_norm as a single number, which is shared among the parameters in training."
+            )
+        return self.shares[parameter]
+
+
+@dataclass
+class BatchGradients:
+    """A batch's per-example gradients. Each is its `gain` times what is held, which undoes a mean loss."""
+
+    gain: float | Tensor
+    parameters: dict[Tensor, Gradients] = field(default_factory=dict)
+
+    def add(self, parameter: Tensor, factor: Factor) -> None:
+        self.parameters.setdefault(parameter, Gradients()).add(factor)
+
+    def squared_norms(self) -> dict[Tensor, Tensor]:
+        return {parameter: held.squared_norms() for parameter, held in self.parameters.items()}
+
+
+class ClippedSum:
+    """Σ_i clip(gradient_i), a parameter at a time.
+
+    Adding, removing or zeroing one example moves the sum over all of `trainable` by at most `bound` in L2 norm. An
+    example with a NaN or an infinity anywhere in its gradient, or whose norm overflows, contributes zero.
+    """
+
+    def __init__(self, batch: BatchGradients, clipping: Clipping, bound: float, trainable: list[Tensor]) -> None:
+        self._held = {
+            parameter: batch.parameters[parameter] for parameter in trainable if parameter in batch.parameters
+        }
+        batch.parameters.clear()
+        self.norms = torch.empty(0, dtype=torch.float64)  # not private, and nor is which examples were `clipped`
+        self.clipped = self.norms.bool()
+        if not self._held:
+            return
+        with full_precision(trainable[0].device):
+            squared = [held.squared_norms() for held in self._held.values()]
+        gain = torch.as_tensor(batch.gain, dtype=torch.float64, device=squared[0].device)
+        squares = torch.stack([part.to(gain.device) for part in squared]) * gain**2
+        norms = squares.sum(0, keepdim=True).sqrt()
+        usable = norms.isfinite()
+        if clipping.mode == ClippingMode.AUTOMATIC:
+            scales = bound / (norms + _STABILITY)
+        elif clipping.mode == ClippingMode.FLAT:
+            scales = (bound / norms).clamp(max=1)
+        else:
+            shares = squares.new_tensor([clipping.share(parameter, len(trainable)) for parameter in self._held])
+            scales = (bound * shares[:, None] / squares.sqrt()).clamp(max=1)
+        self.norms, self.clipped = norms[0], (scales < 1).any(0)
+        scales = (scales * gain).where(usable, 0).expand(len(self._held), -1)
+        self._scales = dict(zip(self._held, scales, strict=True))
+        self._clean = bool(usable.all())
+
+    def add_to(self, parameter: Tensor, out: Tensor, weight: float) -> None:
+        """Add `weight` times this parameter's part of the sum to `out`, and let go of its factors."""
+        if (held := self._held.pop(parameter, None)) is not None:
+            with full_precision(out.device):
+                held.add_to(out, weight * self._scales[parameter].to(out.device), self._clean)
+
+
+class ClippedTotal:
+    """One step's sum of clipped gradients, over its physical batches. It has no noise, and must not leave the engine.
+
+    The latest physical batch stays in factors until `fold`, so a step that has only one needs no buffer here.
+    """
+
+    def __init__(self, clipping: Clipping) -> None:
+        self._clipping = clipping
+        self.bound = 0.0  # the largest that was used: how far one unit can move the sum
+        self.norms: list[tuple[Tensor, Tensor]] = []  # with which were clipped; not private
+        self.sums: dict[Tensor, Tensor] = {}
+        self._latest: tuple[ClippedSum, list[Tensor]] | None = None
+
+    def add(self, gradients: BatchGradients, bound: float, trainable: list[Tensor]) -> None:
+        self.fold()
+        clipped = ClippedSum(gradients, self._clipping, bound, trainable)
+        self._latest, self.bound = (clipped, trainable), max(self.bound, bound)
+        self.norms.append((clipped.norms, clipped.clipped))
+
+    def absorb(self, other: "ClippedTotal") -> None:
+        """Add all of `other`, which is spent."""
+        other.fold()
+        self.bound, self.norms = max(self.bound, other.bound), self.norms + other.norms
+        for parameter, values in other.sums.items():
+            self.sums[parameter] = values.add_(self.sums[parameter]) if parameter in self.sums else values
+
+    def fold(self) -> None:
+        if self._latest is not None:
+            (clipped, trainable), self._latest = self._latest, None
+            for parameter in trainable:
+                if parameter not in self.sums:
+                    self.sums[parameter] = buffer(parameter).zero_()
+                clipped.add_to(parameter, self.sums[parameter], 1.0)
+
+    def add_to(self, parameter: Tensor, out: Tensor, weight: float) -> None:
+        """Add `weight` times this parameter's part to `out`, once."""
+        if self._latest is not None:
+            self._latest[0].add_to(parameter, out, weight)
+        if parameter in self.sums:
+            out.add_(self.sums.pop(parameter), alpha=weight)
+
+
+def buffer(parameter: Tensor, spare: Tensor | None = None) -> Tensor:
+    """Memory for a sum of a parameter's gradients, in float32 or better."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    if spare is not None and (spare.dtype, spare.device) == (dtype, parameter.device) and spare.is_contiguous():
+        return spare
+    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32: with their 10 bits or fewer, what is summed wouldn't be what was measured."""
+    backends: Any = torch.backends
+    flags = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    before, legacy = [flag.fp32_precision for flag in flags], "highest"
+    with suppress(RuntimeError):  # torch has an older switch too, and refuses to read it where the two disagree
+        legacy = torch.get_float32_matmul_precision()
+    try:
+        if legacy != "highest":
+            torch.set_float32_matmul_precision("highest")
+        for flag in flags:
+            flag.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if legacy != "highest":
+            torch.set_float32_matmul_precision(legacy)
+        for flag, precision in zip(flags, before, strict=True):
+            flag.fp32_precision = precision

@@ -1,0 +1,98 @@
+"""Ghost norms: the norms of per-sample gradients, from their factors alone.
+
+‖Σ_r l_r ⊗ r_r‖² = Σ_rs (l_r · l_s)(r_r · r_s), over the rows r and s of one sample. See Goodfellow 2015 (arXiv
+1510.01799), Li et al. 2022 (arXiv 2110.05679, section 4) and, for the clipped sum from the same factors, Bu et al. 2023
+(arXiv 2210.00038).
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from privacy.core.factors import Lookup, Patches, Product, precise
+from privacy.core.sample_index import Chunk, ListedSampleIndex
+
+# Where the terms of a squared norm cancel to less than this share of their size, float32 has lost too many digits.
+CANCELLED = 1e-2
+
+_Blocks = list[tuple[Tensor, Tensor]]
+
+
+def squared_norms(products: list[Product], lookup: Lookup | None) -> Tensor:
+    """Of the sum of `products` and of the embedding rows that are tied to the same weight. [examples], in float64."""
+    first = products[0]
+    guide = next((product for product in products if isinstance(product.samples, ListedSampleIndex)), first)
+    if lookup is None and len(products) == 1 and first.terms == first.samples.count and first.samples.is_even:
+        left, right = (torch.linalg.vector_norm(block, dim=(1, 2)).double() for block in first.blocks(slice(None)))
+        return (left * right).square()
+    if lookup is None and (found := first.samples.quick_squared_norms(products)) is not None:
+        return found
+    if lookup is None and len(products) == 1 and isinstance(first, Patches) and first.slides:
+        chunks = first.samples.chunks(2 * (first.terms // first.samples.count) ** 2)
+        return torch.cat([_from_shifts(first, chunk) for chunk in chunks])
+    parts = [(chunk, from_blocks(products, lookup, chunk)) for chunk in guide.chunks()]
+    norms = parts[0][1].new_empty(first.samples.count)
+    for chunk, part in parts:
+        norms[chunk] = part
+    return norms
+
+
+def _from_shifts(patches: Patches, chunk: Chunk) -> Tensor:
+    """Without cutting patches: the product of two is the sum, over the kernel, of products of single pixels."""
+    window, dims = patches.window, len(patches.window.kernel)
+    left, right = (_pixel_products(side[chunk]) for side in (patches.left, patches.image))
+    for dim, (width, padding, gap) in enumerate(zip(window.kernel, window.padding, window.dilation, strict=True)):
+        pixels, shape = right, list(right.shape)
+        shape[dim] = shape[dims + dim] = left.shape[dim]
+        right = pixels.new_zeros(shape)
+        for shift in range(-padding, gap * width - padding, gap):
+            start = max(0, -shift)
+            if (length := min(left.shape[dim], pixels.shape[dim] - shift) - start) > 0:
+                moved = pixels.narrow(dim, start + shift, length).narrow(dims + dim, start + shift, length)
+                right.narrow(dim, start, length).narrow(dims + dim, start, length).add_(moved)
+    terms = right.mul_(left).flatten(0, -2)
+    total, size = terms.sum(0).double(), terms.abs_().sum(0)
+    if (cancelled := total < CANCELLED * size).any():
+        examples = torch.arange(patches.samples.count)[chunk]
+        total[cancelled] = from_blocks([patches], None, examples[cancelled.cpu()])
+    return total
+
+
+def _pixel_products(maps: Tensor) -> Tensor:
+    """[examples, channels, *places] -> [*places, *places, examples], so that a shift moves long runs of memory."""
+    flat = precise(maps).flatten(2)
+    return (flat.mT @ flat).flatten(1).T.contiguous().view(*maps.shape[2:], *maps.shape[2:], len(maps))
+
+
+def from_blocks(products: list[Product], lookup: Lookup | None, chunk: Chunk) -> Tensor:
+    blocks = [product.blocks(chunk) for product in products]
+    tied = (
+        [] if lookup is None else [(lookup.samples.take(lookup.ids, chunk), lookup.samples.take(lookup.values, chunk))]
+    )
+    if len(blocks) > 3:  # a recurrent cell, say: one product of all its rows beats one for each pair of uses
+        blocks = [(torch.cat([left for left, _ in blocks], 1), torch.cat([right for _, right in blocks], 1))]
+    total, size = _sums(blocks, tied)
+    if not (cancelled := total < CANCELLED * size).any():
+        return total
+    exact, _ = _sums(
+        [(left[cancelled].double(), right[cancelled].double()) for left, right in blocks],
+        [(ids[cancelled], values[cancelled].double()) for ids, values in tied],
+    )
+    # The clipped sum will round these large terms too, so the norm must cover that error.
+    rows = sum(left.shape[1] for left, _ in blocks)
+    rounding = 2 * torch.finfo(blocks[0][0].dtype).eps * (rows * size[cancelled]).sqrt()
+    total[cancelled] = (exact.clamp(min=0).sqrt() + rounding).square()
+    return total
+
+
+def _sums(blocks: _Blocks, tied: _Blocks) -> tuple[Tensor, Tensor]:
+    """Each example's squared norm, and the sum of the absolute values of its terms."""
+    parts = [(left @ left.mT).mul_(right @ right.mT) for left, right in blocks]
+    parts += [(one[0] @ two[0].mT).mul_(one[1] @ two[1].mT).mul_(2) for one, two in itertools.combinations(blocks, 2)]
+    for ids, values in tied:
+        parts.append(values.square())
+        for left, right in blocks:
+            parts.append(2 * left.gather(2, ids[:, None, :].expand(-1, left.shape[1], -1)) * (right @ values.mT))
+    totals = torch.stack([part.sum((1, 2)) for part in parts]).double().sum(0)
+    return totals, torch.stack([part.abs_().sum((1, 2)) for part in parts]).double().sum(0)

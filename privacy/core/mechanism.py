@@ -1,0 +1,126 @@
+"""The Gaussian mechanism: charge the ledger, then release the noisy mean of a step's clipped gradients."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from privacy.accounting.ledger import Segment
+from privacy.core import noise
+from privacy.core.banded_noise import BandedNoise
+from privacy.core.clipping import ClippedTotal, Clipping, buffer
+from privacy.core.ranks import HEADER, digest
+from privacy.core.sampler import BatchPosition, Sampler
+from privacy.errors import PrivacyError, require_positive
+
+Means = Iterator[tuple[Tensor, Tensor]]  # each parameter, with its noisy mean gradient
+
+
+@dataclass(frozen=True)
+class Release:
+    """The settings of one step's release.
+
+    Attributes:
+        spare: may lend memory for a parameter's mean.
+        compare_weights: on several ranks, refuse the step unless their weights are the same.
+        flags: on several ranks, each is set in place if any rank has set it.
+    """
+
+    position: BatchPosition
+    parameters: list[Tensor]
+    noise_multiplier: float
+    max_grad_norm: float
+    spare: Callable[[Tensor], Tensor | None] = lambda _: None
+    compare_weights: bool = False
+    flags: list[bool] | None = None
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """Everything that the guarantee rests on, bound together so that the parts can't drift apart. The ledger's entry
+    is made from `sampler.sampling`, and `charge` gets the very noise multiplier and bound that are then applied."""
+
+    sampler: Sampler
+    clipping: Clipping
+    charge: Callable[[Segment], None]  # raises if the step may not be taken
+
+    @functools.cached_property
+    def _bands(self) -> BandedNoise | None:
+        return BandedNoise(bands) if (bands := self.sampler.sampling.bands) > 1 else None
+
+    def release(self, total: ClippedTotal, step: Release) -> Means:
+        """(total + N(0, σ²C²)) / the expected batch size, where C is the largest bound that went into `total`."""
+        sampler, sampling, position = self.sampler, self.sampler.sampling, step.position
+        try:
+            sigma = require_positive("noise_multiplier", step.noise_multiplier, or_zero=True)
+            bound = max(total.bound, require_positive("max_grad_norm", step.max_grad_norm))
+            if self._bands and position.turn < sampler.turn:
+                raise PrivacyError(
+                    "Banded noise needs the batches in the order drawn, and this one's turn has passed. Step on each "
+                    "batch before starting another pass over the loader."
+                )
+            use = {"shuffle": position.epoch, "banded": position.turn // sampling.bands}.get(sampling.scheme)
+            self.charge(Segment(sigma, bound, use))
+        except Exception:
+            self.refuse(step.parameters)
+            raise
+        sampler.turn, std = position.turn + 1, sigma * bound / sampling.batch_size
+        if sampler.ranks.size == 1:
+            return self._add_noise(total, step, std)
+        weights = step.compare_weights and digest(step.parameters)
+        terms = repr((sigma, bound, position.epoch, position.batch, position.turn, weights))
+        return self._add_noise_across_ranks(total, step, std, terms)
+
+    def refuse(self, parameters: list[Tensor], *, voids: bool = False) -> None:
+        """Tell the other ranks, which are waiting for a step that this one won't take."""
+        if self.sampler.ranks.size > 1:
+            self.sampler.ranks.refuse(self._message(parameters), voids=voids)
+
+    def _add_noise(self, total: ClippedTotal, step: Release, std: float) -> Means:
+        """In secure mode, the sum is made in float64 and rounded."""
+        fill, share = self._filler(step, std), 1 / self.sampler.sampling.batch_size
+        for parameter in step.parameters:
+            out = buffer(parameter, step.spare(parameter))
+            if self.sampler.randomness.secure and std > 0:
+                total.add_to(parameter, out.zero_(), share)
+                for piece in [out.view(-1)] if self._bands else out.view(-1).split(noise.CACHED):
+                    drawn = fill(parameter, torch.empty_like(piece, dtype=torch.float64))
+                    piece.copy_(noise.round_to_grid(drawn.add_(piece), std))
+            else:
+                total.add_to(parameter, fill(parameter, out), share)
+            yield parameter, out
+
+    def _add_noise_across_ranks(self, total: ClippedTotal, step: Release, std: float, terms: str) -> Means:
+        """The first rank adds all of the noise, so its total doesn't depend on how many ranks there are."""
+        ranks, message, fill = self.sampler.ranks, self._message(step.parameters), self._filler(step, std)
+        pieces = message[:-HEADER].split([parameter.numel() for parameter in step.parameters])
+        sums = {one: piece.view(one.shape) for one, piece in zip(step.parameters, pieces, strict=True)}
+        for parameter, out in sums.items():
+            out = fill(parameter, out) if ranks.rank == 0 else out.zero_()
+            total.add_to(parameter, out, 1 / self.sampler.sampling.batch_size)
+        ranks.total(message, terms, step.flags or [])
+        if self.sampler.randomness.secure and std > 0:
+            noise.round_to_grid(message, std)
+        return ((parameter, buffer(parameter, step.spare(parameter)).copy_(out)) for parameter, out in sums.items())
+
+    def _message(self, parameters: list[Tensor]) -> Tensor:
+        least = torch.float64 if self.sampler.randomness.secure else torch.float32
+        dtype = functools.reduce(torch.promote_types, (parameter.dtype for parameter in parameters), least)
+        return torch.empty(sum(one.numel() for one in parameters) + HEADER, dtype=dtype, device=parameters[0].device)
+
+    def _filler(self, step: Release, std: float) -> Callable[[Tensor, Tensor], Tensor]:
+        """fill(parameter, out) gives each value N(0, std²), or with bands std times their correlated noise."""
+        randomness, bands = self.sampler.randomness, self._bands
+        source, white_std = randomness.noise(), 1.0 if bands else std
+        white = noise.Noise(white_std, source, [parameter.numel() for parameter in step.parameters])
+
+        def fill(parameter: Tensor, out: Tensor) -> Tensor:
+            if randomness.secure:
+                noise.fill_float64(out, white_std, source)
+            else:
+                white.fill(out)
+            return bands.correlate(parameter, out, step.position.turn).mul_(std) if bands else out
+
+        return fill

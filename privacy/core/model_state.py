@@ -1,0 +1,135 @@
+"""What a model holds. All of it is released, and only the optimizer's step may change it."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from privacy.errors import PrivacyError
+
+RUNNING_STATS = "keeps running statistics of the data, which carry no noise."
+MAX_NORM = "has max_norm, which rewrites the rows that the data looks up, with no noise. Remove it."
+BATCH_NORM_REMEDY = (
+    "Replace it with GroupNorm or LayerNorm (opacus.validators.ModuleValidator.fix does), or keep it in eval mode on "
+    "public statistics."
+)
+_COPIED = 1 << 16  # values, up to which a tensor is copied rather than summed
+
+
+class StateWrittenError(PrivacyError):
+    """A parameter or buffer was written. Unless it was `undone`, the model may now hold private data."""
+
+    def __init__(self, names: str, *, undone: bool = True) -> None:
+        self.undone = undone
+        after = "" if undone else " It may now hold private information: build the model afresh."
+        super().__init__(
+            f"The forward pass or the loss changed {names}, which is saved with the model and gets no noise. Freeze "
+            f"it, or update it between steps from public values only.{after}"
+        )
+
+
+def layer_problem(layer: nn.Module) -> str | None:
+    """Why this layer can't be trained privately, whoever runs the loop."""
+    if isinstance(layer, _BatchNorm) and layer.training and layer.track_running_stats:
+        return f"{RUNNING_STATS} {BATCH_NORM_REMEDY}"
+    if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
+        return f"{RUNNING_STATS} Set track_running_stats=False."
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+        return MAX_NORM
+    if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return (
+            "would share unclipped gradients between devices. Pass the module inside it: under torchrun, the engine "
+            "itself keeps the ranks in step."
+        )
+    if any(kind.__name__ in ("FullyShardedDataParallel", "FSDPModule") for kind in type(layer).__mro__):
+        return "is sharded, which isn't supported. Keep a whole copy on each rank, and train adapters to save memory."
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "is compiled to TorchScript, which hides its operations from clipping. Pass the uncompiled module."
+    if vars(layer).get("cached") is True and hasattr(layer, "propagate"):
+        return "has cached=True, so it would reuse the first batch's edges for every other. Set cached=False."
+    if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
+        return "has no weights yet. Give its input size, or run it once on made-up input before building the optimizer."
+    return None
+
+
+def layer_problems(module: nn.Module, problem: Any = layer_problem) -> Iterator[str]:
+    for name, layer in module.named_modules():
+        if cause := problem(layer):
+            yield f"{f'Layer {name!r}' if name else 'The model'} ({type(layer).__name__}) {cause}"
+
+
+class Values:
+    """The values of a module's parameters and buffers as of now: a copy of each small one, and a sum of each other.
+
+    This sees a write by any route, as through `.data`, NumPy or compiled code.
+    """
+
+    def __init__(self, module: nn.Module, *, buffers_only: bool = False) -> None:
+        self._named = lambda: dict([*module.named_buffers(), *([] if buffers_only else module.named_parameters())])
+        self.tensors = self._named()
+        self._before = {name: _witness(tensor).clone() for name, tensor in self.tensors.items()}
+
+    def changed(self) -> list[str]:
+        now = self._named()
+        same = {name for name, one in self.tensors.items() if now.get(name) is one and self._is_same(name)}
+        return [name for name in self.tensors | now if name not in same]
+
+    def require_unchanged(self) -> None:
+        if changed := self.changed():
+            undone = [self._undo(name) for name in changed]
+            raise StateWrittenError(", ".join(changed), undone=all(undone) and not self.changed())
+
+    def _is_same(self, name: str) -> bool:
+        now, before = _witness(self.tensors[name]), self._before[name]
+        return (now.dtype, now.device) == (before.dtype, before.device) and now.equal(before)
+
+    def _undo(self, name: str) -> bool:
+        tensor = self.tensors.get(name)
+        if tensor is None or tensor.layout != torch.strided or self._before[name].shape != (tensor.nbytes,):
+            return False
+        tensor.detach().copy_(self._before[name].view(tensor.dtype).view(tensor.shape))
+        return True
+
+
+def _witness(tensor: Tensor) -> Tensor:
+    values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse_coo().coalesce().values()
+    raw = values.contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8)
+    if values.numel() <= _COPIED:
+        return raw
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    whole = len(raw) // 4096 * 4096  # in rows, so that moving values about changes it too
+    return torch.cat([raw[:whole].view(torch.int64).view(-1, 512).sum(1), raw[whole:].long()])[None]
+
+
+class Attributes:
+    """What some modules' attributes, and the lists, dicts and sets among them, hold now. `restore` puts that back, so
+    a hidden state or a cache that one record leaves behind never meets the next."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        spaces = [vars(layer) for module in modules for layer in module.modules()]
+        held = [one for space in spaces for one in (space, *space.values()) if isinstance(one, _CONTAINERS)]
+        self._empty = [one for one in held if not one]
+        self._filled = [(one, _items(one)) for one in held if one]
+
+    def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, items in self._filled:
+            if [*map(id, _items(container))] != [*map(id, items)]:
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True)))
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+_CONTAINERS = (dict, list, set, deque)
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]

@@ -1,0 +1,85 @@
+"""Finding and replacing the tensors inside arguments, batches and model outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def is_graph(value: Any) -> bool:
+    """Whether `value` is a PyG `Data`, `HeteroData` or `Batch`, told without importing PyG."""
+    return hasattr(type(value), "edge_stores")
+
+
+def graphs(batch: Any) -> list[Any]:
+    """The PyG batches that `batch` is, or holds as its items."""
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
+    return [*filter(is_graph, parts)]
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if is_graph(value):
+        return value.to_dict()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    items = value if isinstance(value, list | tuple) else _fields(value).values()
+    return [tensor for item in items for tensor in tensors(item)]
+
+
+def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """`value` with `change` applied to each tensor. Containers are copied where they change, and keep their class."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [replace(item, change) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
+    changed = {key: new for key, old in _fields(value).items() if (new := replace(old, change)) is not old}
+    if not changed:
+        return value
+    result = copy.copy(value)
+    for key, new in changed.items():
+        if isinstance(result, MutableMapping) or is_graph(result):
+            result[key] = new
+        else:
+            object.__setattr__(result, key, new)
+    return result
+
+
+def operands(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an operation's arguments. Quicker than `tensors`, as these nest only in lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += operands(value)
+    return found
+
+
+def filled(value: Any, parts: Iterable[Tensor]) -> Any:
+    """`value` with `parts` in place of its tensors, in the order of `tensors`."""
+    remaining = iter(parts)
+    return replace(value, lambda _: next(remaining))
+
+
+def copied(value: Any) -> Any:
+    """`value` with new lists and mappings around the same tensors, for a `collate_fn` that changes its records."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if not isinstance(value, MutableMapping):
+        return value
+    result = copy.copy(value)
+    result.update({key: copied(item) for key, item in value.items()})
+    return result

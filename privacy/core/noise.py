@@ -1,0 +1,115 @@
+"""Gaussian noise from a secret source, with tails that have no end."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from privacy.core.randomness import Source, SystemSource
+
+_CHUNK = 1 << 19
+_SMALL = 1 << 15
+_TAIL = 2.0**-16  # a uniform value below this is drawn again, at a finer scale
+CACHED = 1 << 16  # float64 values that are worked on at once
+
+_Integers = Callable[[int, Tensor], Tensor]  # (count, like) -> uniform signed integers, as wide as like's values
+
+
+class Noise:
+    """One step's N(0, std²) values. Those of the small tensors are drawn together, as each draw has a fixed cost."""
+
+    def __init__(self, std: float, source: Source, sizes: list[int]) -> None:
+        self._std, self._source = std, source
+        self._wanted = sum(size for size in sizes if size <= _SMALL)
+        self._pool = torch.empty(0)
+
+    def fill(self, out: Tensor) -> None:
+        size = out.numel()
+        if size > _SMALL:
+            fill(out, self._std, self._source)
+            return
+        if len(self._pool) < size or (self._pool.dtype, self._pool.device) != (out.dtype, out.device):
+            self._pool = out.new_empty(max(size, min(self._wanted, _CHUNK)))
+            fill(self._pool, self._std, self._source)
+        out.view(-1).copy_(self._pool[:size])
+        self._pool, self._wanted = self._pool[size:], self._wanted - size
+
+
+def fill(out: Tensor, std: float, source: Source) -> None:
+    """Overwrite the contiguous float32 or float64 tensor `out` with independent N(0, std²) values."""
+    if std == 0:
+        out.zero_()
+    elif isinstance(source, SystemSource):
+        # One floating-point Gaussian reaches only some values, which can give it away. A sum of four fills the gaps
+        # (Holohan and Braghin 2021, arXiv 2107.10138).
+        for piece in out.view(-1).split(_CHUNK):
+            fill_float64(draws := torch.empty(4 * len(piece), dtype=torch.float64), std / 2, source)
+            piece.copy_(draws.view(4, -1).sum(0))
+    elif out.is_cuda:
+        fill_on_device(out, std, source)
+    else:
+        for piece in out.view(-1).split(_CHUNK):
+            _box_muller(piece, std, partial(_integers, source))
+
+
+def fill_float64(out: Tensor, std: float, source: Source) -> None:
+    """Noise for a sum that `round_to_grid` will round: one float64 draw for each value."""
+    for piece in out.view(-1).split(CACHED):
+        _box_muller(piece, std, partial(_integers, source))
+
+
+def round_to_grid(noisy: Tensor, std: float) -> Tensor:
+    """Round a float64 noisy sum, in place, to a power of two near std / 4096.
+
+    Which floating-point values a sum can take depends on its secret term (Mironov 2012; Jin et al., arXiv 2112.05307).
+    Rounding, which is post-processing, drops those digits. The noise is far finer than the grid, so it leaves no gaps.
+    """
+    grid = 2.0 ** (math.floor(math.log2(std)) - 12)
+    return noisy.div_(grid).round_().mul_(grid).add_(0.0)  # the last drops the sign of a zero
+
+
+def fill_on_device(out: Tensor, std: float, source: Source) -> None:
+    """A CUDA generator's seed has 64 bits, so this joins the bits of two, each freshly seeded from `source`."""
+    generators = [torch.Generator(out.device).manual_seed(int(word)) for word in source.words(2)]
+
+    def integers(count: int, like: Tensor) -> Tensor:
+        empty = partial(like.new_empty, count, dtype=torch.int64)
+        first, second = (empty().random_(-(2**63), None, generator=generator) for generator in generators)
+        return first.bitwise_xor_(second).view(torch.int32 if like.element_size() == 4 else torch.int64)[:count]
+
+    for piece in out.view(-1).split(32 * _CHUNK):
+        _box_muller(piece, std, integers)
+
+
+def _integers(source: Source, count: int, like: Tensor) -> Tensor:
+    if like.element_size() == 4:
+        return torch.from_numpy(source.words((count + 1) // 2).view(np.int32)[:count])
+    return torch.from_numpy(source.words(count).view(np.int64))
+
+
+def _box_muller(out: Tensor, std: float, integers: _Integers) -> None:
+    values = out.new_empty(len(out) + 1) if len(out) % 2 else out
+    radius, angle = values.copy_(integers(len(values), out)).chunk(2)
+    _log_uniform(radius, integers).mul_(-2).sqrt_().mul_(std)
+    sine = angle.mul_(math.pi * 2.0 ** (1 - 8 * out.element_size())).sin()
+    angle.cos_().mul_(radius)
+    radius.mul_(sine)
+    if values is not out:
+        out.copy_(values[:-1])
+
+
+def _log_uniform(values: Tensor, integers: _Integers) -> Tensor:
+    """Turn random integers, in place, into log u for u uniform on (0, 1).
+
+    31 bits alone would end the radius at 6.7 deviations, and an output past that would prove a record's presence.
+    Given that u < t, u/t is uniform again, so small values are redrawn as log t plus a fresh log u, to any depth.
+    """
+    values.abs_().add_(0.5).mul_(2.0 ** (1 - 8 * values.element_size())).clamp_(max=1)
+    small = torch.from_numpy(np.flatnonzero(values.numpy() < _TAIL)) if values.is_cpu else (values < _TAIL).nonzero()
+    values.log_()
+    if len(small):
+        values[small.flatten()] = _log_uniform(integers(len(small), values).to(values), integers) + math.log(_TAIL)
+    return values

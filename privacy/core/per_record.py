@@ -1,0 +1,256 @@
+"""Each unit's gradient, from a loss that is never shown another unit.
+
+A unit goes through `vmap` if it would by itself, and otherwise through plain autograd. So the way that it takes, like
+its gradient, depends on no other unit, even where the loss behaves differently under `vmap`.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.weak import WeakIdKeyDictionary
+
+from privacy.core import nested
+from privacy.core.clipping import BatchGradients
+from privacy.core.factors import Dense, precise
+from privacy.core.fetch import Stack
+from privacy.core.guard import Guard, address
+from privacy.core.model_state import Attributes, StateWrittenError, Values, layer_problems
+from privacy.core.randomness import (
+    PYTHON_WORDS,
+    TORCH_WORDS,
+    Source,
+    generators_kept,
+    seed_python_and_numpy,
+    seed_torch,
+)
+from privacy.core.vectorized import Regroup, Vectorized, is_limit_of_vmap
+from privacy.errors import PrivacyError
+
+Loss = Callable[[nn.Module, Any], Tensor]
+FLOAT16_SCALE = 256.0  # on the backward pass, against underflow. It is fixed, so it tells nothing of the data.
+_STACKED = 1 << 22  # values of formed gradients that are clipped at once
+
+
+@dataclass(frozen=True)
+class Point:
+    """A unit's gradient is the sum, over points, of `weight` times its gradient where the parameters have `values`."""
+
+    values: dict[Tensor, Tensor]
+    weight: float = 1.0
+
+
+def as_loss(loss: Callable[..., Tensor]) -> Loss:
+    """From a function `loss(model, batch)` or `loss(batch)`, or a criterion for batches of (inputs, target)."""
+    if not callable(loss):
+        raise PrivacyError(f"loss must be a function loss(model, batch), or a criterion; got {type(loss).__name__}.")
+    if not isinstance(loss, nn.Module) and getattr(loss, "__module__", "") != "torch.nn.functional":
+        required = [one for one in inspect.signature(loss).parameters.values() if one.default is one.empty]
+        takes_batch_alone = len(required) == 1 and required[0].kind != inspect.Parameter.VAR_POSITIONAL
+        return (lambda _, batch: loss(batch)) if takes_batch_alone else loss
+
+    def criterion(module: nn.Module, batch: Any) -> Tensor:
+        if nested.is_graph(batch):
+            return loss(module(batch.x, batch.edge_index, batch.batch), batch.y)
+        if not isinstance(batch, list | tuple):
+            raise TypeError("A criterion needs batches of (inputs, target). Pass a function loss(model, batch).")
+        return loss(module(*batch[:-1]), batch[-1])
+
+    return criterion
+
+
+class PerRecordLoss:
+    """`loss` on `module`, for one step. Use it inside `isolated`."""
+
+    def __init__(self, module: nn.Module, loss: Callable[..., Tensor], points: list[Point], secret: Source) -> None:
+        if problems := list(layer_problems(module)):
+            raise PrivacyError("\n".join(problems))
+        self._module, self._loss, self._secret = module, as_loss(loss), secret
+        self._points = [Point({key: one.detach() for key, one in at.values.items()}, at.weight) for at in points]
+        self._parameters = list(points[0].values)
+        self._device, self._caller = self._parameters[0].device, _Caller(module)
+        self._names = [
+            (f"{prefix}.{name}", parameter)
+            for prefix, layer in self._caller.named_modules()
+            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter in points[0].values
+        ]
+        self._values, self._attributes = Values(module), Attributes(module, *[loss] * isinstance(loss, nn.Module))
+        self._slots = [
+            (f"{prefix}.{name}".lstrip("."), layer, name, tensor)
+            for prefix, layer in module.named_modules()
+            for name, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        ]
+        self._protected = {address(tensor): name for name, tensor in self._values.tensors.items()}
+        for label, parameter in self._names:
+            self._protected |= {address(at.values[parameter]): label.partition(".")[2] for at in self._points}
+        self._written = WeakIdKeyDictionary()
+        # vmap calls the loss once for many units, so Python's and NumPy's draws are the same for all, on either path.
+        self._shared_seed = secret.words(PYTHON_WORDS)
+        self.losses: list[Tensor] = []  # of the units so far, at the last point. They carry no noise.
+        self.why_slow: str | None = None
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """On leaving, the model and the global generators are as they were, or this raises."""
+        try:
+            with generators_kept(), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            torch.clear_autocast_cache()
+            self._values.require_unchanged()
+
+    def gradients(self, stacks: list[Stack]) -> Iterator[tuple[BatchGradients, bool]]:
+        """The gradients of some units at a time, and whether they are the last. Each unit is in exactly one."""
+        waiting = [stack for stack in stacks if stack.count is not None]
+        singles = [stack.batch for stack in stacks if stack.count is None]
+        while waiting:
+            stack = waiting.pop()
+            try:
+                found = [self._together(stack)]
+            except Regroup as regroup:
+                waiting += map(stack.take, regroup.parts or [])
+                singles += stack.units() if regroup.parts is None else []
+                continue
+            yield found.pop(), not waiting and not singles
+        if singles:
+            self.why_slow = self.why_slow or "A batch holds more than tensors and plain values, as a graph does."
+        size = max(1, _STACKED // sum(parameter.numel() for parameter in self._parameters))
+        for start in range(0, len(singles), size):
+            yield self._one_by_one(singles[start : start + size]), start + size >= len(singles)
+
+    def value(self, batch: Any, seed: Any) -> Tensor:
+        """The loss of one unit at the first point, with the `TORCH_WORDS` of `seed` behind its draws."""
+        leaves = self._leaves(self._points[0])
+        seed_torch(seed)
+        return self._call(Guard(leaves, self._protected, self._written), batch, Tensor.detach)
+
+    def _together(self, stack: Stack) -> BatchGradients:
+        count = stack.count or 1
+        gradients, seed, losses = BatchGradients(1.0), self._secret.words(TORCH_WORDS), torch.empty(0)
+        anchor, modes = torch.zeros((), requires_grad=True), list[Vectorized]()
+
+        def one_unit(point: Point, stand_ins: list[Tensor], tensors: list[Tensor]) -> Tensor:
+            by_id = dict(zip(map(id, self._parameters), stand_ins, strict=True))
+            modes.append(mode := Vectorized(by_id, self._protected, self._written))
+            mode.begin(point.values, count, gradients, anchor)
+            loss = self._call(mode, nested.filled(stack.batch, tensors), lambda loss: loss)
+            if mode.failure is None:
+                return loss
+            if mode.has_drawn and not isinstance(mode.failure, Regroup) and not is_limit_of_vmap(mode.failure):
+                raise PrivacyError(
+                    "The loss catches an error after a random draw, so one record's failure would change the others' "
+                    "draws. Test for the condition instead, as with torch.linalg.cholesky_ex."
+                ) from mode.failure
+            raise mode.failure
+
+        try:
+            for point in self._points:
+                leaves = [point.values[one].expand(count, *one.shape).requires_grad_() for one in self._parameters]
+                seed_torch(seed)  # every point sees the same dropout masks
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    mapped = torch.vmap(one_unit, in_dims=(None, 0, 0), randomness="different")
+                    losses = mapped(point, leaves, nested.tensors(stack.batch))
+                if point is self._points[0] and modes[0].saw_float16:
+                    gradients.gain = 1 / FLOAT16_SCALE
+                formed = self._backward(losses, point.weight / float(gradients.gain), [*leaves, anchor])
+                for parameter, values in zip(self._parameters, formed, strict=False):
+                    if values is not None:
+                        gradients.add(parameter, Dense(precise(values.to_dense())))
+        except PrivacyError:
+            raise
+        except (Exception, Regroup) as error:
+            cause = (modes and modes[-1].failure) or error
+            if isinstance(cause, Regroup) and cause.parts:
+                raise Regroup(cause.parts) from None
+            if count > 1 and not is_limit_of_vmap(cause):
+                raise Regroup([*torch.arange(count)[:, None]]) from None
+            self.why_slow = f"torch.vmap can't run the loss. {str(cause).partition(chr(10))[0]}".strip()
+            raise Regroup from None
+        finally:
+            modes.clear()
+        self.losses.append(losses.detach())
+        return gradients
+
+    def _one_by_one(self, batches: list[Any]) -> BatchGradients:
+        formed: dict[Tensor, Tensor] = {}
+        for row, batch in enumerate(batches):
+            seed = self._secret.words(TORCH_WORDS)
+            for point in self._points:
+                seed_torch(seed)
+                loss, scale, parts = self._alone(batch, point)
+                for parameter, part in zip(self._parameters, parts, strict=False):
+                    if part is not None:
+                        if parameter not in formed:
+                            formed[parameter] = precise(parameter.new_zeros(len(batches), *parameter.shape))
+                        formed[parameter][row].add_(part.to_dense(), alpha=point.weight / scale)
+            self.losses.append(loss[None])
+        gradients = BatchGradients(1.0)
+        for parameter, values in formed.items():
+            gradients.add(parameter, Dense(values))
+        return gradients
+
+    def _alone(self, batch: Any, point: Point) -> tuple[Tensor, float, tuple[Tensor | None, ...]]:
+        guard = Guard(leaves := self._leaves(point), self._protected, self._written)
+
+        def differentiate(loss: Tensor) -> Any:  # with the stand-ins still in place, for activation checkpointing
+            scale = FLOAT16_SCALE if guard.saw_float16 else 1.0
+            return loss.detach(), scale, self._backward(loss, scale, [*leaves.values()])
+
+        return self._call(guard, batch, differentiate)
+
+    def _leaves(self, point: Point) -> dict[int, Tensor]:
+        return {id(parameter): point.values[parameter].detach().requires_grad_() for parameter in self._parameters}
+
+    def _backward(self, losses: Tensor, weight: float, leaves: list[Tensor]) -> tuple[Tensor | None, ...]:
+        if not losses.requires_grad:
+            warnings.warn(
+                "A record's loss doesn't depend on the weights, so it adds nothing to the step.", stacklevel=1
+            )
+            return ()
+        with torch.autocast(self._device.type, enabled=False):
+            return torch.autograd.grad(losses, leaves, torch.full_like(losses, weight), allow_unused=True)
+
+    def _call(self, guard: Guard, batch: Any, then: Callable[[Tensor], Any]) -> Any:
+        """The only place where the user's loss runs: on a copy of one unit, with stand-ins for the parameters."""
+        batch = nested.replace(nested.copied(batch), lambda tensor: tensor.to(self._device, copy=True))
+
+        def call() -> Any:
+            with guard:
+                loss = self._loss(self._module, batch)
+            self._require_slots(guard.stand_ins)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+                raise PrivacyError(f"The loss must be a tensor of one number, such as a .mean(); got {got}.")
+            return then(loss.reshape(()))
+
+        seed_python_and_numpy(self._shared_seed)
+        stand_ins = {name: guard.stand_ins[id(parameter)] for name, parameter in self._names}
+        try:
+            return functional_call(self._caller, stand_ins, (call,), tie_weights=False)
+        finally:
+            self._attributes.restore()
+
+    def _require_slots(self, stand_ins: dict[int, Tensor]) -> None:
+        """An assignment to a parameter or a saved buffer is undone in any case, which shouldn't go unsaid."""
+        for label, layer, name, tensor in self._slots:
+            if getattr(layer, name, None) is not stand_ins.get(id(tensor), tensor) and name in layer.state_dict():
+                raise StateWrittenError(label)
+
+
+class _Caller(nn.Module):
+    """Lets `functional_call` run any function, rather than the model's `forward` alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()

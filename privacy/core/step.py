@@ -1,0 +1,83 @@
+"""One private step: sample, take each unit's gradient alone, clip, charge, add noise."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from privacy.core.clipping import ClippedTotal, Clipping
+from privacy.core.fetch import Stack, fetch
+from privacy.core.mechanism import Means, Mechanism, Release
+from privacy.core.per_record import PerRecordLoss
+from privacy.core.randomness import Source
+from privacy.core.sampler import BatchPosition, Sampler
+from privacy.errors import require_positive
+
+_WORKER_OPTIONS = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+_Request = tuple[BatchPosition, list[list[int]], Source]
+
+
+def private_gradient(
+    mechanism: Mechanism, loss: PerRecordLoss, batch: Iterable[tuple[list[Stack], bool]], step: Release
+) -> tuple[Means, ClippedTotal]:
+    """DP-SGD's gradient (Abadi et al. 2016, arXiv 1607.00133, Algorithm 1) on `batch`, one of `sampled_batches`."""
+    try:
+        total = clipped_total(loss, batch, mechanism.clipping, step.max_grad_norm, step.parameters)
+    except Exception:
+        mechanism.refuse(step.parameters)
+        raise
+    return mechanism.release(total, step), total
+
+
+def clipped_total(
+    loss: PerRecordLoss, batch: Iterable[tuple[list[Stack], bool]], clipping: Clipping, bound: float, parameters: Any
+) -> ClippedTotal:
+    total, bound = ClippedTotal(clipping), require_positive("max_grad_norm", bound)
+    with loss.isolated():
+        for stacks, is_last_part in batch:
+            for gradients, is_last in loss.gradients(stacks):
+                total.add(gradients, bound, parameters)
+                if not (is_last and is_last_part):
+                    total.fold()  # frees its factors before the next forward pass
+    return total
+
+
+def sampled_batches(sampler: Sampler, most: int | None) -> Iterator[tuple[BatchPosition, Iterator[Any]]]:
+    """Without end: each batch's position, and its physical batches of `most` units or fewer, with whether each is the
+    last. They are read as they are needed, by the loader's workers if it has any."""
+    loader, requests = sampler.loader, _requests(sampler, most)
+    reader = _Reader(loader.dataset, loader.collate_fn)
+    parts: Iterator[tuple[BatchPosition, list[Stack]]] = map(reader.__getitem__, requests)
+    if loader.num_workers:
+        options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+        parts = iter(
+            DataLoader(reader, None, sampler=requests, collate_fn=tuple, generator=torch.Generator(), **options)
+        )
+    for position, stacks in parts:
+        rest = itertools.islice(parts, position.parts - 1)
+        yield position, ((one, at.part + 1 == at.parts) for at, one in itertools.chain([(position, stacks)], rest))
+        if next(rest, None) is not None:
+            return  # a step stopped halfway, and what is left of its batch must not pass for another
+
+
+def _requests(sampler: Sampler, most: int | None) -> Iterator[_Request]:
+    for turn in itertools.count(sampler.turn, sampler.batches_per_epoch):
+        for position, units in sampler.epoch(turn):
+            records, size = sampler.records_of(units), most or max(1, len(units))
+            starts = range(0, max(1, len(records)), size)
+            for part, start in enumerate(starts):
+                secret = sampler.randomness.masks(sampler.ranks.rank, position.turn, part)
+                yield replace(position, part=part, parts=len(starts)), records[start : start + size], secret
+
+
+@dataclass
+class _Reader(Dataset[Any]):
+    dataset: Any
+    collate: Any
+
+    def __getitem__(self, request: _Request) -> tuple[BatchPosition, list[Stack]]:
+        position, units, secret = request
+        return position, fetch(self.dataset, self.collate, units, secret)

@@ -1,0 +1,212 @@
+"""The loss of many units at once, under `torch.vmap`, which gives no way for one to reach another.
+
+Each trainable parameter is replaced by a view that repeats it for every unit, so autograd gives per-sample gradients
+for any operation. That is slow for large layers, so those with a rule run once on the weight itself, as in ordinary
+training, and keep only the factors of their gradients. Which rows are whose is known from `vmap`, and never inferred.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.func import debug_unwrap
+
+from privacy.core import nested
+from privacy.core.clipping import BatchGradients
+from privacy.core.guard import Guard
+from privacy.core.randomness import is_torch_state, torch_state
+from privacy.core.rules import RULES, Weight
+from privacy.core.sample_index import SampleAxis, SampleIndex
+
+_MOST_FORMED = 1 << 28  # values of per-sample gradients that autograd may form at once
+_OF_VMAP = re.compile("vmap|functorch|Batching rule|doesn't have storage|does(n't| not) require grad")
+_TRANSPOSES = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
+_DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_ANY_RANK = {F.linear, F.embedding, F.layer_norm, F.rms_norm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+
+
+class Regroup(BaseException):
+    """These units can't be computed together. Try each of `parts`, which index them, or if None leave `vmap`."""
+
+    def __init__(self, parts: list[Tensor] | None = None) -> None:
+        self.parts = parts
+
+
+def is_limit_of_vmap(error: BaseException) -> bool:
+    """Whether the operation has no form under `vmap`, so that each unit would meet the same error by itself."""
+    return (isinstance(error, Regroup) and error.parts is None) or bool(_OF_VMAP.search(str(error)))
+
+
+class Vectorized(Guard):
+    """For one call of the loss under `vmap`. The backward pass to `anchor` then adds the factors to `gradients`."""
+
+    def begin(self, values: dict[Tensor, Tensor], count: int, gradients: BatchGradients, anchor: Tensor) -> None:
+        self._count, self._gradients, self._anchor = count, gradients, anchor
+        self._mapped = next(iter(self.stand_ins.values()))
+        self._weights = {id(self.stand_ins[id(one)]): Weight(value, one) for one, value in values.items()}
+        self._alive: list[Tensor] = []  # what `_weights` knows by id
+        self._formed: dict[int, int] = {}
+        self._random, self._seeds = torch_state(), _seeds()
+        self.failure: BaseException | None = None  # the first, which counts even if the loss catches it
+
+    @property
+    def has_drawn(self) -> bool:
+        return not is_torch_state(self._random)
+
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._run(func, args, kwargs)
+        except (Exception, Regroup) as error:
+            self.failure = self.failure or error
+            raise
+
+    def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if _seeds() != self._seeds:  # known draws would be dealt out by each unit's place
+            raise Regroup
+        if func is Tensor.__bool__:
+            return self._branch(args[0])
+        if func == _REQUIRES_GRAD:
+            return debug_unwrap(args[0]).requires_grad
+        if func is F.scaled_dot_product_attention and (result := self._attention(*args, **kwargs)) is not None:
+            return result
+        operands = nested.operands((*args, *kwargs.values()))
+        if not (weights := [self._weights[id(one)] for one in operands if id(one) in self._weights]):
+            return self._generic(func, args, kwargs)
+        if func in _DETACHES:
+            return weights[0].tensor.detach()
+        if func in _TRANSPOSES and weights[0].tensor.ndim == 2:
+            self._alive.append(result := func(*args))
+            self._weights[id(result)] = Weight(weights[0].tensor.T, weights[0].parameter, not weights[0].transposed)
+            return result
+        if func in RULES and (result := self._by_rule(func, args, kwargs, operands)) is not None:
+            return result
+        if (result := self._generic(func, args, kwargs)) is not args[0] and nested.operands([result]):
+            self._formed |= {id(one.parameter): one.tensor.numel() for one in weights}
+            if self._count > (most := max(1, _MOST_FORMED // max(1, sum(self._formed.values())))):
+                raise Regroup([*torch.arange(self._count).split(most)])
+        return result
+
+    def _generic(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        is_lookup = func is F.embedding and debug_unwrap(args[1]).requires_grad
+        if is_lookup and (kwargs["padding_idx"] is not None or kwargs["sparse"] or kwargs["scale_grad_by_freq"]):
+            raise Regroup  # vmap would apply padding_idx to the first unit alone
+        return func(*args, **kwargs)
+
+    def _branch(self, condition: Tensor) -> bool:
+        """Units that take different branches are parted. A branch after a random draw leaves `vmap`, as a second try
+        would draw anew, and so favour the branch that the others take."""
+        if debug_unwrap(condition) is condition or condition.numel() != 1:
+            return bool(condition)
+        if self.has_drawn:
+            raise Regroup
+        taken = self._physically(lambda values: values.flatten() != 0, condition)
+        if (taken := debug_unwrap(taken).cpu()).all() or not taken.any():
+            return bool(taken[0])
+        raise Regroup([taken.nonzero()[:, 0], (~taken).nonzero()[:, 0]])
+
+    def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Tensor | None:
+        place = int(func in (torch.addmm, Tensor.addmm))
+        if len(args) <= place or id(data := args[place]) in self._weights or kwargs.get("scale_grad_by_freq"):
+            return None
+        others = [one for one in operands if one is not data]
+        are_shared = all(id(one) in self._weights or debug_unwrap(one) is one for one in others)
+        if not are_shared or len(others) + 1 != len(operands) or sum(one.ndim > 1 for one in others) > 1:
+            return None
+
+        def call(function: Any, data: Tensor, change: Callable[[Weight], Any]) -> Any:
+            rest, named = nested.replace((args, kwargs), lambda t: change(w) if (w := self._weights.get(id(t))) else t)
+            return function(*rest[:place], data, *rest[place + 1 :], **named)
+
+        try:
+            use = call(RULES[func], data, lambda weight: weight)
+        except TypeError:  # an overload or keyword that the rule doesn't know
+            return None
+        joins = func not in _ANY_RANK  # it takes exactly one leading dimension, so the units' rows are joined in it
+        if use is None or data.ndim < len(use.fixed) + joins - (func is F.embedding):
+            return None
+
+        def on_rows(values: Tensor) -> Tensor:
+            rows = values.flatten(0, 1) if joins else values
+            output, use = call(func, rows, lambda weight: weight.tensor), call(RULES[func], rows, lambda weight: weight)
+            collect = partial(_collect, self._gradients, use.contribute, SampleIndex(self._count, len(rows)))
+            output = _Tap.apply(output, self._anchor, collect, use.saved) if output.numel() else output
+            return output.unflatten(0, values.shape[:2]) if joins else output
+
+        return self._physically(on_rows, data)
+
+    def _attention(self, *args: Any, attn_mask: Tensor | None = None, **options: Any) -> Tensor | None:
+        """Attention keeps the rows of its first dimension apart, and its fused kernels have no form under `vmap`."""
+        given = [*args, *([] if attn_mask is None else [attn_mask])]
+        if len(args) < 3 or any(one.ndim != 4 or len(one) != len(args[0]) for one in nested.operands(given)):
+            return None
+
+        def joined(*tensors: Tensor) -> Tensor:
+            *inputs, mask = nested.filled([*args, attn_mask], (one.flatten(0, 1) for one in tensors))
+            named = options if mask is None else options | {"attn_mask": mask}
+            return F.scaled_dot_product_attention(*inputs, **named).unflatten(0, tensors[0].shape[:2])
+
+        return self._physically(joined, *nested.operands(given))
+
+    def _physically(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """`function` of the tensors as they are stored, with the units along the first dimension."""
+        return _Physical.apply(function, self._refuse_nesting, self._mapped, *tensors)
+
+    def _refuse_nesting(self) -> NoReturn:
+        self.failure = self.failure or Regroup()
+        raise self.failure
+
+
+class _Physical(torch.autograd.Function):
+    """Only its `vmap` rule should run. Anything else means that the loss applies a transform of its own."""
+
+    @staticmethod
+    def forward(function: Any, refuse: Any, mapped: Tensor, *tensors: Tensor) -> Tensor:
+        return refuse()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        inputs[1]()
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, function: Any, refuse: Any, mapped: Tensor, *tensors: Tensor) -> tuple[Tensor, int]:
+        if dims[2] is None:
+            refuse()
+        led = (
+            one.expand(info.batch_size, *one.shape) if dim is None else one.movedim(dim, 0)
+            for one, dim in zip(tensors, dims[3:], strict=True)
+        )
+        return function(*led), 0
+
+
+class _Tap(torch.autograd.Function):
+    """Shows `collect` the gradient of `output`. Weights are detached, so it is `anchor` that asks for one."""
+
+    @staticmethod
+    def forward(output: Tensor, anchor: Tensor, collect: Any, saved: tuple[Tensor, ...]) -> Tensor:
+        return output.detach()  # not a view, so that a later in-place change can't go around it
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.collect = inputs[2]
+        ctx.save_for_backward(*(part.detach() for part in inputs[3]))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.collect(gradient, *ctx.saved_tensors)
+        return gradient, None, None, None
+
+
+def _collect(
+    gradients: BatchGradients, contribute: Any, samples: SampleIndex, gradient: Tensor, *saved: Tensor
+) -> None:
+    for parameter, factor in contribute(gradient, SampleAxis(0, samples), *saved):
+        gradients.add(parameter, factor)
+
+
+def _seeds() -> tuple[int, int]:
+    return torch.initial_seed(), torch.cuda.initial_seed() if torch.cuda.is_initialized() else 0

@@ -1,0 +1,25 @@
+"""From a step's noisy gradient to new weights. All of this is post-processing, and costs no privacy."""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from privacy.core.mechanism import Means
+from privacy.optim.disk import Filter
+from privacy.optim.state import parameters_of
+
+
+@torch.no_grad()
+def set_gradients(optimizer: Optimizer, means: Means, denoiser: Filter | None) -> None:
+    """Afterwards, each `.grad` in `optimizer` is a noisy mean, filtered if there is a `denoiser`, or is None."""
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
+    for parameter, noisy in means:
+        if denoiser:  # copy-on-write, so that whatever changes .grad leaves the filter alone
+            noisy = torch._lazy_clone(denoiser.update(parameter, noisy))
+        parameter.grad = noisy.to(parameter.dtype)
+
+
+def trainable(optimizer: Optimizer) -> list[Tensor]:
+    """As of now: layers can be unfrozen, and groups added."""
+    return [*dict.fromkeys(parameter for parameter in parameters_of(optimizer) if parameter.requires_grad)]

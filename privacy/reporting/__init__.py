@@ -1,0 +1,1 @@
+"""The privacy statement, and its text, HTML and charts."""

@@ -1,0 +1,169 @@
+"""What the guarantee rests on, each marked from what the ledger and the audits observed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry
+
+AUDITED = "Clipping and noise are as stated"
+_FRESH, _CRYPTOGRAPHIC = "Noise is fresh and its seed secret", "The generator is cryptographic"
+_INPUTS = "The settings, the schema, and any reference set or queries get no noise, and must owe nothing to the data."
+_CLAIMS = {
+    "sampling": "Sampling matches the analysis",
+    "model": "The model keeps examples apart",
+    "loss": "The loss keeps examples apart",
+}
+_BUILT = "built"  # stands for "checked" in an entry whose basis is construction
+# The worst comes first. Whatever is neither broken, checked nor built counts as unchecked.
+_DETAILS = {
+    "sampling": {
+        "skipped": "The loop skipped or reordered batches, or drew two for one step. That must not depend on their "
+        "size, contents or loss, and only one may reach the step.",
+        "transformed": "The loop transformed its batches, so the engine knew them only by their size and turn.",
+        "failed": "A step ended in an error. That must not depend on which records were drawn.",
+        "unchecked": "It wasn't observed.",
+        "checked": "Each step used up one fresh batch from the engine's loader, in the order drawn.",
+        _BUILT: "The engine drew every batch itself, and took one step on each.",
+    },
+    "model": {
+        "broken": "The model was found to mix examples, or to have had data written into it.",
+        "padded": "The batches' shapes varied. Run engine.validate to see that padding changes no gradient.",
+        "rewritten": "The loop changed weights or buffers between steps. It must not have used the data to do so.",
+        "carried": "The model read a tensor that it had computed from an earlier batch. It must hold nothing of it.",
+        "indexed": "The records look like row numbers. Whatever is looked up by them counts as public.",
+        "undecided": "A probe couldn't tell mixing from rounding or from the model's own randomness.",
+        "unchecked": "No batch held two examples to compare.",
+        "checked": "Forward and backward probes, on a sample of the batches, found no example reaching another.",
+        _BUILT: "It was run on one record at a time, and couldn't write to its parameters or buffers.",
+    },
+    "loss": {
+        "broken": "A loss that was used in training was found to couple examples, or to keep state between them.",
+        "differs": "The loop's gradients weren't those of the loss that engine.validate was given.",
+        "drifts": "A record's loss changed between steps, with the same weights. It must keep nothing of earlier "
+        "batches.",
+        "uncompared": "engine.validate found no fault in a dozen records, but the real steps couldn't be compared "
+        "closely with each record's own gradient. That takes a call before training, and full precision.",
+        "unchecked": "Run engine.validate with a function that holds all that the loop does from batch to loss.",
+        "checked": "In engine.validate's trials, each record had the same gradient alone and beside others.",
+        _BUILT: "It was called on one record at a time, each read and collated alone.",
+    },
+}
+_STATELESS = (
+    "The data set, the collator and the loss keep nothing between records",
+    "Python can't forbid a global variable. Private data must reach the loss through its record alone, and leave it "
+    "through the loss's value alone.",
+)
+_UNSEEN = {
+    "plan": "This is a plan: nothing ran.",
+    "opacus": "Opacus's history doesn't record it.",
+    "release": "A release in the ledger is taken as its maker described it.",
+}
+_OPACUS_SAMPLING = "Opacus records a Poisson rate even for shuffled batches, for which this ε doesn't hold."
+
+
+@dataclass(frozen=True)
+class Assumption:
+    claim: str
+    status: str  # "checked", "unchecked" or "broken"
+    detail: str
+
+
+def assumptions(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any]], *, tuned: bool) -> list[Assumption]:
+    if not entries:
+        return []
+    watched = [entry for entry in entries if isinstance(entry, Entry)]
+    origins = [entry.origin for entry in entries if isinstance(entry, DeclaredEntry)]
+    checks = {
+        **{claim: _observed(watched, name) for name, claim in _CLAIMS.items()},
+        _FRESH: _noise(watched),
+        _CRYPTOGRAPHIC: _generator(watched),
+        AUDITED: _audited(watched, audits),
+    }
+    drawn = [entry for entry in entries if entry.noise]
+    if not watched and drawn == entries:  # an aggregator's releases, which have no sampling, model or loss
+        return [
+            Assumption("All other inputs are public", "unchecked", _INPUTS),
+            Assumption("Each teacher sees only its shard", "unchecked", "Code of your own in a teacher isn't watched."),
+            Assumption(_FRESH, *_noise(drawn)),
+            Assumption(_CRYPTOGRAPHIC, *_generator(drawn)),
+            Assumption(AUDITED, *_audited([], audits)),
+            _unit(entries),
+        ]
+    found = []
+    for claim, (status, detail) in checks.items():
+        about_training = claim in (_CLAIMS["model"], _CLAIMS["loss"])  # a release has neither
+        unseen = set(origins) - ({"release"} if watched and about_training else set())
+        if unseen and status != "broken" and (status == "checked" or not watched):
+            is_rate = "opacus" in origins and claim.startswith("Sampling")
+            status, detail = "unchecked", _OPACUS_SAMPLING if is_rate else _UNSEEN[origins[0]]
+        found.append(Assumption(claim, status, detail))
+    if any(entry.basis == Basis.CONSTRUCTION for entry in watched):
+        found.append(Assumption(_STATELESS[0], "unchecked", _STATELESS[1]))
+    if tuned:
+        detail = "The other runs and their number must stay secret, and the score that picks the best must be public."
+        found.append(Assumption("Only the best run is released", "unchecked", detail))
+    return [*found, _unit(entries)]
+
+
+def _unit(entries: list[Entry | DeclaredEntry]) -> Assumption:
+    if entries[0].neighbours == BY_PERSON:
+        return Assumption(
+            "Each id is one person", "unchecked", "Whoever has several, or shares one, is protected less."
+        )
+    return Assumption("Each record is one person", "unchecked", "Someone with several is protected less.")
+
+
+def _observed(entries: list[Entry], name: str) -> tuple[str, str]:
+    details = _DETAILS[name]
+    marks = ((entry.checks.get(name, "unchecked"), entry.basis == Basis.CONSTRUCTION) for entry in entries)
+    found = {
+        _BUILT if mark == "checked" and built else mark if mark in details else "unchecked" for mark, built in marks
+    }
+    worst = next((mark for mark in details if mark in found), "unchecked")
+    return {"broken": "broken", "checked": "checked", _BUILT: "checked"}.get(worst, "unchecked"), details[worst]
+
+
+def wording(assumption: dict[str, str]) -> str:
+    """A stored status, as a reader sees it. "checked" alone would promise more than a test gives."""
+    if assumption["status"] != "checked":
+        return assumption["status"]
+    if assumption["detail"] in (details[_BUILT] for details in _DETAILS.values()):
+        return "holds by construction"
+    return "holds" if assumption["claim"] in (_FRESH, _CRYPTOGRAPHIC) else "tested, no fault found"
+
+
+def _noise(entries: Sequence[Entry | DeclaredEntry]) -> tuple[str, str]:
+    if any(entry.noise == "seeded" for entry in entries):
+        return "unchecked", "It came from a seed or generator that the caller supplied."
+    return "checked", "Every step drew on fresh system entropy, which is never stored."
+
+
+def _generator(entries: Sequence[Entry | DeclaredEntry]) -> tuple[str, str]:
+    if all(entry.noise == "cryptographic" for entry in entries):
+        return "checked", "Every bit came from a cryptographic generator (secure_mode)."
+    return (
+        "unchecked",
+        "Only secure_mode's is. With a faster one, the guarantee assumes that nobody works out its state.",
+    )
+
+
+def _audited(entries: list[Entry], audits: list[dict[str, Any]]) -> tuple[str, str]:
+    if refuting := next((audit["kind"] for audit in audits if audit["refuted"]), None):
+        return "broken", f"The {refuting} audit measured more leakage than the claim allows."
+
+    def vouches(audit: dict[str, Any], entry: Entry) -> bool:
+        """An audit that measured half of the claimed μ would have caught half the noise."""
+        noises, counts = [segment.noise_multiplier for segment in entry.segments], audit["counts"]
+        alike = audit["kind"] == "canary" and (counts["clipping"], counts["denoiser"]) == (
+            entry.clipping,
+            entry.denoiser,
+        )
+        noise = counts.get("noise_multiplier", 0)
+        return alike and 0.99 * min(noises) <= noise <= 1.01 * max(noises) and audit["mu"] * noise > 0.5
+
+    if entries and all(any(vouches(audit, entry) for audit in audits) for entry in entries):
+        return "checked", "With the same settings, canary gradients on each parameter leaked no more than is allowed."
+    if any(audit["kind"] == "canary" for audit in audits):
+        return "unchecked", "The canary audit had other settings than a run here, or too few steps to tell."
+    return "unchecked", "No canary audit was run."

@@ -1,0 +1,156 @@
+"""What one private training run is made of, whoever owns its loop."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from privacy import admission
+from privacy.accounting import planning
+from privacy.accounting.bookkeeper import Bookkeeper, Plan
+from privacy.accounting.events import Analysis
+from privacy.accounting.ledger import Entry, Ledger
+from privacy.accounting.ledger_store import Store
+from privacy.core.clipping import Clipping
+from privacy.core.mechanism import Mechanism
+from privacy.core.randomness import Randomness
+from privacy.core.sampler import Sampler
+from privacy.errors import PrivacyError, require_count, require_positive, require_probability
+from privacy.optim.disk import Filter
+from privacy.options import Options
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the user asked for: a `noise_multiplier` or a target ε at δ, and perhaps a length."""
+
+    noise_multiplier: float | None = None
+    target_epsilon: float | None = None
+    target_delta: float | None = None
+    epochs: int | None = None
+    steps: int | None = None
+    enforced: bool = True
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise PrivacyError("Give epochs or steps, not both.")
+        if self.noise_multiplier is None:
+            require_positive("target_epsilon", self.target_epsilon)
+            require_probability("target_delta", self.target_delta)
+        else:
+            require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
+        if self.steps is not None:
+            require_count("steps", self.steps)
+        elif self.epochs is not None or self.noise_multiplier is None:
+            require_count("epochs", self.epochs)
+
+    def length(self, sampler: Sampler) -> int:
+        """In steps, or 0 if it is open."""
+        return int(self.steps or (self.epochs or 0) * sampler.batches_per_epoch)
+
+    def target(self, analysis: Analysis) -> planning.Target | None:
+        if self.target_epsilon is None or self.target_delta is None:
+            return None
+        return planning.Target("epsilon", float(self.target_epsilon), float(self.target_delta), analysis)
+
+    def plan(self, sampler: Sampler, ledger: Ledger, analysis: Analysis) -> Plan:
+        """For these steps after all that `ledger` holds."""
+        steps, sampling, spent = self.length(sampler), sampler.sampling, ledger.events()
+        if not steps:
+            return Plan(float(self.noise_multiplier or 0))
+        uses, sigma = math.ceil(steps / sampling.steps_per_use(sampler.batches_per_epoch)), self.noise_multiplier
+        if target := self.target(analysis):
+            sigma = planning.calibrate_noise_multiplier([sampling.event(1.0, uses)], target, spent)
+        uses += sum(event.times for event in spent)
+        return Plan(float(sigma or 0), uses, steps + ledger.steps, target if self.enforced else None)
+
+
+@dataclass(frozen=True)
+class Account:
+    """An engine's ledger, the file behind it if any, and its settings."""
+
+    ledger: Ledger
+    store: Store | None
+    analysis: Analysis
+    secure: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    module: nn.Module
+    optimizer: Optimizer
+    mechanism: Mechanism
+    ledger: Ledger
+    entry: Entry
+    bookkeeper: Bookkeeper
+    max_grad_norm: float
+    denoiser: Filter | None
+    options: Options
+    data_lies_outside_records: bool
+
+    @classmethod
+    def start(
+        cls,
+        account: Account,
+        module: nn.Module,
+        optimizer: Optimizer,
+        loader: DataLoader[Any],
+        max_grad_norm: float | Sequence[float],
+        options: Options,
+        *,
+        make_plan: Callable[[Sampler], Plan],
+        layer_problems: Callable[[nn.Module], Iterable[str]],
+        checks: dict[str, str],
+    ) -> "Run":
+        """Every refusal comes before the first change to the user's objects."""
+        ledger, trainable = account.ledger, admission.require_supported(module, optimizer, layer_problems)
+        clipping, bound = Clipping.parse(options.clipping, max_grad_norm, trainable)
+        randomness = Randomness(lambda: ledger.steps, account.secure, options.seed())
+        if randomness.secure and randomness.seed is not None:
+            raise PrivacyError("secure_mode can't be combined with noise_generator or insecure_noise_seed.")
+        sampler = Sampler(
+            loader, randomness, poisson=options.poisson_sampling, bands=options.bands, user_ids=options.user_ids
+        )
+        lies_outside, disk = admission.data_lies_outside_records(module, sampler), options.denoiser
+        entry = Entry(
+            sampler.sampling, clipping.mode.value, disk and repr(disk), randomness.kind, sampler.unit, checks=checks
+        )
+        ledger.require_compatible(entry.neighbours)
+        plan = make_plan(sampler)
+        if sampler.ranks.size > 1:
+            entry.id, plan = admission.agree(sampler, entry, plan, trainable)
+        bookkeeper = Bookkeeper(ledger, entry, plan, account.store if sampler.ranks.rank == 0 else None)
+        bookkeeper.require_room()
+        ledger.add(entry)
+
+        admission.warn_of_surprises(module, trainable, ledger)
+        if options.diagnostics:
+            warnings.warn("diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=4)
+        sampler.ranks.copy_first([*module.parameters(), *module.buffers()])
+        optimizer.zero_grad(set_to_none=True)
+        mechanism, denoiser = (
+            Mechanism(sampler, clipping, bookkeeper.charge),
+            Filter(disk) if disk and disk.kappa < 1 else None,
+        )
+        return cls(module, optimizer, mechanism, ledger, entry, bookkeeper, bound, denoiser, options, lies_outside)
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.mechanism.sampler
+
+    def catch_up(self) -> None:
+        """Take in what the ledger file holds of this engine's steps. On several ranks, all must call it together."""
+        self.bookkeeper.catch_up()
+        if self.sampler.ranks.size > 1:
+            self.ledger.merge(Ledger.from_dict(self.sampler.ranks.gather(self.ledger.to_dict())[0]))
+
+    def steps_left(self) -> int:
+        """Of the plan. One that was cut short in a shuffled epoch or a banded round has paid for all of it."""
+        sampling, turn = self.sampler.sampling, self.sampler.turn
+        per_use = sampling.steps_per_use(self.sampler.batches_per_epoch)
+        return self.bookkeeper.steps_left(per_use, -turn % sampling.bands)

@@ -1,0 +1,275 @@
+"""The optimizer that clips, adds noise, charges the ledger and then lets the user's optimizer step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from privacy import admission
+from privacy.core.clipping import ClippedTotal
+from privacy.core.mechanism import Release
+from privacy.core.model_state import StateWrittenError
+from privacy.core.randomness import RandomState
+from privacy.core.ranks import VoidedError
+from privacy.core.sampler import BatchPosition
+from privacy.errors import PrivacyError, require_positive
+from privacy.optim import state, update
+from privacy.optim.diagnostics import Diagnostics
+from privacy.optim.disk import DiSK
+from privacy.run import Run
+from privacy.tracing.batches import NO_FRESH_BATCH, TWO_BATCHES
+from privacy.tracing.independence import MixingError
+from privacy.tracing.loader import PrivateLoader
+from privacy.tracing.observations import Doubt, Observations, Observed
+from privacy.tracing.recorder import Recorder, Recording, recorder_of
+from privacy.tracing.spot_check import SpotCheck
+
+_ORIGINALS = ("param_groups", "state", "defaults")
+_FIXED = ("expected_batch_size", "clipping", "denoiser", "loss_reduction", "secure_mode", "generator")
+
+
+@dataclass
+class _PendingStep:
+    """What the physical batches of one step have given so far."""
+
+    place: BatchPosition
+    total: ClippedTotal
+    observed: Observed = field(default_factory=Observed)
+
+
+class PrivateOptimizer(Optimizer):
+    """Steps `original_optimizer` on (Σ clipped gradients + N(0, σ²C²)) / expected_batch_size, filtered if DiSK is on.
+
+    σ is `noise_multiplier` and C is `max_grad_norm`. Both are read, applied and charged at each step, so a scheduler
+    may set them. Before a step, `.grad` is None; after it, `.grad` is the noisy gradient that was used.
+    """
+
+    noise_multiplier: float
+    max_grad_norm: float
+
+    def __init__(self, run: Run, loader: PrivateLoader, observations: Observations) -> None:
+        # Optimizer.__init__ is left out: the groups and the state stay with the original.
+        self.original_optimizer = original = run.optimizer
+        self._run, self._loader, self._observations, self._filter = run, loader, observations, run.denoiser
+        self._schedule = state.Schedule(self, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm)
+        self._schedule.resume(state.adopt(original, run.ledger, run.denoiser))
+        observations.entries.append(
+            (run.entry, Observed(doubts={Doubt.INDEXED} if run.data_lies_outside_records else set()))
+        )
+        batch_dim, parameters = int(not run.options.batch_first), partial(state.parameters_of, original)
+        self._recorder = Recorder(run.module, parameters, loader.draws, batch_dim, run.options.loss_reduction)
+        self._recorder.attach()
+        self._recorder.point = run.denoiser.look_ahead if run.denoiser else self._recorder.point
+        self._recorder.void = self._recorder.planner.on_late_mixing = self._void
+        self._spot_check = SpotCheck(run, self._recorder, loader, observations)
+        self.diagnostics: Diagnostics | None = None
+        self._pending: _PendingStep | None = None
+        self._loaded = True  # the ranks have yet to compare their weights
+        self._last = BatchPosition(-1, -1)
+        self._in_closure = self._stepping = False
+        original.register_step_pre_hook(self._refuse_direct_step)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise PrivacyError(
+                f"optimizer.{name} can't be changed: the ledger was told of it. Call make_private again."
+            )
+        object.__setattr__(self.original_optimizer if name in _ORIGINALS else self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """`param_groups`, `state`, `defaults` and the hooks are the original's."""
+        if name == "original_optimizer":
+            raise AttributeError(name)
+        return getattr(self.original_optimizer, name)
+
+    def __reduce__(self) -> Any:
+        raise PrivacyError("A private optimizer can't be copied or pickled: its ledger would fork. Use state_dict().")
+
+    @property
+    def expected_batch_size(self) -> int:
+        return self._loader.sampling.batch_size
+
+    @property
+    def clipping(self) -> str:
+        return self._run.entry.clipping
+
+    @property
+    def denoiser(self) -> DiSK | None:
+        return self._filter.settings if self._filter else None
+
+    def signal_skip_step(self, *_: Any, **__: Any) -> None:
+        raise PrivacyError("Opacus's BatchMemoryManager doesn't work here. Use: from privacy import BatchMemoryManager")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.original_optimizer.add_param_group(param_group)
+        try:
+            self._recorder.trainable()
+        except PrivacyError:
+            self.param_groups.pop()
+            raise
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.original_optimizer.zero_grad(set_to_none=True)
+        if not self._in_closure:
+            self._recorder.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The original's, with the ledger and DiSK's state. It holds no noise and no generator."""
+        return state.pack(self.original_optimizer, self._run.ledger, self._filter, schedule=self._schedule.stored())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._schedule.resume(state.load(self.original_optimizer, state_dict, self._run.ledger, self._filter))
+        self._pending, self._loaded = None, True
+        self._recorder.weights.forget()
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
+        value = None
+        if closure is not None:
+            earlier = self._recorder.recording and self._recorder.recording.draw
+            value = self._evaluate(closure)
+            if earlier and self._recorder.recording and self._recorder.recording.draw is not earlier:
+                self._recorder.refusal = TWO_BATCHES
+        elif self._filter and self._filter.takes_two_points:
+            raise PrivacyError(
+                "DiSK with an explicit gamma takes each gradient at two points, so it needs optimizer.step(closure), "
+                "where closure() computes the loss and calls backward(). Leave gamma out to keep the loop as it is."
+            )
+        with self._loader.generators.stepping(), torch.no_grad():
+            self._release(self._take_recording())
+        return value
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        recorder, denoiser = self._recorder, self._filter
+        recorder.clear()
+        self._loader.generators.hide()
+        ahead, self._in_closure = recorder.point, True
+        try:
+            with torch.enable_grad():
+                if denoiser and denoiser.has_moved and denoiser.takes_two_points:
+                    before, recorder.weight = RandomState(), denoiser.mix
+                    closure()
+                    before.restore()  # both points see the same dropout masks
+                    recorder.weight, recorder.point = 1 - denoiser.mix, lambda parameter: parameter
+                return closure()
+        except BaseException:
+            recorder.clear()
+            raise
+        finally:
+            recorder.weight, recorder.point, self._in_closure = 1.0, ahead, False
+
+    def _take_recording(self) -> Recording:
+        recording, refusal = self._recorder.recording, self._recorder.refusal
+        self._recorder.clear()
+        if recorder_of(self._recorder.module) is not self._recorder:
+            raise PrivacyError("The model has been made private again. Use the optimizer from the latest call.")
+        if refusal:
+            raise PrivacyError(refusal)
+        if recording is None or recording.draw.spent:
+            raise PrivacyError(f"step() found no backward() on a new batch. {NO_FRESH_BATCH}")
+        for parameter, name in self._recorder.trainable().items():
+            if parameter.grad is not None and parameter.grad is not recording.decoy:
+                raise PrivacyError(f"The .grad of {name} was set by hand, and can't be clipped. Put it in the loss.")
+            parameter.grad = None
+        return recording
+
+    def _release(self, recording: Recording) -> None:
+        place, trainable = recording.draw.place, list(self._recorder.trainable())
+        bound = require_positive("max_grad_norm", self.max_grad_norm)
+        require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
+        step = self._continue(place)
+        self._observe(recording, step.observed)
+        try:
+            self._observations.admit(step.observed)
+            self._spot_check.add(recording, step.total, bound, trainable, step.observed)
+        except MixingError:
+            self._void("loss")
+            raise
+        except PrivacyError as error:
+            if isinstance(error, StateWrittenError) and not error.undone:
+                self._void(is_contaminated=True)
+            else:
+                self._run.mechanism.refuse(trainable)
+            raise
+        if place.part + 1 < place.parts:
+            recording.draw.spend()
+            step.total.fold()
+            self._pending = step
+            return
+        self._take(step, recording, trainable)
+        self._recorder.weights.remember()
+        self._spot_check.after_step()
+
+    def _observe(self, recording: Recording, seen: Observed) -> None:
+        place, draw = recording.draw.place, recording.draw
+        expected = self._last.batch + 1 if place.epoch == self._last.epoch else 0
+        found = {
+            Doubt.PADDED: draw.padded,
+            Doubt.TRANSFORMED: not recording.recognised,
+            Doubt.SKIPPED: place.batch != expected or self._loader.draws.has_companion(draw),
+            Doubt.REWRITTEN: self._recorder.weights.were_rewritten(),
+            Doubt.CARRIED: self._recorder.reads_earlier_batches,
+            Doubt.UNDECIDED: self._recorder.planner.undecided,
+        }
+        seen.doubts |= {doubt for doubt, is_found in found.items() if is_found}
+        seen.loss_forms |= recording.loss_forms
+        seen.probed = self._recorder.planner.probed
+
+    def _take(self, step: _PendingStep, recording: Recording, trainable: list[Tensor]) -> None:
+        run, seen = self._run, step.observed
+        self._observations.note(run.entry, seen)  # first, so that the marks reach the ledger file with the charge
+        flags = [doubt in seen.doubts for doubt in Doubt]
+        release = Release(step.place, trainable, self.noise_multiplier, self.max_grad_norm)
+        release = replace(release, compare_weights=self._loaded, flags=flags)
+        charged = run.entry.steps
+        try:
+            means = run.mechanism.release(
+                step.total, replace(release, spare=self._filter.lend) if self._filter else release
+            )
+        except VoidedError:
+            run.bookkeeper.mark("model", "broken")
+            raise
+        finally:
+            if run.entry.steps > charged:
+                self._last = step.place
+                recording.draw.spend()
+        if run.sampler.ranks.size > 1:
+            seen.doubts |= {doubt for doubt, is_set in zip(Doubt, flags, strict=True) if is_set}
+            self._observations.note(run.entry, seen)
+            if self._loaded:
+                run.catch_up()
+        self._loaded = False
+        update.set_gradients(self.original_optimizer, means, self._filter)
+        self.diagnostics = Diagnostics.of(step.total.norms) if run.options.diagnostics else None
+        self._stepping = True
+        try:
+            self.original_optimizer.step()
+        finally:
+            self._stepping = False
+        if self._filter:
+            self._filter.moved(trainable)
+
+    def _void(self, assumption: str = "model", *, is_contaminated: bool = False) -> None:
+        """The steps so far turned out to have no guarantee."""
+        if is_contaminated:
+            admission.contaminated.add(self._run.module)
+        self._run.bookkeeper.mark(assumption, "broken")
+        self._run.mechanism.refuse(list(self._recorder.trainable()), voids=self._run.ledger.is_broken)
+
+    def _continue(self, place: BatchPosition) -> _PendingStep:
+        step, self._pending = self._pending, None
+        if place.part == 0:
+            return _PendingStep(place, ClippedTotal(self._run.mechanism.clipping))
+        if step is None or step.place != replace(place, part=place.part - 1):
+            raise PrivacyError("A part of a split batch was skipped. Call step() on every part, in order.")
+        step.place = place
+        return step
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self._stepping and recorder_of(self._recorder.module) is self._recorder:
+            raise PrivacyError("This is the original optimizer. Step the one that make_private returned.")

@@ -1,0 +1,224 @@
+"""Comparing what a loop really produced, at its real batch size, with the core's gradients of the validated loss."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from privacy import repeatability
+from privacy.core import nested
+from privacy.core.clipping import ClippedTotal
+from privacy.core.fetch import stacked
+from privacy.core.model_state import StateWrittenError
+from privacy.core.per_record import PerRecordLoss, Point, as_loss
+from privacy.core.randomness import TORCH_WORDS, Randomness, Source, generators_kept
+from privacy.core.step import clipped_total
+from privacy.run import Run
+from privacy.tracing.batches import IssuedBatch, IssuedBatches
+from privacy.tracing.generators import seed_python_and_numpy_from_torch
+from privacy.tracing.independence import MixingError
+from privacy.tracing.loader import PrivateLoader
+from privacy.tracing.observations import Doubt, Observations, Observed
+from privacy.tracing.recorder import Recorder, Recording
+from privacy.tracing.replay import modes_kept, turn_dropout_off
+
+_COUPLED = (
+    "The loss couples examples: in a batch of {}, their gradients aren't those that they have alone. Look for a top-k "
+    "or a threshold over the batch, scaling by its statistics, or a dependence on a row's place. Use a mean of terms "
+    "that each depend on one example, or train with private_steps, which shows the loss one record at a time."
+)
+
+
+class _Match(Enum):
+    SAME = auto()
+    ROUGH = auto()  # rounding could explain the difference, and so could a slight coupling
+    DIFFERENT = auto()
+
+
+@dataclass
+class _Sentinel:
+    """One record's loss just after a step. Until the next, only what the loop carries can change it."""
+
+    loss: Callable[..., Tensor]
+    batch: Any
+    secret: Source
+    modes: list[bool] | None = None
+    value: Tensor | None = None
+
+
+class SpotCheck:
+    """Compares the first step, then ever fewer: every fourfold, and from the 256th on every 256th."""
+
+    def __init__(self, run: Run, recorder: Recorder, loader: PrivateLoader, observations: Observations) -> None:
+        self._run, self._recorder, self._loader, self._observations = run, recorder, loader, observations
+        self._due = 0
+        self._tried: set[str] = set()
+        self._sentinel: _Sentinel | None = None
+        loader.draws.keeps_copies = lambda: (
+            bool(observations.functions)
+            and (run.entry.steps >= self._due or not self._tried.issuperset(self._validated_forms()))
+        )
+
+    def add(
+        self, recording: Recording, total: ClippedTotal, bound: float, trainable: list[Tensor], seen: Observed
+    ) -> None:
+        """Add `recording` to `total`, after comparing it if it is due. Raises `MixingError` if examples are coupled."""
+        if self._sentinel and self._sentinel.value is not None:
+            sentinel, self._sentinel = self._sentinel, None
+            if (now := self._value(sentinel)) is not None and not repeatability.is_same_loss(sentinel.value, now):  # type: ignore[arg-type]
+                seen.doubts.add(Doubt.DRIFTS)
+        forms, draw = recording.loss_forms, recording.draw
+        is_known = bool(forms) and all(form in self._observations.functions for form in forms)
+        if draw.copy is None or draw.placeholder or not is_known:
+            total.add(recording.gradients, bound, trainable)
+            return
+        found = ClippedTotal(self._run.mechanism.clipping)
+        found.add(recording.gradients, bound, trainable)
+        found.fold()
+        steps, loss = self._run.entry.steps, self._observations.functions[min(forms)]
+        self._due, self._tried = min(4 * steps + 3, steps + 256), self._tried | forms
+        try:
+            with generators_kept(), modes_kept(self._run.module), torch.enable_grad():
+                doubt = self._compare(recording, loss, found, trainable)
+        except MixingError:
+            self._observations.verdicts |= dict.fromkeys(forms, "broken")
+            raise
+        except StateWrittenError:
+            raise
+        except Exception:  # as where the loss needs two examples
+            doubt = Doubt.UNCOMPARED
+        seen.doubts |= {doubt} if doubt else set()
+        seen.compared |= forms
+        total.absorb(found)
+
+    def after_step(self) -> None:
+        if self._sentinel and self._sentinel.value is None:
+            self._sentinel.value = self._value(self._sentinel)
+            self._sentinel = None if self._sentinel.value is None else self._sentinel
+
+    def _validated_forms(self) -> set[str]:
+        return self._observations.seen_in(self._run.entry).loss_forms & self._observations.functions.keys()
+
+    def _compare(
+        self, recording: Recording, loss: Callable[..., Tensor], found: ClippedTotal, trainable: list[Tensor]
+    ) -> Doubt | None:
+        """Dropout or augmentation hides the direct comparison. Then the loop must match the loss on its own batch and
+        draws, and the loss on the same records, with dropout off, must match the core."""
+        loader, draw = self._loader.original, recording.draw
+        records = [loader.dataset[index] for index in draw.records]
+        units = [loader.collate_fn([nested.copied(record)]) for record in records]
+        self._sentinel = _Sentinel(loss, units[0], Randomness(int).masks(0))
+
+        def alone() -> ClippedTotal:
+            return self._per_record(recording, loss, units, found.bound, trainable)
+
+        def together(batch: Any) -> tuple[ClippedTotal, bool]:
+            return self._replay(recording, loss, batch, found.bound, trainable)
+
+        if not recording.is_random and _match(found, alone(), recording.is_short) is _Match.SAME:
+            return None
+        is_as_validated = _match(found, together(draw.copy)[0], recording.is_short) is _Match.SAME
+        batch = draw.copy if self._loader.reads_together else loader.collate_fn(nested.copied(records))
+        turn_dropout_off(self._run.module)
+        steady, is_random = together(batch)
+        if is_random:
+            self._run.module.eval()
+            steady, is_random = together(batch)
+        match = _Match.ROUGH if is_random else _match(steady, alone(), recording.is_short)
+        if match is _Match.DIFFERENT and not self._loader.reads_together:
+            raise MixingError(_COUPLED.format(len(records)))
+        return Doubt.DIFFERS if not is_as_validated else None if match is _Match.SAME else Doubt.UNCOMPARED
+
+    def _per_record(
+        self, recording: Recording, loss: Callable[..., Tensor], units: list[Any], bound: float, trainable: list[Tensor]
+    ) -> ClippedTotal:
+        if (users := recording.draw.users) is not None:  # in an unchanged loop, a user's loss is their records' mean
+            each, rows = as_loss(loss), torch.arange(len(units)).split(users.bincount().tolist())
+            units = [[units[row] for row in own] for own in rows]
+
+            def loss(module: nn.Module, records: list[Any]) -> Tensor:
+                return torch.stack([each(module, record) for record in records]).mean()
+
+        core = PerRecordLoss(self._run.module, loss, [*recording.points.values()], Randomness(int).masks(0))
+        size = max(8, len(units) // 2)  # so that this takes less memory than the step did
+        parts = ((stacked(units[start : start + size]), False) for start in range(0, len(units), size))
+        with self._recorder.suspended(), recording.conditions.autocast_again():
+            return clipped_total(core, parts, self._run.mechanism.clipping, bound, trainable)
+
+    def _replay(
+        self, recording: Recording, loss: Callable[..., Tensor], batch: Any, bound: float, trainable: list[Tensor]
+    ) -> tuple[ClippedTotal, bool]:
+        """The traced sum of `loss` on `batch`, with the loop's draws. Also whether the loss draws at random."""
+        recorder, module, start = self._recorder, self._run.module, recording.conditions
+        batch = nested.replace(nested.copied(batch), lambda tensor: tensor.to(trainable[0].device, copy=True))
+        forwards: list[None] = []
+
+        def set_generators(_: bool) -> None:
+            seed_python_and_numpy_from_torch() if forwards else start.random.restore()
+            forwards.append(None)
+
+        draws, is_random = IssuedBatches(set_generators), False
+        with _reissued(recorder, draws, batch, recording.draw):
+            for point in recording.points.values():
+                recorder.point, recorder.weight = point.values.__getitem__, point.weight
+                forwards.clear()
+                with start.autocast_again():
+                    value = as_loss(loss)(module, nested.copied(batch))
+                is_random = start.random.has_moved()
+                value.backward()
+            assert recorder.recording is not None
+            (total := ClippedTotal(self._run.mechanism.clipping)).add(recorder.recording.gradients, bound, trainable)
+        return total, is_random
+
+    def _value(self, sentinel: _Sentinel) -> Tensor | None:
+        module, modes = self._run.module, [layer.training for layer in self._run.module.modules()]
+        if sentinel.modes not in (None, modes):
+            return None
+        sentinel.modes, secret = modes, copy.deepcopy(sentinel.secret)
+        core = PerRecordLoss(module, sentinel.loss, [Point({one: one for one in self._recorder.trainable()})], secret)
+        try:
+            with self._recorder.suspended(), core.isolated():
+                return core.value(sentinel.batch, secret.words(TORCH_WORDS))
+        except StateWrittenError:
+            raise
+        except Exception:
+            return None
+
+
+@contextmanager
+def _reissued(recorder: Recorder, draws: IssuedBatches, batch: Any, like: IssuedBatch) -> Iterator[None]:
+    """Record passes on `batch`, which pays for no step."""
+    draws.issue(batch, like.examples.count, like.place).users = like.users
+    names = ("draws", "point", "weight", "trains_in_eval_mode", "reads_earlier_batches")
+    before = {name: getattr(recorder, name) for name in names}
+    recorder.draws, recorder.trains_in_eval_mode = draws, True
+    void, recorder.planner.on_late_mixing = recorder.planner.on_late_mixing, lambda: None  # the step itself will
+    try:
+        yield
+    finally:
+        vars(recorder).update(before)
+        recorder.planner.on_late_mixing = void
+        recorder.clear()
+
+
+def _match(one: ClippedTotal, other: ClippedTotal, is_short: bool) -> _Match:
+    """By the distance between the sums, in units of the largest clipped gradient, and by the examples' norms."""
+    one.fold()
+    other.fold()
+    first, second = (torch.cat([torch.empty(0), *(part.cpu() for part, _ in side.norms)]) for side in (one, other))
+    first, second = (norms[norms.isfinite() & (norms > 0)].sort().values for norms in (first, second))
+    gaps = (one.sums.get(key, 0) - other.sums.get(key, 0) for key in one.sums | other.sums)
+    gap = sum(float(torch.linalg.vector_norm(torch.as_tensor(part), dtype=torch.float64)) ** 2 for part in gaps) ** 0.5
+    clipped = torch.cat([first, torch.tensor([1e-6 * one.bound])]).clamp(max=one.bound)
+    unit, whole = float(clipped.max()), float(clipped.sum())
+    common = min(len(first), len(second))
+    scale = float((first[-common:] / second[-common:]).log().abs().median()) if common else 0.0
+    if gap <= 0.05 * unit + 1e-4 * whole and scale <= 1e-3:
+        return _Match.SAME
+    rounding = 5e-2 if is_short else 2e-3
+    return _Match.DIFFERENT if gap > 0.5 * unit + rounding * whole or scale > 10 * rounding else _Match.ROUGH
