@@ -63,7 +63,7 @@ class PrivacyEngine:
         self._analysis = Analysis("rdp" if accountant == "rdp" else "pld")
         self._file = ledger if isinstance(ledger, LedgerFile | None) else LedgerFile(ledger)
         self._ledger = Ledger()
-        self._account = Account(self._ledger, self._file and self._file._store, self._analysis, secure_mode)
+        self._account = Account(self._ledger, self._file._store if self._file else None, self._analysis, secure_mode)
         self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
         self._own: set[str] = set()  # the entries that weren't loaded
 

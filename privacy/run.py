@@ -118,7 +118,12 @@ class Run:
         )
         lies_outside, disk = admission.data_lies_outside_records(module, sampler), options.denoiser
         entry = Entry(
-            sampler.sampling, clipping.mode.value, disk and repr(disk), randomness.kind, sampler.unit, checks=checks
+            sampler.sampling,
+            clipping.mode.value,
+            repr(disk) if disk else None,
+            randomness.kind,
+            sampler.unit,
+            checks=checks,
         )
         ledger.require_compatible(entry.neighbours)
         plan = make_plan(sampler)

@@ -90,7 +90,8 @@ class PrivateSteps:
         stored = state.count_waiting_steps(optimizer, account.ledger).get("run", {})
         if stored.get("request") != _request(budget, sampler):
             return budget.plan(sampler, account.ledger, account.analysis)
-        return Plan(*stored["plan"], budget.target(account.analysis) if budget.enforced else None)
+        noise, uses, steps = stored["plan"]
+        return Plan(noise, uses, steps, budget.target(account.analysis) if budget.enforced else None)
 
     @property
     def noise_multiplier(self) -> float:

@@ -185,7 +185,9 @@ class PrivateTraining(Guaranteed, Training):
             return self._traced(engine, model, loader, task, file)
         if isinstance(records.features, Tensor):  # which the engine reads fastest
             loader = DataLoader(TensorDataset(records.features, records.labels), self.batch_size)
-        target = {"target_epsilon": self.epsilon, "target_delta": self.delta}
+        level: dict[str, Any] = {"noise_multiplier": self.noise_multiplier}
+        if self.noise_multiplier is None:
+            level = {"target_epsilon": self.epsilon, "target_delta": self.delta}
         steps = engine.private_steps(
             module=model,
             data_loader=loader,
@@ -194,7 +196,7 @@ class PrivateTraining(Guaranteed, Training):
             epochs=self.epochs,
             bands=self.bands,
             progress=False,
-            **(target if self.noise_multiplier is None else {"noise_multiplier": self.noise_multiplier}),
+            **level,
             **self._options(task.release),
         )
         return _Run(engine, model, steps.optimizer, steps)

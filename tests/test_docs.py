@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import warnings
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,24 @@ def test_the_readme_loop_trains_and_spends_its_target(tmp_path, monkeypatch):
     exec(first_snippet("README.md"), names := {})
     assert 2.94 <= names["engine"].get_epsilon(1e-5) <= 3
     assert (names["model"](names["features"]).argmax(1) == (names["features"][:, 0] > 0)).float().mean() > 0.9
-    assert "ε = 3" in (tmp_path / "privacy.html").read_text()
+    assert all(words in (tmp_path / "privacy.html").read_text() for words in ("ε = 3", "by construction"))
+    names["model"] = torch.nn.Linear(20, 2)
+    names["optimizer"] = torch.optim.Adam(names["model"].parameters(), lr=0.05)
+    exec(snippets("README.md")[1], names)
+    report = names["engine"].report(1e-5)
+    assert (report.basis, {one.status for one in report.assumptions[:3]}) == ("testing", {"checked"})
+
+
+def test_the_steps_pages_code_trains_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        case = mlp(40)
+        names = {"model": case.model, "loader": torch.utils.data.DataLoader(case.records, 10), "torch": torch}
+        names |= {"F": torch.nn.functional, "optimizer": torch.optim.Adam(case.model.parameters()), "Path": Path}
+        with warnings.catch_warnings(action="ignore"):  # the second run finds that the first has finished
+            exec("from privacy import *\n" + first_snippet("docs/steps.md"), names)
+        assert 2.94 <= names["engine"].get_epsilon(1e-5) <= 3
+        assert (names["steps"].total, len(names["steps"])) == (40, 0)
 
 
 def test_the_graph_pages_code_recovers_its_graph(capsys):

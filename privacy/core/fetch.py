@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from privacy.core import nested
 from privacy.core.randomness import (
@@ -37,7 +37,7 @@ class Stack:
         return [nested.replace(self.batch, lambda tensor: tensor[index]) for index in range(self.count)]  # noqa: B023
 
 
-def fetch(dataset: Dataset[Any], collate: Callable[[Any], Any], units: list[list[int]], secret: Source) -> list[Stack]:
+def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], secret: Source) -> list[Stack]:
     """`units` holds each one's indices into `dataset`. Whatever is drawn at random on the way comes from `secret`."""
     while type(dataset) is Subset:
         dataset, units = dataset.dataset, [[dataset.indices[index] for index in unit] for unit in units]

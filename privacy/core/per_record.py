@@ -81,7 +81,8 @@ class PerRecordLoss:
             for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in points[0].values
         ]
-        self._values, self._attributes = Values(module), Attributes(module, *[loss] * isinstance(loss, nn.Module))
+        self._values = Values(module)
+        self._attributes = Attributes(module, loss) if isinstance(loss, nn.Module) else Attributes(module)
         self._slots = [
             (f"{prefix}.{name}".lstrip("."), layer, name, tensor)
             for prefix, layer in module.named_modules()

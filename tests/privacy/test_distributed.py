@@ -25,9 +25,9 @@ def both(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt", weights_only=True) | {"folder": folder} for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", [*ranks.SETTINGS, "split"])
+@pytest.mark.parametrize("name", [*ranks.SETTINGS, "split", *(f"{name} steps" for name in ranks.SETTINGS)])
 def test_two_ranks_hold_the_same_state_as_one_process(both, name):
-    first, second, alone = both[0][name], both[1][name], ranks.trained(name)
+    first, second, alone = both[0][name], both[1][name], ranks.trained(name.removesuffix(" steps"))
     for part in ("weights", "disk"):
         assert first[part].equal(second[part])
         torch.testing.assert_close(first[part], alone[part])
@@ -68,3 +68,9 @@ def test_one_ledger_file_stops_every_rank(both):
 def test_mixing_that_one_rank_finds_voids_the_claim_on_all(both):
     assert all("mixed" in side["mixing"]["refusal"] and side["mixing"]["epsilon"] == torch.inf for side in both)
     assert LedgerFile(both[0]["folder"] / "mixed.json").report(1e-5).epsilon is None
+
+
+def test_an_error_in_one_ranks_loss_stops_the_other_too(both):
+    first, second = (side["failing"] for side in both)
+    assert ("Another rank refused" in first["error"], "shapes cannot be multiplied" in second["error"]) == (True, True)
+    assert not first["moved"]

@@ -96,6 +96,9 @@ def test_seeded_releases_do_not_share_their_noise(cli):
     ("words", "cause"),
     [
         ("-m tuning_runs=3 epsilon=1,2", "same epsilon"),
+        ("-m tuning_runs=3 defense.bands=1,2", "same bands"),
+        ("-m tuning_runs=3 defense.basis=construction,testing", "same basis"),
+        ("defense.basis=proof", "defense.basis must be one of"),
         ("-m tuning_runs=3 defense=none,disk", "private runs"),
         ("-m tuning_runs=3 data.held_out=0", "held_out"),
         ("tuning_runs=3", "needs a sweep"),

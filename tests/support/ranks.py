@@ -9,7 +9,7 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 from privacy import BatchMemoryManager, DiSK, LedgerFile, PrivacyEngine, PrivacyError
-from support.loops import Loop, flat, mlp
+from support.loops import Loop, Steps, flat, mlp
 from support.zoo import Net
 
 RANK = int(os.environ.get("RANK", 0))
@@ -37,6 +37,28 @@ def trained(name, split=False):
         for batch in (batch for _ in range(2) for batch in (parts if split else loop.loader)):
             loop.case.loss(loop.model, batch).backward()
             loop.optimizer.step()
+    return outcome(loop)
+
+
+def stepped(name):
+    steps = Steps.of(case(), epochs=2, max_physical_batch_size=2, **SEEDED | SETTINGS[name])
+    list(steps.steps)
+    return outcome(steps)
+
+
+def failing_loss():
+    """Only the second rank's records can't be read by the loss."""
+    made = case()
+    made.loss = lambda model, batch: model(batch[0][:, RANK:]).sum()
+    steps = Steps.of(made, noise_multiplier=1.0)
+    before = steps.weights
+    try:
+        steps.step()
+    except (PrivacyError, RuntimeError) as error:
+        return {"error": str(error), "moved": not steps.weights.equal(before)}
+
+
+def outcome(loop):
     state = loop.optimizer.state_dict()["param_groups"][0]["privacy"]
     disk = flat(part for one in state["disk"] for part in one.values())
     return {"weights": loop.weights, "disk": disk, "ledger": state["ledger"], "epsilon": loop.engine.get_epsilon(1e-5)}
@@ -89,6 +111,7 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo")
     results = {name: trained(name) for name in SETTINGS} | {"split": trained("poisson", split=True)}
     results |= {"fast": unseeded(False), "secure": unseeded(True), "mistakes": mistakes(Path(sys.argv[1]))}
+    results |= {f"{name} steps": stepped(name) for name in SETTINGS} | {"failing": failing_loss()}
     results["mixing"] = late_mixing(Path(sys.argv[1]))
     torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt")
     distributed.destroy_process_group()
