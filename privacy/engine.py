@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import checkpoint
+from privacy import checkpoint, resuming
 from privacy.accounting import accountant
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
@@ -22,6 +22,7 @@ from privacy.core.ranks import Ranks
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 from privacy.integrations.opacus import AccountantView
 from privacy.ledger_file import LedgerFile
+from privacy.optim import state
 from privacy.optim.disk import DiSK
 from privacy.options import Options
 from privacy.reporting.report import Report
@@ -133,9 +134,10 @@ class PrivacyEngine:
             require_count("max_physical_batch_size", max_physical_batch_size)
         as_loss(loss)
         optimizer, data_loader = _originals(optimizer, data_loader)
+        stored = state.count_waiting_steps(optimizer, self._ledger) if isinstance(optimizer, Optimizer) else {}
         run = Run.start(
             self._account, module, optimizer, data_loader, max_grad_norm, options,
-            make_plan=lambda sampler: PrivateSteps.plan(budget, sampler, optimizer, self._account),
+            make_plan=lambda sampler: resuming.plan(budget, sampler, self._account, stored),
             layer_problems=model_state.layer_problems, checks=dict(_BY_CONSTRUCTION),
         )  # fmt: skip
         if run.data_lies_outside_records:
@@ -143,7 +145,7 @@ class PrivacyEngine:
         for recorder in filter(None, map(recorder_of, module.modules())):
             recorder.detach()
         self._own.add(run.entry.id)
-        return PrivateSteps(run, budget, loss, max_physical_batch_size, progress)
+        return PrivateSteps(run, self._account, budget, loss, max_physical_batch_size, progress)
 
     def make_private(
         self,

@@ -58,9 +58,9 @@ class Budget:
             return None
         return planning.Target("epsilon", float(self.target_epsilon), float(self.target_delta), analysis)
 
-    def plan(self, sampler: Sampler, ledger: Ledger, analysis: Analysis) -> Plan:
-        """For these steps after all that `ledger` holds."""
-        steps, sampling, spent = self.length(sampler), sampler.sampling, ledger.events()
+    def plan(self, sampler: Sampler, ledger: Ledger, analysis: Analysis, done: int = 0) -> Plan:
+        """For these steps, less the `done` ones, after all that `ledger` holds."""
+        steps, sampling, spent = max(0, self.length(sampler) - done), sampler.sampling, ledger.events()
         if not steps:
             return Plan(float(self.noise_multiplier or 0))
         uses, sigma = math.ceil(steps / sampling.steps_per_use(sampler.batches_per_epoch)), self.noise_multiplier
@@ -126,6 +126,9 @@ class Run:
             checks=checks,
         )
         ledger.require_compatible(entry.neighbours)
+        unused = (one for one in ledger.entries.values() if isinstance(one, Entry) and not one.steps)
+        if checks and any(one.checks.get("sampling") == "failed" for one in unused):  # this is the second try
+            entry.checks["sampling"] = "failed"
         plan = make_plan(sampler)
         if sampler.ranks.size > 1:
             entry.id, plan = admission.agree(sampler, entry, plan, trainable)

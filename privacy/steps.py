@@ -3,22 +3,20 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import Progress
+from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor
 from torch.optim import Optimizer
 
-from privacy import admission, repeatability
-from privacy.accounting.bookkeeper import Plan
+from privacy import admission, repeatability, resuming
 from privacy.core.mechanism import Release
-from privacy.core.model_state import StateWrittenError
+from privacy.core.model_state import StateWrittenError, Values
 from privacy.core.per_record import PerRecordLoss, Point
 from privacy.core.ranks import VoidedError
-from privacy.core.sampler import Sampler
 from privacy.core.step import private_gradient, sampled_batches
 from privacy.errors import BudgetExceededError, PrivacyError
 from privacy.optim import state, update
@@ -27,6 +25,10 @@ from privacy.optim.disk import DiSK
 from privacy.run import Account, Budget, Run
 
 _LATEST = "_private_steps"  # the attribute under which an optimizer knows its latest run
+_ONE_RECORD = (
+    "private_steps calls loss(model, batch) on one record at a time, so each tensor's first dimension is 1. The loss "
+    "must keep no tensor from one call for later, as a metric or a log would."
+)
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,24 @@ class PrivateSteps:
     """
 
     def __init__(
-        self, run: Run, budget: Budget, loss: Callable[..., Tensor], most: int | None, progress: bool | str | None
+        self,
+        run: Run,
+        account: Account,
+        budget: Budget,
+        loss: Callable[..., Tensor],
+        most: int | None,
+        progress: bool | str | None,
     ) -> None:
-        self._run, self._budget, self._loss, self._progress = run, budget, loss, progress
+        self._run, self._account, self._budget, self._loss, self._progress = run, account, budget, loss, progress
         self.optimizer, self.total = run.optimizer, budget.length(run.sampler)
+        self.why_slow: str | None = None
         self._batches = sampled_batches(run.sampler, most)
         self._schedule = state.Schedule(run.optimizer, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm)
         self._filter, self._entries = run.denoiser, {run.entry.id}  # those whose steps are this run's
         self._most = self.total  # steps in all, which is fewer where a resume has lost part of an epoch
-        self._loaded, self._failed = True, False
-        self.why_slow: str | None = None
+        self._loaded = True  # the ranks have yet to compare their weights
+        self._failed = self._awaits_optimizer = self._is_iterating = False
+        self._weights: Values | None = None  # as the last step left them
         self._losses: list[Tensor] = []  # of the last step's units, without noise
         earlier = self.detach_from(run.optimizer)
         if earlier is not None and earlier._run.options.denoiser == run.options.denoiser:
@@ -71,10 +81,12 @@ class PrivateSteps:
         self._hooks = [
             run.optimizer.register_state_dict_post_hook(self._add_state),
             run.optimizer.register_load_state_dict_post_hook(self._take_state),
+            run.optimizer.register_step_pre_hook(self._admit_optimizer_step),
+            run.optimizer.register_step_post_hook(self._remember_weights),
         ]
         setattr(run.optimizer, _LATEST, self)
         if state.waiting_in(run.optimizer):
-            self._take_state(run.optimizer, counts_as_done=False)
+            self._take_state(run.optimizer)
 
     @staticmethod
     def detach_from(optimizer: Optimizer) -> "PrivateSteps | None":
@@ -83,15 +95,6 @@ class PrivateSteps:
         for hook in earlier._hooks if earlier is not None else ():
             hook.remove()
         return earlier
-
-    @staticmethod
-    def plan(budget: Budget, sampler: Sampler, optimizer: Optimizer, account: Account) -> Plan:
-        """If `optimizer` was loaded from a checkpoint of the same run, that run's plan. Otherwise a new one."""
-        stored = state.count_waiting_steps(optimizer, account.ledger).get("run", {})
-        if stored.get("request") != _request(budget, sampler):
-            return budget.plan(sampler, account.ledger, account.analysis)
-        noise, uses, steps = stored["plan"]
-        return Plan(noise, uses, steps, budget.target(account.analysis) if budget.enforced else None)
 
     @property
     def noise_multiplier(self) -> float:
@@ -125,18 +128,23 @@ class PrivateSteps:
         return max(0, self._most - self._done())
 
     def __iter__(self) -> Iterator[Step]:
-        self._catch_up()
+        if not len(self):
+            warnings.warn("This run has taken all of its steps, so the loop takes none.", stacklevel=2)
         title, console = self._progress if isinstance(self._progress, str) else "Private steps", Console(stderr=True)
         is_shown = console.is_terminal if self._progress is None else bool(self._progress)
-        with Progress(console=console, disable=not is_shown or self._run.sampler.ranks.rank > 0) as bar:
-            task = bar.add_task(escape(title), total=self._most, completed=self._done())
-            for step in iter(lambda: next(self, None), None):
-                bar.update(task, completed=step.number)
-                yield step
+        is_hidden, columns = not is_shown or self._run.sampler.ranks.rank > 0, Progress.get_default_columns()
+        with Progress(*columns, MofNCompleteColumn(), console=console, disable=is_hidden) as bar:
+            task, self._is_iterating = bar.add_task(escape(title), total=self._most, completed=self._done()), True
+            try:
+                for step in iter(lambda: next(self, None), None):
+                    bar.update(task, completed=step.number)
+                    yield step
+            finally:
+                self._is_iterating = False
 
     def __next__(self) -> Step:
-        self._catch_up()
         if not len(self):
+            self._note_rewritten_weights()
             raise StopIteration
         step = self._set_gradients()
         self.optimizer.step()
@@ -152,22 +160,26 @@ class PrivateSteps:
         self.optimizer.zero_grad(set_to_none=True)
         points = denoiser.points(parameters) if denoiser else [Point({one: one for one in parameters})]
         secret = run.sampler.randomness.masks(run.sampler.ranks.rank)
-        loss = PerRecordLoss(run.module, self._loss, points, secret)
+        loss = PerRecordLoss(run.module, self._loss, points, secret, self._note_rewritten_weights())
         with self._failure_recorded():
             position, batch = next(self._batches)
             if repeatability.is_due(run.entry.steps):
                 batch = repeatability.watched(batch, loss, run.sampler, secret)
-            release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm)
-            release = replace(release, spare=denoiser.lend if denoiser else release.spare, compare_weights=self._loaded)
+            release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm, self._loaded)
             means, total = private_gradient(run.mechanism, loss, batch, release)
         self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
         del loss, points, batch
         update.set_gradients(self.optimizer, means, denoiser)
         if denoiser:
             denoiser.moved(parameters)
+        self._awaits_optimizer, diagnostics = True, Diagnostics.of(total.norms)
+        if 1 < diagnostics.examples == diagnostics.zeroed:
+            warnings.warn(
+                "Every record's gradient holds a NaN or an infinity, so the step is noise alone.", stacklevel=4
+            )
         number, per_epoch = self._done(), run.sampler.batches_per_epoch
-        diagnostics = Diagnostics.of(total.norms) if run.options.diagnostics else None
-        return Step(number, (number - 1) // per_epoch + 1, number % per_epoch == 0 or not len(self), diagnostics)
+        ends_epoch = number % per_epoch == 0 or not len(self)
+        return Step(number, (number - 1) // per_epoch + 1, ends_epoch, diagnostics if run.options.diagnostics else None)
 
     @contextmanager
     def _failure_recorded(self) -> Iterator[None]:
@@ -182,48 +194,55 @@ class PrivateSteps:
                 self._run.bookkeeper.mark("model" if is_written else "loss", "broken")
             elif isinstance(error, Exception) and not isinstance(error, BudgetExceededError):
                 self._run.bookkeeper.mark("sampling", "failed")
+            if isinstance(error, Exception) and not isinstance(error, PrivacyError):
+                error.add_note(_ONE_RECORD)
             raise
+
+    def _admit_optimizer_step(self, *_: Any) -> None:
+        if not self._awaits_optimizer and not self._failed and (self._is_iterating or len(self)):
+            raise PrivacyError(
+                "private_steps steps this optimizer itself, and any other step would carry no noise. Take "
+                "backward() and optimizer.step() out of the loop. To train on public data, use another optimizer."
+            )
+        self._awaits_optimizer = False
+
+    def _remember_weights(self, *_: Any) -> None:
+        self._weights = Values(self._run.module) if self._is_iterating or len(self) else None
+
+    def _note_rewritten_weights(self) -> Values | None:
+        """Returns the weights' values, if they are still those that the last step left."""
+        known, self._weights = self._weights, None
+        if known is None or not known.changed():
+            return known
+        if self._run.entry.checks["model"] != "rewritten":
+            self._run.bookkeeper.mark("model", "rewritten")
+            warnings.warn(
+                "The model's weights or buffers were changed between private steps, which the report notes. If "
+                "private data went into that, the guarantee doesn't hold.",
+                stacklevel=4,
+            )
+        return None
 
     def _done(self) -> int:
         entries = self._run.ledger.entries
         return sum(entries[key].steps for key in self._entries if key in entries)
 
-    def _catch_up(self) -> None:
-        """After a resume, count the steps that the ledger file knows of and the checkpoint didn't."""
-        if self._loaded:
-            self._run.catch_up()
-            if self._done() and self._run.bookkeeper.plan.target:
-                self._most = min(self.total, self._done() + self._run.steps_left())
-
     def _add_state(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
-        plan = self._run.bookkeeper.plan
-        run = {
-            "request": _request(self._budget, self._run.sampler),
-            "plan": [plan.noise_multiplier, plan.uses, plan.steps],
-            "entries": sorted(self._entries),
-        }
-        state.add_to(packed, optimizer, self._run.ledger, self._filter, schedule=self._schedule.stored(), run=run)
+        position = resuming.position(self._budget, self._run.sampler, self._run.bookkeeper.plan, self._entries)
+        state.add_to(packed, optimizer, self._run.ledger, self._filter, schedule=self._schedule.stored(), run=position)
 
-    def _take_state(self, optimizer: Optimizer, *, counts_as_done: bool = True) -> None:
-        """A checkpoint of the same run continues it. Of another, its steps count towards a plan made before loading."""
-        run, self._loaded = self._run, True
+    def _take_state(self, optimizer: Optimizer) -> None:
+        """The steps that a ledger file knows of, and the checkpoint doesn't, count as taken."""
+        run, self._loaded, self._weights = self._run, True, None
         if not (stored := state.adopt(optimizer, run.ledger, self._filter)):
             state.warn_of_no_ledger()
-        elif (earlier := stored.get("run", {})).get("request") == _request(self._budget, run.sampler):
-            self._entries.update(earlier["entries"])
-            noise, uses, steps = earlier["plan"]
-            if counts_as_done and steps != run.bookkeeper.plan.steps and not run.entry.steps:  # it had a run before it
-                run.bookkeeper.plan = replace(run.bookkeeper.plan, noise_multiplier=noise, uses=uses, steps=steps)
-                self._schedule = state.Schedule(optimizer, noise, run.max_grad_norm)
-            if not len(self):
-                warnings.warn("The checkpoint's run has taken all of its steps, so none are left.", stacklevel=4)
-        elif counts_as_done:
-            self._entries.update(earlier.get("entries") or [entry["id"] for entry in stored["ledger"]["entries"]])
+            return
+        run.catch_up()
+        self._entries |= resuming.entries_of(stored)
+        if not run.entry.steps:
+            plan = resuming.plan(self._budget, run.sampler, self._account, stored)
+            run.bookkeeper.plan = plan = run.sampler.ranks.gather(plan)[0] if run.sampler.ranks.size > 1 else plan
+            self._schedule = state.Schedule(optimizer, plan.noise_multiplier, run.max_grad_norm)
         self._schedule.resume(stored)
-
-
-def _request(budget: Budget, sampler: Sampler) -> dict[str, Any]:
-    """What makes two calls of `private_steps` the same run."""
-    levels = {name: getattr(budget, name) for name in ("noise_multiplier", "target_epsilon", "target_delta")}
-    sizes = {name: value if isinstance(value, str) else int(value) for name, value in asdict(sampler.sampling).items()}
-    return {name: value and float(value) for name, value in levels.items()} | sizes | {"steps": budget.length(sampler)}
+        if run.bookkeeper.plan.target:
+            self._most = min(self.total, self._done() + run.steps_left())

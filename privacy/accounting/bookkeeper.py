@@ -75,8 +75,8 @@ class Bookkeeper:
             self._store.exchange(self._ledger)
 
     def mark(self, assumption: str, status: str) -> None:
-        """Record what was found of the steps that were taken, if any were."""
-        if self._entry.segments and self._entry.checks.get(assumption) != "broken":
+        """Record what was found of the steps that were taken, or of one that failed."""
+        if (self._entry.segments or status == "failed") and self._entry.checks.get(assumption) != "broken":
             self._entry.checks[assumption] = status
             self.catch_up()
 
@@ -92,9 +92,10 @@ class Bookkeeper:
         if not self._own.extend(step, self._left(step), lambda own: target.excess([*earlier, *own]) <= 0):
             raise BudgetExceededError(
                 f"This step would bring ε past the privacy budget of target_epsilon={target.limit:g} (δ = "
-                f"{target.at:g}), so it was not taken. Stop here: private_steps and loader.remaining() end in time, "
-                "also after a resume. A longer run needs its epochs planned from the start, or enforce_budget=False "
-                "and a larger ε."
+                f"{target.at:g}), so it was not taken. The plan is for its length at constant noise: "
+                "loader.remaining() ends in time, also after a resume, unless the noise was lowered. Plan a schedule "
+                "with `privarena account schedule=`, and a longer run from the start; or set enforce_budget=False for "
+                "a larger ε."
             )
         self._others = others
 

@@ -228,9 +228,12 @@ class Ledger:
             known = self.entries.get(entry.id)
             if known is None or known.steps < entry.steps:
                 self.add(entry.copy() if isinstance(entry, Entry) else entry)
-            for one in (known, entry):  # what either copy found broken stays so
+            for one in (known, entry):  # these marks can come with no further step, and none is ever lifted
                 if isinstance(one, Entry) and isinstance(kept := self.entries[entry.id], Entry):
-                    kept.checks |= {name: mark for name, mark in one.checks.items() if mark == "broken"}
+                    lasting = {
+                        name: mark for name, mark in one.checks.items() if mark in ("broken", "failed", "rewritten")
+                    }
+                    kept.checks |= lasting
 
     def events(self, *, without: Entry | None = None) -> list[Event]:
         return combine(event for entry in self.used if entry is not without for event in entry.events())

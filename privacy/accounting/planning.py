@@ -47,7 +47,7 @@ def calibrate_noise_multiplier(planned: Sequence[Event], target: Target, spent: 
     if spent and target.excess(spent) > -1e-3:
         raise PrivacyError(
             f"This engine has already spent its target_{target.kind} of {target.limit:g}. The target covers all of "
-            "an engine's training: raise it, or use a new PrivacyEngine."
+            "an engine's training on a data set: plan the whole run in one call, or raise the target."
         )
 
     def excess(log_factor: float) -> float:

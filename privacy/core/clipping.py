@@ -158,12 +158,11 @@ class ClippedTotal:
             out.add_(self.sums.pop(parameter), alpha=weight)
 
 
-def buffer(parameter: Tensor, spare: Tensor | None = None) -> Tensor:
-    """Memory for a sum of a parameter's gradients, in float32 or better."""
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    if spare is not None and (spare.dtype, spare.device) == (dtype, parameter.device) and spare.is_contiguous():
-        return spare
-    return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
+def buffer(parameter: Tensor) -> Tensor:
+    """New memory for a sum of a parameter's gradients, in float32 or better. Old memory might be a factor's."""
+    return torch.empty(
+        parameter.shape, dtype=torch.promote_types(parameter.dtype, torch.float32), device=parameter.device
+    )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Reading and collating each unit alone, so that neither the data set nor `collate_fn` ever holds two."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections import UserDict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,12 @@ from privacy.core import nested
 from privacy.core.randomness import (
     PYTHON_WORDS,
     TORCH_WORDS,
-    RandomState,
     Source,
     generators_kept,
     seed_python_and_numpy,
     seed_torch,
 )
+from privacy.errors import PrivacyError
 
 
 @dataclass(frozen=True)
@@ -44,22 +45,13 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
     if type(dataset) is TensorDataset and collate is default_collate and {*map(len, units)} == {1}:
         rows = torch.tensor(units)  # the same as below, at once: no code of the user's runs here
         return [Stack([tensor[rows] for tensor in dataset.tensors], len(units))]
-
-    def read(unit: list[int], *, reseed: bool) -> Any:
-        if reseed:
-            seed_torch(secret.words(TORCH_WORDS))
-            seed_python_and_numpy(secret.words(PYTHON_WORDS))
-        return collate(nested.copied(read_records(dataset, unit)))
-
+    batches, runs_users_code = [], type(dataset) not in (list, TensorDataset) or collate is not default_collate
     with generators_kept():
-        batches = [read(unit, reseed=True) for unit in units[:1]]
-        # A record that seeds a generator must not set the next one's draws. Seeding is slow, so see if any are made.
-        untouched = RandomState()
-        batches += [read(unit, reseed=False) for unit in units[1:2]]
-        if not untouched.has_moved():
-            batches += [read(unit, reseed=False) for unit in units[2:]]
-        if untouched.has_moved():
-            batches[1:] = [read(unit, reseed=True) for unit in units[1:]]
+        for unit in units:
+            if runs_users_code:  # a record that seeds a generator must not set the next one's draws
+                seed_torch(secret.words(TORCH_WORDS))
+                seed_python_and_numpy(secret.words(PYTHON_WORDS))
+            batches.append(collate(nested.copied(read_records(dataset, unit))))
     return stacked(batches)
 
 
@@ -78,8 +70,13 @@ def stacked(batches: list[Any]) -> list[Stack]:
         except TypeError:
             stacks.append(Stack(batch, None))
     for members in alike.values():
-        columns = map(torch.stack, zip(*(tensors for _, tensors in members), strict=True))
-        stacks.append(Stack(nested.filled(members[0][0], columns), len(members)))
+        columns = [*map(torch.stack, zip(*(tensors for _, tensors in members), strict=True))]
+        first, own = members[0]
+        stack = Stack(nested.filled(first, columns), len(members))
+        are_apart = [*map(id, nested.tensors([stack.batch, first]))] == [*map(id, columns + own)]
+        if not are_apart:  # or every unit would be given the first one's data
+            raise PrivacyError(f"A {type(first).__name__} can't be copied. Have collate_fn return a dict or a tuple.")
+        stacks.append(stack)
     return stacks
 
 
@@ -93,7 +90,7 @@ def _outline(value: Any, tensors: list[Tensor] | None) -> Hashable:
         return repr(value)
     if kind in (list, tuple) or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         return kind, *(_outline(item, tensors) for item in value)
-    if isinstance(value, Mapping) and not nested.is_graph(value):
+    if isinstance(value, dict | UserDict):  # another mapping's copy might share its items
         attributes = [(name, one) for name, one in getattr(value, "__dict__", {}).items() if name != "data"]
         return kind, _outline(attributes, None), *((key, _outline(item, tensors)) for key, item in value.items())
     raise TypeError(kind)

@@ -1,5 +1,6 @@
 """Watching each operation of the user's loss, to refuse a write that would outlast the record before it is made."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ class Guard(TorchFunctionMode):
 
     Args:
         stand_ins: by the id of each trainable parameter, the tensor that takes its place.
-        protected: by address, the name of each parameter's and buffer's memory.
+        protected: by address, the name of the memory of each tensor that the model holds.
         written: the memory that earlier calls wrote and that is still alive, with the call that wrote it.
     """
 
@@ -67,6 +68,8 @@ class Guard(TorchFunctionMode):
                 "The loss draws from a generator of its own, so a record's draws would depend on its place in the "
                 "batch. Leave generator= out: the engine seeds the global one in secret."
             )
+        if func in (F.cross_entropy, F.nll_loss) and kwargs["weight"] is not None and kwargs["reduction"] == "mean":
+            _warn_of_cancelled_weights(args[1])
         if any(id(one) in self.stand_ins for one in nested.operands((*args, *kwargs.values()))):  # held by a closure
             args, kwargs = nested.replace((args, kwargs), lambda tensor: self.stand_ins.get(id(tensor), tensor))
         if func in _EXPORTS and address(args[0]) in self._protected:
@@ -74,6 +77,9 @@ class Guard(TorchFunctionMode):
         result = self.run(func, args, kwargs)
         self.saw_float16 |= isinstance(result, Tensor) and result.dtype == torch.float16
         return result
+
+    def receive(self, batch: Any) -> None:
+        """`batch` is what the loss is about to be called on."""
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
@@ -113,3 +119,8 @@ def require_no_hidden_write(func: Callable[..., Any], args: Any, kwargs: dict[st
         raise PrivacyError(f"instance_norm {RUNNING_STATS} Set track_running_stats=False.")
     if (func is F.embedding or func is F.embedding_bag) and kwargs["max_norm"] is not None:
         raise PrivacyError(f"An embedding {MAX_NORM}")
+
+
+def _warn_of_cancelled_weights(target: Tensor) -> None:
+    if target.numel() == 1 and not target.is_floating_point():
+        warnings.warn("Class weights cancel out of the mean over one record. Pass reduction='sum'.", stacklevel=1)

@@ -23,7 +23,6 @@ class Release:
     """The settings of one step's release.
 
     Attributes:
-        spare: may lend memory for a parameter's mean.
         compare_weights: on several ranks, refuse the step unless their weights are the same.
         flags: on several ranks, each is set in place if any rank has set it.
     """
@@ -32,7 +31,6 @@ class Release:
     parameters: list[Tensor]
     noise_multiplier: float
     max_grad_norm: float
-    spare: Callable[[Tensor], Tensor | None] = lambda _: None
     compare_weights: bool = False
     flags: list[bool] | None = None
 
@@ -82,7 +80,7 @@ class Mechanism:
         """In secure mode, the sum is made in float64 and rounded."""
         fill, share = self._filler(step, std), 1 / self.sampler.sampling.batch_size
         for parameter in step.parameters:
-            out = buffer(parameter, step.spare(parameter))
+            out = buffer(parameter)
             if self.sampler.randomness.secure and std > 0:
                 total.add_to(parameter, out.zero_(), share)
                 for piece in [out.view(-1)] if self._bands else out.view(-1).split(noise.CACHED):
@@ -103,7 +101,7 @@ class Mechanism:
         ranks.total(message, terms, step.flags or [])
         if self.sampler.randomness.secure and std > 0:
             noise.round_to_grid(message, std)
-        return ((parameter, buffer(parameter, step.spare(parameter)).copy_(out)) for parameter, out in sums.items())
+        return ((parameter, buffer(parameter).copy_(out)) for parameter, out in sums.items())
 
     def _message(self, parameters: list[Tensor]) -> Tensor:
         least = torch.float64 if self.sampler.randomness.secure else torch.float32

@@ -1,7 +1,10 @@
 """What a model holds. All of it is released, and only the optimizer's step may change it."""
 
+import functools
+import sys
 from collections import deque
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,10 +17,12 @@ from privacy.errors import PrivacyError
 RUNNING_STATS = "keeps running statistics of the data, which carry no noise."
 MAX_NORM = "has max_norm, which rewrites the rows that the data looks up, with no noise. Remove it."
 BATCH_NORM_REMEDY = (
-    "Replace it with GroupNorm or LayerNorm (opacus.validators.ModuleValidator.fix does), or keep it in eval mode on "
+    "Replace it with GroupNorm after a convolution and LayerNorm after a linear layer, or keep it in eval mode on "
     "public statistics."
 )
 _COPIED = 1 << 16  # values, up to which a tensor is copied rather than summed
+_CONTAINERS = (dict, list, set, deque)
+_MOST_ITEMS = 10_000  # in a container that is put back
 
 
 class StateWrittenError(PrivacyError):
@@ -27,7 +32,7 @@ class StateWrittenError(PrivacyError):
         self.undone = undone
         after = "" if undone else " It may now hold private information: build the model afresh."
         super().__init__(
-            f"The forward pass or the loss changed {names}, which is saved with the model and gets no noise. Freeze "
+            f"The forward pass or the loss changed {names}, which stays in the model and gets no noise. Freeze "
             f"it, or update it between steps from public values only.{after}"
         )
 
@@ -107,14 +112,29 @@ def _witness(tensor: Tensor) -> Tensor:
 
 
 class Attributes:
-    """What some modules' attributes, and the lists, dicts and sets among them, hold now. `restore` puts that back, so
-    a hidden state or a cache that one record leaves behind never meets the next."""
+    """All that some modules hold now, through lists, dicts, sets and objects of the user's own classes. `restore` puts
+    that back, so a hidden state or a cache that one record leaves behind never meets the next."""
 
     def __init__(self, *modules: nn.Module) -> None:
-        spaces = [vars(layer) for module in modules for layer in module.modules()]
-        held = [one for space in spaces for one in (space, *space.values()) if isinstance(one, _CONTAINERS)]
-        self._empty = [one for one in held if not one]
-        self._filled = [(one, _items(one)) for one in held if one]
+        self.tensors: list[tuple[str, Tensor]] = []  # each with a name for messages
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, list[Any]]] = []
+        waiting: list[tuple[Any, Any]] = [("", one) for one in modules]
+        seen: set[int] = set()
+        while waiting:
+            name, value = waiting.pop()
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, Tensor):
+                self.tensors.append((str(name), value))
+            elif isinstance(value, (*_CONTAINERS, tuple)) and len(value) <= _MOST_ITEMS:
+                if not isinstance(value, tuple):
+                    self._filled.append((value, _items(value))) if value else self._empty.append(value)
+                items = value.items() if isinstance(value, dict) else ((name, one) for one in value)
+                waiting += [(key, one) for key, one in items if not isinstance(one, str | int | float | None)]
+            elif hasattr(value, "__dict__") and (isinstance(value, nn.Module) or _is_users_own(type(value))):
+                waiting.append((name, vars(value)))
 
     def restore(self) -> None:
         for container in filter(None, self._empty):
@@ -128,7 +148,12 @@ class Attributes:
                     (container.update if isinstance(container, set) else container.extend)(items)
 
 
-_CONTAINERS = (dict, list, set, deque)
+@functools.cache
+def _is_users_own(kind: type) -> bool:
+    """A library's objects, such as a logger or a trainer, may change for reasons of their own."""
+    source = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "privacy") or "-packages" in source
+    return kind is SimpleNamespace or not (is_library or issubclass(kind, type))
 
 
 def _items(container: Any) -> list[Any]:

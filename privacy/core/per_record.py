@@ -6,6 +6,7 @@ its gradient, depends on no other unit, even where the loss behaves differently 
 
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ from privacy.errors import PrivacyError
 Loss = Callable[[nn.Module, Any], Tensor]
 FLOAT16_SCALE = 256.0  # on the backward pass, against underflow. It is fixed, so it tells nothing of the data.
 _STACKED = 1 << 22  # values of formed gradients that are clipped at once
+_LOST = (
+    "The loss uses a tensor that was computed from the weights outside it, or gives a custom function a parameter that "
+    "it didn't get from the model. That part of the gradient would be lost. Take it from the model inside the loss, or "
+    "detach it."
+)
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,16 @@ def as_loss(loss: Callable[..., Tensor]) -> Loss:
 
 
 class PerRecordLoss:
-    """`loss` on `module`, for one step. Use it inside `isolated`."""
+    """`loss` on `module`, for one step. Use it inside `isolated`. `values` saves taking the module's again."""
 
-    def __init__(self, module: nn.Module, loss: Callable[..., Tensor], points: list[Point], secret: Source) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Callable[..., Tensor],
+        points: list[Point],
+        secret: Source,
+        values: Values | None = None,
+    ) -> None:
         if problems := list(layer_problems(module)):
             raise PrivacyError("\n".join(problems))
         self._module, self._loss, self._secret = module, as_loss(loss), secret
@@ -81,14 +94,16 @@ class PerRecordLoss:
             for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in points[0].values
         ]
-        self._values = Values(module)
+        self._values = values or Values(module)
         self._attributes = Attributes(module, loss) if isinstance(loss, nn.Module) else Attributes(module)
         self._slots = [
             (f"{prefix}.{name}".lstrip("."), layer, name, tensor)
             for prefix, layer in module.named_modules()
             for name, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         ]
-        self._protected = {address(tensor): name for name, tensor in self._values.tensors.items()}
+        self._protected = {
+            address(one): name for name, one in (*self._attributes.tensors, *self._values.tensors.items())
+        }
         for label, parameter in self._names:
             self._protected |= {address(at.values[parameter]): label.partition(".")[2] for at in self._points}
         self._written = WeakIdKeyDictionary()
@@ -96,6 +111,7 @@ class PerRecordLoss:
         self._shared_seed = secret.words(PYTHON_WORDS)
         self.losses: list[Tensor] = []  # of the units so far, at the last point. They carry no noise.
         self.why_slow: str | None = None
+        self.made: list[weakref.ref[Tensor]] | None = None  # if a list, it gets what the loss makes under vmap
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -111,6 +127,8 @@ class PerRecordLoss:
         """The gradients of some units at a time, and whether they are the last. Each unit is in exactly one."""
         waiting = [stack for stack in stacks if stack.count is not None]
         singles = [stack.batch for stack in stacks if stack.count is None]
+        if len(waiting) >= 8 and sum(stack.count or 0 for stack in waiting) < 4 * len(waiting):
+            self.why_slow = "The records have many shapes, and only those of one shape are computed together."
         while waiting:
             stack = waiting.pop()
             try:
@@ -140,7 +158,7 @@ class PerRecordLoss:
         def one_unit(point: Point, stand_ins: list[Tensor], tensors: list[Tensor]) -> Tensor:
             by_id = dict(zip(map(id, self._parameters), stand_ins, strict=True))
             modes.append(mode := Vectorized(by_id, self._protected, self._written))
-            mode.begin(point.values, count, gradients, anchor)
+            mode.begin(point.values, count, gradients, anchor, self.made)
             loss = self._call(mode, nested.filled(stack.batch, tensors), lambda loss: loss)
             if mode.failure is None:
                 return loss
@@ -161,7 +179,12 @@ class PerRecordLoss:
                     losses = mapped(point, leaves, nested.tensors(stack.batch))
                 if point is self._points[0] and modes[0].saw_float16:
                     gradients.gain = 1 / FLOAT16_SCALE
-                formed = self._backward(losses, point.weight / float(gradients.gain), [*leaves, anchor])
+                formed = self._backward(
+                    losses,
+                    point.weight / float(gradients.gain),
+                    [*leaves, anchor],
+                    Regroup("It hides a use of a parameter."),
+                )
                 for parameter, values in zip(self._parameters, formed, strict=False):
                     if values is not None:
                         gradients.add(parameter, Dense(precise(values.to_dense())))
@@ -170,10 +193,12 @@ class PerRecordLoss:
         except (Exception, Regroup) as error:
             cause = (modes and modes[-1].failure) or error
             if isinstance(cause, Regroup) and cause.parts:
-                raise Regroup(cause.parts) from None
+                raise Regroup(parts=cause.parts) from None
             if count > 1 and not is_limit_of_vmap(cause):
-                raise Regroup([*torch.arange(count)[:, None]]) from None
-            self.why_slow = f"torch.vmap can't run the loss. {str(cause).partition(chr(10))[0]}".strip()
+                raise Regroup(parts=[*torch.arange(count)[:, None]]) from None
+            self.why_slow = (
+                f"torch.vmap can't run the loss, or a layer in it. {str(cause).partition(chr(10))[0]}".strip()
+            )
             raise Regroup from None
         finally:
             modes.clear()
@@ -203,37 +228,49 @@ class PerRecordLoss:
 
         def differentiate(loss: Tensor) -> Any:  # with the stand-ins still in place, for activation checkpointing
             scale = FLOAT16_SCALE if guard.saw_float16 else 1.0
-            return loss.detach(), scale, self._backward(loss, scale, [*leaves.values()])
+            return loss.detach(), scale, self._backward(loss, scale, [*leaves.values()], PrivacyError(_LOST))
 
         return self._call(guard, batch, differentiate)
 
     def _leaves(self, point: Point) -> dict[int, Tensor]:
-        return {id(parameter): point.values[parameter].detach().requires_grad_() for parameter in self._parameters}
+        return {id(parameter): nn.Parameter(point.values[parameter]) for parameter in self._parameters}
 
-    def _backward(self, losses: Tensor, weight: float, leaves: list[Tensor]) -> tuple[Tensor | None, ...]:
+    def _backward(
+        self, losses: Tensor, weight: float, leaves: list[Tensor], if_lost: BaseException
+    ) -> tuple[Tensor | None, ...]:
+        """Raises `if_lost` where a gradient goes around the stand-ins, to a parameter itself."""
         if not losses.requires_grad:
             warnings.warn(
                 "A record's loss doesn't depend on the weights, so it adds nothing to the step.", stacklevel=1
             )
             return ()
         with torch.autocast(self._device.type, enabled=False):
-            return torch.autograd.grad(losses, leaves, torch.full_like(losses, weight), allow_unused=True)
+            inputs, weights = [*leaves, *self._parameters], torch.full_like(losses, weight)
+            found = torch.autograd.grad(losses, inputs, weights, allow_unused=True)
+        if any(one is not None for one in found[len(leaves) :]):
+            raise if_lost
+        return found[: len(leaves)]
 
     def _call(self, guard: Guard, batch: Any, then: Callable[[Tensor], Any]) -> Any:
-        """The only place where the user's loss runs: on a copy of one unit, with stand-ins for the parameters."""
+        """The only place where the user's loss runs: on a copy of one unit, with stand-ins for the parameters.
+
+        The guard puts those into each operation. Outside `vmap` they also go into the module, for what it can't see.
+        """
+        swapped = {} if isinstance(guard, Vectorized) else guard.stand_ins
         batch = nested.replace(nested.copied(batch), lambda tensor: tensor.to(self._device, copy=True))
 
         def call() -> Any:
+            guard.receive(batch)
             with guard:
                 loss = self._loss(self._module, batch)
-            self._require_slots(guard.stand_ins)
+            self._require_slots(swapped)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise PrivacyError(f"The loss must be a tensor of one number, such as a .mean(); got {got}.")
             return then(loss.reshape(()))
 
         seed_python_and_numpy(self._shared_seed)
-        stand_ins = {name: guard.stand_ins[id(parameter)] for name, parameter in self._names}
+        stand_ins = {name: swapped[id(parameter)] for name, parameter in self._names if swapped}
         try:
             return functional_call(self._caller, stand_ins, (call,), tie_weights=False)
         finally:

@@ -6,6 +6,7 @@ training, and keep only the factors of their gradients. Which rows are whose is 
 """
 
 import re
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from torch.func import debug_unwrap
 
 from privacy.core import nested
 from privacy.core.clipping import BatchGradients
-from privacy.core.guard import Guard
+from privacy.core.guard import Guard, address, written_by
 from privacy.core.randomness import is_torch_state, torch_state
 from privacy.core.rules import RULES, Weight
 from privacy.core.sample_index import SampleAxis, SampleIndex
@@ -33,7 +34,8 @@ _ANY_RANK = {F.linear, F.embedding, F.layer_norm, F.rms_norm, torch.matmul, Tens
 class Regroup(BaseException):
     """These units can't be computed together. Try each of `parts`, which index them, or if None leave `vmap`."""
 
-    def __init__(self, parts: list[Tensor] | None = None) -> None:
+    def __init__(self, why: str = "", parts: list[Tensor] | None = None) -> None:
+        super().__init__(why)
         self.parts = parts
 
 
@@ -45,29 +47,43 @@ def is_limit_of_vmap(error: BaseException) -> bool:
 class Vectorized(Guard):
     """For one call of the loss under `vmap`. The backward pass to `anchor` then adds the factors to `gradients`."""
 
-    def begin(self, values: dict[Tensor, Tensor], count: int, gradients: BatchGradients, anchor: Tensor) -> None:
-        self._count, self._gradients, self._anchor = count, gradients, anchor
+    def begin(
+        self, values: dict[Tensor, Tensor], count: int, gradients: BatchGradients, anchor: Tensor, made: Any
+    ) -> None:
+        self._count, self._gradients, self._anchor, self._made = count, gradients, anchor, made
         self._mapped = next(iter(self.stand_ins.values()))
         self._weights = {id(self.stand_ins[id(one)]): Weight(value, one) for one, value in values.items()}
         self._alive: list[Tensor] = []  # what `_weights` knows by id
         self._formed: dict[int, int] = {}
-        self._random, self._seeds = torch_state(), _seeds()
+        self._random, self._seeds, self.has_drawn = torch_state(), _seeds(), False
+        self._settled: dict[int, weakref.ref[Tensor]] = {}
         self.failure: BaseException | None = None  # the first, which counts even if the loss catches it
 
-    @property
-    def has_drawn(self) -> bool:
-        return not is_torch_state(self._random)
+    def receive(self, batch: Any) -> None:
+        self._settled = {id(tensor): weakref.ref(tensor) for tensor in nested.tensors(batch)}
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        is_settled = all(map(self._is_settled, nested.operands((*args, *kwargs.values()))))
+        before = torch_state() if is_settled and self.has_drawn else self._random
         try:
-            return self._run(func, args, kwargs)
+            result = self._run(func, args, kwargs)
         except (Exception, Regroup) as error:
             self.failure = self.failure or error
             raise
+        if (is_settled or not self.has_drawn) and not is_torch_state(before):  # at once, as the loss may put it back
+            self.has_drawn, is_settled = True, False
+        if self._made is not None:
+            self._made += [weakref.ref(one) for one in nested.operands([result]) if debug_unwrap(one) is not one]
+        if is_settled:
+            self._settled |= {id(tensor): weakref.ref(tensor) for tensor in nested.operands([result])}
+        elif written := {*map(address, written_by(func, args, kwargs))}:
+            alive = ((key, one, one()) for key, one in self._settled.items())
+            self._settled = {key: one for key, one, kept in alive if kept is not None and address(kept) not in written}
+        return result
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if _seeds() != self._seeds:  # known draws would be dealt out by each unit's place
-            raise Regroup
+            raise Regroup("It sets a seed.")
         if func is Tensor.__bool__:
             return self._branch(args[0])
         if func == _REQUIRES_GRAD:
@@ -79,7 +95,7 @@ class Vectorized(Guard):
             return self._generic(func, args, kwargs)
         if func in _DETACHES:
             return weights[0].tensor.detach()
-        if func in _TRANSPOSES and weights[0].tensor.ndim == 2:
+        if func in _TRANSPOSES and weights[0].tensor.ndim == 2 and torch.is_grad_enabled():
             self._alive.append(result := func(*args))
             self._weights[id(result)] = Weight(weights[0].tensor.T, weights[0].parameter, not weights[0].transposed)
             return result
@@ -88,26 +104,33 @@ class Vectorized(Guard):
         if (result := self._generic(func, args, kwargs)) is not args[0] and nested.operands([result]):
             self._formed |= {id(one.parameter): one.tensor.numel() for one in weights}
             if self._count > (most := max(1, _MOST_FORMED // max(1, sum(self._formed.values())))):
-                raise Regroup([*torch.arange(self._count).split(most)])
+                raise Regroup(parts=[*torch.arange(self._count).split(most)])
         return result
 
     def _generic(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        is_lookup = func is F.embedding and debug_unwrap(args[1]).requires_grad
-        if is_lookup and (kwargs["padding_idx"] is not None or kwargs["sparse"] or kwargs["scale_grad_by_freq"]):
-            raise Regroup  # vmap would apply padding_idx to the first unit alone
+        if getattr(func, "__name__", "").partition(".")[0] == "embedding":
+            is_plain = func is F.embedding and kwargs["padding_idx"] is None and not kwargs["scale_grad_by_freq"]
+            if not is_plain and any(
+                debug_unwrap(one).requires_grad for one in nested.operands((*args, *kwargs.values()))
+            ):
+                raise Regroup("It would apply an embedding's padding_idx to one record alone.")
         return func(*args, **kwargs)
 
     def _branch(self, condition: Tensor) -> bool:
-        """Units that take different branches are parted. A branch after a random draw leaves `vmap`, as a second try
-        would draw anew, and so favour the branch that the others take."""
+        """Units that take different branches are parted, and tried again with new draws. If the branch depended on the
+        draws, that would favour the one that the others take, so such a loss leaves `vmap`."""
         if debug_unwrap(condition) is condition or condition.numel() != 1:
             return bool(condition)
-        if self.has_drawn:
-            raise Regroup
+        if self.has_drawn and not self._is_settled(condition):
+            raise Regroup("It branches on a value that may depend on a random draw.")
         taken = self._physically(lambda values: values.flatten() != 0, condition)
         if (taken := debug_unwrap(taken).cpu()).all() or not taken.any():
             return bool(taken[0])
-        raise Regroup([taken.nonzero()[:, 0], (~taken).nonzero()[:, 0]])
+        raise Regroup(parts=[taken.nonzero()[:, 0], (~taken).nonzero()[:, 0]])
+
+    def _is_settled(self, tensor: Tensor) -> bool:
+        """Whether it is known to follow from the batch and from constants alone, with no weight and no draw."""
+        return debug_unwrap(tensor) is tensor or self._settled.get(id(tensor), lambda: None)() is tensor
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Tensor | None:
         place = int(func in (torch.addmm, Tensor.addmm))
@@ -157,7 +180,7 @@ class Vectorized(Guard):
         return _Physical.apply(function, self._refuse_nesting, self._mapped, *tensors)
 
     def _refuse_nesting(self) -> NoReturn:
-        self.failure = self.failure or Regroup()
+        self.failure = self.failure or Regroup("It applies a transform of torch.func itself.")
         raise self.failure
 
 

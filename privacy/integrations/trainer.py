@@ -83,7 +83,6 @@ class PrivateTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Sets the noisy gradients, on which the Trainer then steps the optimizer. Returns the records' mean loss."""
         model.train()
-        self._steps._catch_up()
         self._steps._set_gradients()
         if "target_epsilon" in self._privacy and self._privacy.get("enforce_budget", True):
             self.control.should_training_stop |= not len(self._steps)  # a resumed plan can end early

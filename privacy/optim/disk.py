@@ -36,7 +36,7 @@ class DiSK:
 class Filter:
     """DiSK's state: g and x_{t−1} for each parameter. Both are functions of released updates, so neither is secret.
 
-    One buffer serves in turn as x_{t−1}, as the look-ahead point, and as the step's noisy sum.
+    One buffer serves in turn as the step's noisy sum, as x_{t−1}, and as the look-ahead point.
     """
 
     def __init__(self, settings: DiSK) -> None:
@@ -77,9 +77,9 @@ class Filter:
         point, version = self._points.get(parameter, (None, -1))
         return point if version == parameter._version else None
 
-    def lend(self, parameter: Tensor) -> Tensor | None:
-        """Give up the buffer that the finished forward passes no longer need."""
-        return self._points.pop(parameter)[0] if parameter in self._points else self._previous.pop(parameter, None)
+    def forget_points(self) -> None:
+        """The step's forward passes are over, so their memory can go before that of the noisy sums is taken."""
+        self._previous, self._points = {}, {}
 
     def update(self, parameter: Tensor, noisy: Tensor) -> Tensor:
         """Fold in ĝ and return g, which the caller must not change. Takes over `noisy`'s memory."""

@@ -14,6 +14,8 @@ def set_gradients(optimizer: Optimizer, means: Means, denoiser: Filter | None) -
     """Afterwards, each `.grad` in `optimizer` is a noisy mean, filtered if there is a `denoiser`, or is None."""
     for parameter in parameters_of(optimizer):
         parameter.grad = None
+    if denoiser:
+        denoiser.forget_points()
     for parameter, noisy in means:
         if denoiser:  # copy-on-write, so that whatever changes .grad leaves the filter alone
             noisy = torch._lazy_clone(denoiser.update(parameter, noisy))

@@ -52,7 +52,7 @@ _DETAILS = {
 _STATELESS = (
     "The data set, the collator and the loss keep nothing between records",
     "Python can't forbid a global variable. Private data must reach the loss through its record alone, and leave it "
-    "through the loss's value alone.",
+    "through the loss's value alone. The body of the loop must not train on it.",
 )
 _UNSEEN = {
     "plan": "This is a plan: nothing ran.",

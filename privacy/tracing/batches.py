@@ -36,6 +36,7 @@ class IssuedBatch:
     guessed: bool = False  # the model's inputs fitted another waiting batch as well
     held: list[tuple[Tensor, int]] = field(default_factory=list)  # its tensors and their versions, until it is spent
     records: list[int] = field(default_factory=list)  # their indices in the data set
+    identity: object = field(default_factory=object)  # shared with its reissue for a comparison
     copy: Any = None  # of the batch as it was issued, if its step is to be compared with the validated loss
 
     def spend(self) -> None:

@@ -36,7 +36,7 @@ class InputGradients:
                 "would carry no noise. To train it, make it an nn.Parameter of the module.",
                 stacklevel=2,
             )
-        if any(self._given_for.setdefault(leaf, draw.place) != draw.place for leaf in own):
+        if any(self._given_for.setdefault(leaf, draw.identity) is not draw.identity for leaf in own):
             void()
             raise PrivacyError(
                 "A tensor that got a gradient without noise from one batch is used again with another, so records "

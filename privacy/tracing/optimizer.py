@@ -224,13 +224,11 @@ class PrivateOptimizer(Optimizer):
         run, seen = self._run, step.observed
         self._observations.note(run.entry, seen)  # first, so that the marks reach the ledger file with the charge
         flags = [doubt in seen.doubts for doubt in Doubt]
-        release = Release(step.place, trainable, self.noise_multiplier, self.max_grad_norm)
-        release = replace(release, compare_weights=self._loaded, flags=flags)
+        release = Release(step.place, trainable, self.noise_multiplier, self.max_grad_norm, self._loaded, flags)
         charged = run.entry.steps
+        recording.points.clear()
         try:
-            means = run.mechanism.release(
-                step.total, replace(release, spare=self._filter.lend) if self._filter else release
-            )
+            means = run.mechanism.release(step.total, release)
         except VoidedError:
             run.bookkeeper.mark("model", "broken")
             raise

@@ -45,6 +45,8 @@ _OUTSIDE = (
     "weights, use the optimizer's weight_decay. Otherwise call the model itself rather than its layers, and use "
     "the parameter inside forward(), outside any custom autograd.Function."
 )
+# By id, the live tensors that any forward pass made from a batch, `validate`'s too, each with that batch's identity.
+_left_behind: dict[int, tuple[weakref.ref[Tensor], object]] = {}
 
 
 @dataclass(eq=False)
@@ -109,7 +111,6 @@ class Recorder:
         self.weights = WeightWatch(module)
         self.void: Callable[..., None] = lambda **_: None  # the steps so far turned out to have no guarantee
         self.reads_earlier_batches = False
-        self._left_behind: dict[int, tuple[weakref.ref[Tensor], IssuedBatch]] = {}  # tensors made from a batch, by id
         self._inputs = InputGradients()
 
     def attach(self) -> None:
@@ -219,14 +220,16 @@ class Recorder:
                 frozen[id(parameter)] = parameter.detach()
         is_graph = call.draw.examples.nodes is not None
         data = [one for one in nested.tensors(arguments) if is_graph or call.widths.intersection(one.shape)]
-        left = self._left_behind = {key: held for key, held in self._left_behind.items() if held[0]() is not None}
-        earlier = {key: tensor for key, (tensor, draw) in left.items() if draw.place != call.draw.place}
+        earlier = {
+            key: tensor for key, (tensor, batch) in _left_behind.copy().items() if batch is not call.draw.identity
+        }
         trace = Trace(shared, frozen, data, mark, earlier)
         with self.suspended(), checkpoints_followed(trace, functools.partial(retap, self.anchor)), eagerly(), trace:
             output = self._plain(*arguments[0], **arguments[1])
         call.operations = call.operations or frozenset(trace.operations)
         self.reads_earlier_batches |= trace.read_earlier
-        left |= {key: (tensor, call.draw) for key, tensor in trace.results().items()}
+        for key, tensor in trace.results().items():
+            _left_behind[key] = weakref.ref(tensor, lambda _, key=key: _left_behind.pop(key, None)), call.draw.identity  # type: ignore[misc]
         return nested.replace(output, lambda tensor: mark(tensor, OUTPUT) if tensor.requires_grad else tensor)
 
     def backward(self, graph: Graph, gradient: Tensor | None, retain_graph: bool) -> None:

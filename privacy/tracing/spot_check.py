@@ -193,7 +193,8 @@ class SpotCheck:
 @contextmanager
 def _reissued(recorder: Recorder, draws: IssuedBatches, batch: Any, like: IssuedBatch) -> Iterator[None]:
     """Record passes on `batch`, which pays for no step."""
-    draws.issue(batch, like.examples.count, like.place).users = like.users
+    draw = draws.issue(batch, like.examples.count, like.place)
+    draw.users, draw.identity = like.users, like.identity
     names = ("draws", "point", "weight", "trains_in_eval_mode", "reads_earlier_batches")
     before = {name: getattr(recorder, name) for name in names}
     recorder.draws, recorder.trains_in_eval_mode = draws, True

@@ -47,9 +47,10 @@ class Trace(TorchFunctionMode):
         self._earlier, self._arguments = earlier, set(self._data)  # `earlier` were computed from other batches
         self.read_earlier = False
 
-    def results(self) -> dict[int, weakref.ref[Tensor]]:
+    def results(self) -> dict[int, Tensor]:
         """The tensors without a gradient that were computed from the data, and are still alive."""
-        return {key: one for key, one in self._data.items() if key not in self._arguments and one() is not None}
+        found = {key: one() for key, one in self._data.items() if key not in self._arguments}
+        return {key: tensor for key, tensor in found.items() if tensor is not None}
 
     def fork(self, mark: Callable[..., Tensor] | None = None) -> "Trace":
         """A trace that sorts tensors as this one does now, for repeating what comes next."""

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from privacy.core import nested
 from privacy.core.clipping import BatchGradients
 from privacy.core.factors import precise
+from privacy.core.model_state import Attributes
 from privacy.core.per_record import as_loss
 from privacy.core.randomness import RandomState
 from privacy.core.records import read_loader
@@ -269,7 +270,7 @@ def _norm(parts: list[Tensor]) -> float:
 @contextmanager
 def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Recorder]:
     """Record `module` for a while, then leave it, its gradients and the global generators as they were."""
-    owner, random, forward = recorder_of(module), RandomState(), module.forward
+    owner, random = recorder_of(module), RandomState()
     ready = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     gradients = {parameter: parameter.grad for parameter in ready}
     buffers = {buffer: buffer.clone() for buffer in module.buffers() if not nn.parameter.is_lazy(buffer)}
@@ -277,7 +278,10 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
     zeros = {parameter: parameter.data for parameter in ready if parameter.requires_grad and (parameter == 0).any()}
     for parameter, values in zeros.items():
         parameter.data = values.where(values != 0, 0.05 * torch.randn_like(values))
-    recorder = Recorder(module, lambda: list(ready), IssuedBatches(), batch_dim, reduction)
+    recorder, attributes = (
+        Recorder(module, lambda: list(ready), IssuedBatches(), batch_dim, reduction),
+        Attributes(module),
+    )
     recorder.attach()
     try:
         with torch.enable_grad(), modes_kept(module):
@@ -286,7 +290,7 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
         recorder.detach()
         if owner:
             owner.attach()
-            module.forward = forward
+        attributes.restore()
         random.restore()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, with LoRA adapters and activation checkpointing. Needs the extra `trainer`.
+"""Hugging Face's Trainer, with LoRA adapters. Needs the extra `trainer`.
 
     python scripts/examples/with_trainer.py outputs/lora
 
@@ -29,7 +29,6 @@ trainer = PrivateTrainer(
         num_train_epochs=6,
         learning_rate=0.05,
         max_grad_norm=1.0,  # of each example
-        gradient_checkpointing=True,
         dataloader_pin_memory=False,
     ),
     train_dataset=[{"input_ids": ids, "labels": ids} for ids in texts],

@@ -33,10 +33,12 @@ def trainer(folder, privacy, kind=PrivateTrainer, **arguments):
     return case, kind(case.model, arguments, case.collate, records, privacy=privacy)
 
 
-@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-3), (True, 0.05)])
-def test_the_trainer_accumulates_to_the_exact_step(tmp_path, bf16, tolerance):
+@pytest.mark.parametrize(
+    ("more", "tolerance"), [({}, 1e-3), ({"bf16": True}, 0.05), ({"gradient_checkpointing": True}, 1e-3)]
+)
+def test_the_trainer_accumulates_to_the_exact_step(tmp_path, more, tolerance):
     steps = {"gradient_accumulation_steps": 4, "max_steps": 1, "learning_rate": 8.0, "max_grad_norm": 0.1}
-    case, made = trainer(tmp_path, {"noise_multiplier": 0.0}, bf16=bf16, **steps)
+    case, made = trainer(tmp_path, {"noise_multiplier": 0.0}, **more, **steps)
     before, expected = flat(case.model.parameters()), clipped_sum(gradients_alone(case), 0.1)
     made.train()
     assert (before - flat(case.model.parameters()) - expected).norm() < tolerance * expected.norm()

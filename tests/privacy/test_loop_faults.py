@@ -132,7 +132,7 @@ def test_a_write_in_any_forward_pass_is_undone_and_one_by_the_loop_is_noted():
     loop = Loop.of(case, noise_multiplier=1.0)
     loop.epochs(5)
     before, case.model.writes = loop.weights, True
-    with pytest.raises(PrivacyError, match="changed head.weight"):
+    with pytest.raises(PrivacyError, match=r"changed head\.weight"):
         loop.step()
     assert (loop.weights.equal(before), marks(loop)["model"]) == (True, "checked")
     case.model.writes = False

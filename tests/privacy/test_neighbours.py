@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, default_collate
 
-from privacy import PrivacyError
+from privacy import DiSK, PrivacyError
 
 ZOO = FAST | SLOW
 
@@ -294,3 +295,84 @@ def test_the_bound_holds_under_tf32_and_the_setting_stays(path, legacy):
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision = before
     assert float((sums[0] - sums[1]).norm()) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_under_disk_a_weight_that_is_a_layers_input_is_summed_as_it_was_measured(path):
+    def forward(m, x):
+        return m.head(x * m.mix(m.query.expand(len(x), -1)))
+
+    model = Net(forward, query=torch.randn(1, 6), mix=nn.Linear(6, 6), head=nn.Linear(6, 3)).double()
+    case, previous = Case(model, hostile(mean).records[:1], lambda m, batch: m(batch[0]).square().sum()), None
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=3)
+    run = PATHS[path].of(case, optimizer=optimizer, denoiser=DiSK(0.3), max_grad_norm=BOUND)
+    for _ in range(4):
+        filtered = run.step()
+        released, previous = filtered if previous is None else (filtered - 0.7 * previous) / 0.3, filtered
+        assert float(released.norm()) == pytest.approx(BOUND)
+
+
+class Scaler:
+    """Fits on the first batch that it sees."""
+
+    mean = None
+
+    def __call__(self, x):
+        self.mean = x.detach().mean(0) if self.mean is None else self.mean
+        return x - self.mean + 1
+
+
+def test_what_a_model_keeps_at_any_depth_is_put_back_or_refused():
+    def forward(m, x):
+        m.log["inputs"].append(x.detach())
+        return m.head(m.scale(x))
+
+    case = hostile(mean, forward=forward)
+    case.model.scale, case.model.log, case.model.tops = Scaler(), {"inputs": []}, [torch.ones(())]
+    assert sensitivity(case, Steps).moved <= 1 + 1e-6
+    Steps.of(case).step()
+    assert (case.model.scale.mean, case.model.log) == (None, {"inputs": []})
+    for write in (lambda top, x: top.fill_(x.max().item()), lambda top, x: setattr(top, "data", x.max())):
+        case.loss = lambda m, batch: (write(m.tops[0], batch[0]), mean(m, *batch))[1]  # noqa: B023
+        with pytest.raises(PrivacyError, match="changed tops"):
+            Steps.of(case).step()
+        assert case.model.tops[0] == 1
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+def test_validate_hides_no_state_that_the_first_call_sets(in_model):
+    outside = Scaler()
+    case = hostile(mean, forward=lambda m, x: m.head((m.scale if in_model else outside)(x)))
+    case.model.scale = Scaler()
+    measured = sensitivity(case, Loop, steps=2)
+    assert measured is None or not measured.vouched
+
+
+def test_a_mapping_that_cannot_be_taken_apart_is_computed_alone():
+    class Frozen(Mapping):
+        def __init__(self, **data):
+            self.data = data
+
+        __getitem__ = lambda self, key: self.data[key]  # noqa: E731
+        __iter__ = lambda self: iter(self.data)  # noqa: E731
+        __len__ = lambda self: len(self.data)  # noqa: E731
+
+    case = hostile(mean, lambda records: Frozen(**dict(zip("xy", default_collate(records), strict=True))))
+    case.loss = lambda model, batch: mean(model, batch["x"], batch["y"])
+    expected = clipped_sum(gradients_alone(case), 1.0)
+    torch.testing.assert_close(Steps.of(case).step(), expected)
+
+
+@pytest.mark.parametrize("how", ["forked", "written into the batch"])
+def test_a_random_branch_is_taken_as_often_whatever_the_others_do(how):
+    def loss(model, x, y):
+        if how == "forked":
+            with torch.random.fork_rng():
+                drawn = torch.rand(())
+        else:
+            x[0, :1].copy_(torch.rand(1))
+            drawn = x[0, 0]
+        return model.head.bias[0] * (1.0 if drawn < 0.2 else 0.0)
+
+    taken = sum(one[-3] for one in Steps.of(hostile(loss), lr=0.0).take(15))
+    assert 0.13 < taken / (15 * 40) < 0.27

@@ -341,3 +341,77 @@ def test_the_engine_loads_no_heavy_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "privacy.core.step" in loaded
     assert not {"torch_geometric", "transformers", "pandas", "matplotlib"} & set(loaded)
+
+
+def test_a_masked_transformer_with_dropout_is_computed_together():
+    case = FAST["bert"]()
+    case.model.bert.embeddings.dropout.p = 0.1
+    (steps := Steps.of(case)).step()
+    assert steps.steps.why_slow is None
+    for name, cause in (("lstm", "lstm"), ("gcn", "graph")):
+        (steps := Steps.of(ALL[name]())).step()
+        assert cause in steps.steps.why_slow
+
+
+def test_a_leftover_loop_is_refused_and_a_change_of_the_weights_is_noted():
+    steps = Steps.of(mlp(), noise_multiplier=1.0, steps=1)
+    for _ in steps.steps:
+        with pytest.raises(PrivacyError, match="steps this optimizer itself"):
+            steps.optimizer.step()
+    assert steps.engine.report(1e-5).assumptions[1].status == "checked"
+    steps.optimizer.step()  # the run is over
+    steps = Steps.of(mlp(), noise_multiplier=1.0, steps=1)
+    with pytest.warns(UserWarning, match="between private steps"):
+        [steps.model[0].weight.data.zero_() for _ in steps.steps]
+    assert steps.engine.report(1e-5).assumptions[1].status == "unchecked"
+    with pytest.warns(UserWarning, match="taken all of its steps"):
+        assert list(steps.steps) == []
+
+
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_loaded_run_with_a_new_length_and_target_ends_on_both(loads_first):
+    first, engine, case = Steps.of(mlp(), **PLAN), PrivacyEngine(), mlp()
+    first.take(8)
+    optimizer, longer = torch.optim.SGD(case.model.parameters(), 0.1), PLAN | {"target_epsilon": 5, "epochs": 3}
+    steps = None if loads_first else Steps.of(case, engine=engine, optimizer=optimizer, **longer)
+    engine.load_checkpoint(path=saved(first), module=case.model, optimizer=optimizer)
+    steps = steps or Steps.of(case, engine=engine, optimizer=optimizer, **longer)
+    assert [step.number for step in steps.steps] == [9, 10, 11, 12]
+    assert 4.9 <= engine.get_epsilon(1e-5) <= 5
+
+
+@pytest.mark.parametrize("before", [0, 2])
+def test_a_failure_stays_in_the_report_after_another_try(tmp_path, before):
+    case = mlp()
+    failing = Steps.of(case, engine=PrivacyEngine(ledger=tmp_path / "l.json"), noise_multiplier=1.0)
+    failing.take(before)
+    file, records = saved(failing), case.records[:]
+    case.records[0] = (records[0][0], torch.tensor(7))
+    with pytest.raises(IndexError):
+        failing.step()
+    engine = PrivacyEngine(ledger=tmp_path / "l.json") if before else failing.engine
+    again = Steps.of(Case(mlp().model, records), engine=engine, noise_multiplier=1.0)
+    engine.load_checkpoint(path=file, module=again.model, optimizer=again.optimizer)
+    again.step()
+    assert "ended in an error" in engine.report(1e-5).assumptions[0].detail
+
+
+def test_a_gradient_that_would_be_lost_is_refused():
+    case = mlp()
+    outside = case.model[2].bias * 2
+    case.loss = lambda model, batch: F.cross_entropy(model(batch[0]) + outside, batch[1])
+    with pytest.raises(PrivacyError, match="outside it"):
+        Steps.of(case).step()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (nn.CrossEntropyLoss(torch.ones(3).double()), "Class weights cancel"),
+        (lambda model, batch: model(batch[0] * torch.nan).sum(), "noise alone"),
+        (lambda model, batch, log=[]: (log.append(model(batch[0]).sum()), log[-1])[1], "keeps a tensor"),
+    ],
+)
+def test_what_is_unlikely_to_be_meant_is_warned_of(loss, message):
+    with pytest.warns(UserWarning, match=message):
+        Steps.of(mlp(), loss=loss).step()

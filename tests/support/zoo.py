@@ -332,6 +332,24 @@ def texts():
     return Case(nn.Sequential(nn.EmbeddingBag(20, 4), nn.Linear(4, 3)).double(), records, loss)
 
 
+class Rounded(torch.autograd.Function):
+    """The straight-through estimator."""
+
+    @staticmethod
+    def forward(weight):
+        return weight.round(decimals=1)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+    generate_vmap_rule = True
+
+
 def checkpointed(m, x):
     return m.head(checkpoint(lambda h: m.a(h).tanh(), x, use_reentrant=False))
 
@@ -368,5 +386,11 @@ PER_RECORD = {
     "table by frequency": lambda: tokens(
         nn.Sequential(nn.Embedding(20, 4, scale_grad_by_freq=True), nn.Flatten(), nn.Linear(120, 3)), 30
     ),
+    "table by the plain operation": lambda: tokens(
+        Net(lambda m, ids: torch.embedding(m.table, ids % 4, 1).sin().sum(1), table=torch.randn(4, 3))
+    ),
+    "transposed without a gradient": lambda: net(lambda m, x: m.head(x) + x @ torch.no_grad()(m.head.weight.t)(), 6),
+    "parameter by name": lambda: net(lambda m, x: x @ m.get_parameter("head.weight").T, 6),
+    "custom function": lambda: net(lambda m, x: F.linear(x, Rounded.apply(m.head.weight)), 6),
     "changes its batch": lambda: with_loss(lambda m, x, y: F.cross_entropy(m(x.div_(2)), y)),
 }  # fmt: skip
