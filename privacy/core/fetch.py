@@ -86,7 +86,7 @@ def _outline(value: Any, tensors: list[Tensor] | None) -> Hashable:
     if kind is Tensor and tensors is not None and value.layout == torch.strided and not value.is_nested:
         tensors.append(value)
         return value.shape, value.dtype, value.device
-    if value is None or kind in (bool, int, float, str, bytes):
+    if kind in nested.PLAIN:
         return repr(value)
     if kind in (list, tuple) or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         return kind, *(_outline(item, tensors) for item in value)

@@ -1,6 +1,7 @@
 """What a model holds. All of it is released, and only the optimizer's step may change it."""
 
 import functools
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from privacy.core.nested import PLAIN
 from privacy.errors import PrivacyError
 
 RUNNING_STATS = "keeps running statistics of the data, which carry no noise."
@@ -129,10 +131,12 @@ class Attributes:
             if isinstance(value, Tensor):
                 self.tensors.append((str(name), value))
             elif isinstance(value, (*_CONTAINERS, tuple)) and len(value) <= _MOST_ITEMS:
-                if not isinstance(value, tuple):
-                    self._filled.append((value, _items(value))) if value else self._empty.append(value)
-                items = value.items() if isinstance(value, dict) else ((name, one) for one in value)
-                waiting += [(key, one) for key, one in items if not isinstance(one, str | int | float | None)]
+                self._filled += [] if isinstance(value, tuple) else [(value, _items(value))]
+                for key, one in value.items() if isinstance(value, dict) else zip(itertools.repeat(name), value):
+                    if isinstance(one, _CONTAINERS) and not one:  # a module has a dozen of these, for hooks
+                        self._empty.append(one)
+                    elif type(one) not in PLAIN:
+                        waiting.append((key, one))
             elif hasattr(value, "__dict__") and (isinstance(value, nn.Module) or _is_users_own(type(value))):
                 waiting.append((name, vars(value)))
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+PLAIN = {bool, int, float, str, bytes, type(None)}  # types that hold nothing
+
 
 def is_graph(value: Any) -> bool:
     """Whether `value` is a PyG `Data`, `HeteroData` or `Batch`, told without importing PyG."""
@@ -40,6 +42,8 @@ def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """`value` with `change` applied to each tensor. Containers are copied where they change, and keep their class."""
     if isinstance(value, Tensor):
         return change(value)
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, list | tuple):
         items = [replace(item, change) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

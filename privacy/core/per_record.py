@@ -246,7 +246,10 @@ class PerRecordLoss:
             return ()
         with torch.autocast(self._device.type, enabled=False):
             inputs, weights = [*leaves, *self._parameters], torch.full_like(losses, weight)
-            found = torch.autograd.grad(losses, inputs, weights, allow_unused=True)
+            try:
+                found = torch.autograd.grad(losses, inputs, weights, allow_unused=True)
+            except RuntimeError as error:  # a graph from outside the loss is freed by the first pass through it
+                raise (if_lost if "graph a second time" in str(error) else error) from None
         if any(one is not None for one in found[len(leaves) :]):
             raise if_lost
         return found[: len(leaves)]

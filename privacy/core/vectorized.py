@@ -141,12 +141,13 @@ class Vectorized(Guard):
         if not are_shared or len(others) + 1 != len(operands) or sum(one.ndim > 1 for one in others) > 1:
             return None
 
-        def call(function: Any, data: Tensor, change: Callable[[Weight], Any]) -> Any:
+        def with_weights(change: Callable[[Weight], Any]) -> Callable[[Any, Tensor], Any]:
             rest, named = nested.replace((args, kwargs), lambda t: change(w) if (w := self._weights.get(id(t))) else t)
-            return function(*rest[:place], data, *rest[place + 1 :], **named)
+            return lambda function, data: function(*rest[:place], data, *rest[place + 1 :], **named)
 
+        on_weights, on_values = with_weights(lambda weight: weight), with_weights(lambda weight: weight.tensor)
         try:
-            use = call(RULES[func], data, lambda weight: weight)
+            use = on_weights(RULES[func], data)
         except TypeError:  # an overload or keyword that the rule doesn't know
             return None
         joins = func not in _ANY_RANK  # it takes exactly one leading dimension, so the units' rows are joined in it
@@ -155,7 +156,7 @@ class Vectorized(Guard):
 
         def on_rows(values: Tensor) -> Tensor:
             rows = values.flatten(0, 1) if joins else values
-            output, use = call(func, rows, lambda weight: weight.tensor), call(RULES[func], rows, lambda weight: weight)
+            output, use = on_values(func, rows), on_weights(RULES[func], rows)
             collect = partial(_collect, self._gradients, use.contribute, SampleIndex(self._count, len(rows)))
             output = _Tap.apply(output, self._anchor, collect, use.saved) if output.numel() else output
             return output.unflatten(0, values.shape[:2]) if joins else output
@@ -210,13 +211,10 @@ class _Tap(torch.autograd.Function):
     """Shows `collect` the gradient of `output`. Weights are detached, so it is `anchor` that asks for one."""
 
     @staticmethod
-    def forward(output: Tensor, anchor: Tensor, collect: Any, saved: tuple[Tensor, ...]) -> Tensor:
+    def forward(ctx: Any, output: Tensor, anchor: Tensor, collect: Any, saved: tuple[Tensor, ...]) -> Tensor:
+        ctx.collect = collect
+        ctx.save_for_backward(*(part.detach() for part in saved))
         return output.detach()  # not a view, so that a later in-place change can't go around it
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.collect = inputs[2]
-        ctx.save_for_backward(*(part.detach() for part in inputs[3]))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
