@@ -61,13 +61,14 @@ class Budget:
     def plan(self, sampler: Sampler, ledger: Ledger, analysis: Analysis, done: int = 0) -> Plan:
         """For these steps, less the `done` ones, after all that `ledger` holds."""
         steps, sampling, spent = max(0, self.length(sampler) - done), sampler.sampling, ledger.events()
-        if not steps:
-            return Plan(float(self.noise_multiplier or 0))
+        if not steps:  # an open length; or a target with no steps left, for which no noise is enough
+            return Plan(math.inf if self.noise_multiplier is None else float(self.noise_multiplier))
         uses, sigma = math.ceil(steps / sampling.steps_per_use(sampler.batches_per_epoch)), self.noise_multiplier
-        if target := self.target(analysis):
+        if (target := self.target(analysis)) or sigma is None:
+            assert target is not None
             sigma = planning.calibrate_noise_multiplier([sampling.event(1.0, uses)], target, spent)
         uses += sum(event.times for event in spent)
-        return Plan(float(sigma or 0), uses, steps + ledger.steps, target if self.enforced else None)
+        return Plan(float(sigma), uses, steps + ledger.steps, target if self.enforced else None)
 
 
 @dataclass(frozen=True)

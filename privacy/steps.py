@@ -156,6 +156,8 @@ class PrivateSteps:
         if getattr(self.optimizer, _LATEST, None) is not self or self._failed:
             cause = "An earlier step failed" if self._failed else "The optimizer has been given to another run"
             raise PrivacyError(f"{cause}, so these steps have ended. Call private_steps again.")
+        if not len(self):
+            raise PrivacyError("This run has taken all of its steps.")
         parameters = admission.trainable_in(run.module, self.optimizer)
         self.optimizer.zero_grad(set_to_none=True)
         points = denoiser.points(parameters) if denoiser else [Point({one: one for one in parameters})]
@@ -172,6 +174,8 @@ class PrivateSteps:
         update.set_gradients(self.optimizer, means, denoiser)
         if denoiser:
             denoiser.moved(parameters)
+        if not len(self):
+            self._batches = iter(())  # which ends any workers
         self._awaits_optimizer, diagnostics = True, Diagnostics.of(total.norms)
         if 1 < diagnostics.examples == diagnostics.zeroed:
             warnings.warn(
@@ -237,8 +241,8 @@ class PrivateSteps:
         if not (stored := state.adopt(optimizer, run.ledger, self._filter)):
             state.warn_of_no_ledger()
             return
-        run.catch_up()
         self._entries |= resuming.entries_of(stored)
+        run.catch_up()
         if not run.entry.steps:
             plan = resuming.plan(self._budget, run.sampler, self._account, stored)
             run.bookkeeper.plan = plan = run.sampler.ranks.gather(plan)[0] if run.sampler.ranks.size > 1 else plan

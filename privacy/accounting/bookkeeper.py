@@ -1,5 +1,6 @@
 """Charging one private optimizer's steps, within its target and the budget of its ledger file."""
 
+import math
 from dataclasses import dataclass
 
 from filelock import FileLock
@@ -33,7 +34,8 @@ class Bookkeeper:
 
     def require_room(self) -> None:
         """An early refusal, unless this may be about to resume a run that the file holds a part of."""
-        if self._store is None:
+        is_over = self.plan.noise_multiplier == math.inf or (self.plan.uses and not self._left())
+        if self._store is None or is_over:
             return
         entry, noise = self._entry, self.plan.noise_multiplier
         planned = entry.sampling.event(noise, max(1, self._left()))

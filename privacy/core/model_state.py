@@ -137,7 +137,7 @@ class Attributes:
                         self._empty.append(one)
                     elif type(one) not in PLAIN:
                         waiting.append((key, one))
-            elif hasattr(value, "__dict__") and (isinstance(value, nn.Module) or _is_users_own(type(value))):
+            elif hasattr(value, "__dict__") and (isinstance(value, nn.Module) or _is_users_own(value.__class__)):
                 waiting.append((name, vars(value)))
 
     def restore(self) -> None:
@@ -153,7 +153,7 @@ class Attributes:
 
 
 @functools.cache
-def _is_users_own(kind: type) -> bool:
+def _is_users_own(kind: Any) -> bool:
     """A library's objects, such as a logger or a trainer, may change for reasons of their own."""
     source = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "privacy") or "-packages" in source

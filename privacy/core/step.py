@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ def sampled_batches(sampler: Sampler, most: int | None) -> Iterator[tuple[BatchP
     parts: Iterator[tuple[BatchPosition, list[Stack]]] = map(reader.__getitem__, requests)
     if loader.num_workers:
         options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
-        parts = iter(
-            DataLoader(reader, None, sampler=requests, collate_fn=tuple, generator=torch.Generator(), **options)
-        )
+        seeds = torch.Generator().manual_seed(int(sampler.randomness.masks(sampler.ranks.rank).words(1)[0]))
+        parts = iter(DataLoader(reader, None, sampler=requests, collate_fn=tuple, generator=seeds, **options))
     for position, stacks in parts:
         rest = itertools.islice(parts, position.parts - 1)
         yield position, ((one, at.part + 1 == at.parts) for at, one in itertools.chain([(position, stacks)], rest))
@@ -73,11 +72,20 @@ def _requests(sampler: Sampler, most: int | None) -> Iterator[_Request]:
                 yield replace(position, part=part, parts=len(starts)), records[start : start + size], secret
 
 
-@dataclass
 class _Reader(Dataset[Any]):
-    dataset: Any
-    collate: Any
+    """Its attributes are the data set's, since a `worker_init_fn` finds this in its place."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        vars(self)["_parts"] = dataset, collate
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_parts":
+            raise AttributeError(name)
+        return getattr(self._parts[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._parts[0], name, value)
 
     def __getitem__(self, request: _Request) -> tuple[BatchPosition, list[Stack]]:
         position, units, secret = request
-        return position, fetch(self.dataset, self.collate, units, secret)
+        return position, fetch(self._parts[0], self._parts[1], units, secret)

@@ -5,6 +5,7 @@ for any operation. That is slow for large layers, so those with a rule run once 
 training, and keep only the factors of their gradients. Which rows are whose is known from `vmap`, and never inferred.
 """
 
+import functools
 import re
 import weakref
 from collections.abc import Callable
@@ -29,6 +30,12 @@ _TRANSPOSES = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: 
 _DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _ANY_RANK = {F.linear, F.embedding, F.layer_norm, F.rms_norm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_INDEX_TYPES = (torch.int64, torch.int32)
+# An index that is out of one unit's range is an error in each of these, as a test shows.
+CHECK_THEIR_INDICES = {"getitem", "setitem", "gather", "index_select", "scatter", "scatter_add", "take_along_dim"}
+CHECK_THEIR_INDICES |= {"cross_entropy", "nll_loss"}
+_ON_VALUES = {"cat", "stack", "to", "type_as", "expand_as", "view_as", "reshape_as", "copy", "where", "masked_fill"}
+_ON_VALUES |= {"and", "or", "xor", "rsub", "rdiv", "floordiv", "floor_divide", "mod", "max", "min", "broadcast_tensors"}
 
 
 class Regroup(BaseException):
@@ -108,13 +115,22 @@ class Vectorized(Guard):
         return result
 
     def _generic(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if getattr(func, "__name__", "").partition(".")[0] == "embedding":
-            is_plain = func is F.embedding and kwargs["padding_idx"] is None and not kwargs["scale_grad_by_freq"]
-            if not is_plain and any(
-                debug_unwrap(one).requires_grad for one in nested.operands((*args, *kwargs.values()))
-            ):
-                raise Regroup("It would apply an embedding's padding_idx to one record alone.")
-        return func(*args, **kwargs)
+        """Two kinds of `vmap`'s own rules let units meet, so neither is used unless it is known not to. Some join the
+        units' tensors and shift their indices, so that one out of range lands in the next unit. And some, made for
+        assertions, reduce over all units."""
+        name, operands = _name(func), nested.operands((*args, *kwargs.values()))
+        mapped = [debug_unwrap(one) is not one for one in operands]
+        if name in ("is_all_true", "is_any_true"):
+            return operands[0].all() if name == "is_all_true" else operands[0].any()
+        is_shared_table = func is F.embedding and not mapped[1]
+        has_indices = len(operands) > 1 and any(mapped) and any(one.dtype in _INDEX_TYPES for one in operands)
+        if has_indices and not (is_shared_table or name in CHECK_THEIR_INDICES or _takes_no_indices(name)):
+            raise Regroup(f"{name} might let one record's indices reach another.")
+        result = func(*args, **kwargs)
+        is_pooled = isinstance(result, Tensor) and debug_unwrap(result) is result and mapped and all(mapped)
+        if is_pooled and name != "new_tensor":
+            raise Regroup(f"{name} gives one result for all records.")
+        return result
 
     def _branch(self, condition: Tensor) -> bool:
         """Units that take different branches are parted, and tried again with new draws. If the branch depended on the
@@ -227,6 +243,17 @@ def _collect(
 ) -> None:
     for parameter, factor in contribute(gradient, SampleAxis(0, samples), *saved):
         gradients.add(parameter, factor)
+
+
+def _name(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", "").partition(".")[0].strip("_")
+
+
+@functools.cache
+def _takes_no_indices(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, one) for one in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    return name in _ON_VALUES or any(torch.Tag.pointwise in one.tags for one in overloads)
 
 
 def _seeds() -> tuple[int, int]:

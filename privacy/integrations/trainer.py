@@ -83,9 +83,9 @@ class PrivateTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Sets the noisy gradients, on which the Trainer then steps the optimizer. Returns the records' mean loss."""
         model.train()
-        self._steps._set_gradients()
-        if "target_epsilon" in self._privacy and self._privacy.get("enforce_budget", True):
-            self.control.should_training_stop |= not len(self._steps)  # a resumed plan can end early
+        if len(self._steps):
+            self._steps._set_gradients()
+        self.control.should_training_stop |= not len(self._steps)  # a resumed run can end early, or have ended
         losses = torch.cat([torch.empty(0, device=self.args.device), *self._steps._losses])
         return losses.nanmean()
 

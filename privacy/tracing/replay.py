@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
+from torch.overrides import TorchFunctionMode
 
+from privacy.core.per_record import Loss
 from privacy.core.randomness import RandomState, generators_kept
 
 
@@ -47,3 +51,28 @@ def turn_dropout_off(module: nn.Module) -> None:
     for layer in module.modules():  # attention and recurrent layers apply their own
         owns_dropout = any("dropout" in name for name in vars(layer)) or hasattr(layer, "attn_dropout")
         layer.training = layer.training and not (isinstance(layer, _DropoutNd) or owns_dropout)
+
+
+@contextmanager
+def without_dropout(module: nn.Module, loss: Loss) -> Iterator[Loss]:
+    """Only layers with no children leave training mode, as the others' may also switch on what couples examples."""
+
+    def steady(module: nn.Module, batch: Any) -> Tensor:
+        with _NoDropout():
+            return loss(module, batch)
+
+    with modes_kept(module):
+        for layer in module.modules():
+            is_leaf = next(layer.children(), None) is None or isinstance(layer, nn.MultiheadAttention)
+            layer.training = layer.training and (layer is module or not is_leaf)
+        yield steady
+
+
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d):
+            return args[0]
+        if func is F.scaled_dot_product_attention and len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])
+        return func(*args, **(kwargs | {"dropout_p": 0.0} if "dropout_p" in kwargs else kwargs))

@@ -16,7 +16,15 @@ from privacy.core.clipping import ClippedTotal
 from privacy.core.fetch import stacked
 from privacy.core.model_state import StateWrittenError
 from privacy.core.per_record import PerRecordLoss, Point, as_loss
-from privacy.core.randomness import TORCH_WORDS, Randomness, Source, generators_kept
+from privacy.core.randomness import (
+    PYTHON_WORDS,
+    TORCH_WORDS,
+    Randomness,
+    Source,
+    generators_kept,
+    seed_python_and_numpy,
+    seed_torch,
+)
 from privacy.core.step import clipped_total
 from privacy.run import Run
 from privacy.tracing.batches import IssuedBatch, IssuedBatches
@@ -25,7 +33,7 @@ from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Doubt, Observations, Observed
 from privacy.tracing.recorder import Recorder, Recording
-from privacy.tracing.replay import modes_kept, turn_dropout_off
+from privacy.tracing.replay import modes_kept, without_dropout
 
 _COUPLED = (
     "The loss couples examples: in a batch of {}, their gradients aren't those that they have alone. Look for a top-k "
@@ -98,8 +106,10 @@ class SpotCheck:
 
     def after_step(self) -> None:
         if self._sentinel and self._sentinel.value is None:
-            self._sentinel.value = self._value(self._sentinel)
-            self._sentinel = None if self._sentinel.value is None else self._sentinel
+            first, again = self._value(self._sentinel), self._value(self._sentinel)
+            self._sentinel.value = first
+            if first is None or again is None or not repeatability.is_same_loss(first, again):
+                self._sentinel = None  # as with a generator of its own, which leaves the loss uncompared
 
     def _validated_forms(self) -> set[str]:
         return self._observations.seen_in(self._run.entry).loss_forms & self._observations.functions.keys()
@@ -123,16 +133,22 @@ class SpotCheck:
         if not recording.is_random and _match(found, alone(), recording.is_short) is _Match.SAME:
             return None
         is_as_validated = _match(found, together(draw.copy)[0], recording.is_short) is _Match.SAME
-        batch = draw.copy if self._loader.reads_together else loader.collate_fn(nested.copied(records))
-        turn_dropout_off(self._run.module)
-        steady, is_random = together(batch)
-        if is_random:
-            self._run.module.eval()
-            steady, is_random = together(batch)
-        match = _Match.ROUGH if is_random else _match(steady, alone(), recording.is_short)
+
+        def steady() -> tuple[ClippedTotal, bool]:
+            seed_torch((secret := Randomness(int).masks(0)).words(TORCH_WORDS))
+            seed_python_and_numpy(secret.words(PYTHON_WORDS))
+            return together(draw.copy if self._loader.reads_together else loader.collate_fn(nested.copied(records)))
+
+        with without_dropout(self._run.module, as_loss(loss)) as loss:  # which the functions above now use
+            total, is_random = steady()
+            match = _Match.ROUGH if is_random else _match(total, alone(), recording.is_short)
+            if match is _Match.SAME and is_as_validated:
+                return None
+            if is_random or _match(total, steady()[0], recording.is_short) is not _Match.SAME:
+                return Doubt.UNCOMPARED  # the loss or the collator is random in some other way
         if match is _Match.DIFFERENT and not self._loader.reads_together:
             raise MixingError(_COUPLED.format(len(records)))
-        return Doubt.DIFFERS if not is_as_validated else None if match is _Match.SAME else Doubt.UNCOMPARED
+        return Doubt.UNCOMPARED if is_as_validated else Doubt.DIFFERS
 
     def _per_record(
         self, recording: Recording, loss: Callable[..., Tensor], units: list[Any], bound: float, trainable: list[Tensor]

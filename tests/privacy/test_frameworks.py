@@ -140,3 +140,13 @@ def test_lightning_takes_the_exact_step(precision):
 def test_lightnings_own_accumulation_is_refused(batches):
     with pytest.raises(PrivacyError, match="BatchMemoryManager"):
         fit(Loop.of(mlp(), batch_size=4), accumulate_grad_batches=batches)
+
+
+@pytest.mark.parametrize(("target", "steps"), [(3, 4), (4, 4), (3, 2)])
+def test_a_trainer_that_resumes_a_finished_run_takes_no_step(tmp_path, target, steps):
+    first_case, first = trainer(tmp_path, PLAN, max_steps=4, save_steps=4)
+    first.train()
+    case, resumed = trainer(tmp_path, PLAN | {"target_epsilon": target}, max_steps=steps)
+    resumed.train(str(tmp_path / "checkpoint-4"))
+    assert resumed.engine.accountant.history == first.engine.accountant.history
+    assert flat(case.model.parameters()).equal(flat(first_case.model.parameters()))

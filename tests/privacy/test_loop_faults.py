@@ -1,12 +1,15 @@
 """What an unchanged loop can do around its model. Each is refused, or leaves its mark in the report."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support.loops import Case, Loop, Steps, assert_exact, mlp
 from support.zoo import Net, net, stack
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from privacy import BatchMemoryManager, DiSK, PrivacyError
 
@@ -253,3 +256,41 @@ def test_an_assignment_takes_effect_or_is_refused():
         with pytest.raises((PrivacyError, AttributeError)):
             edit()
     assert history == [(1.0, 1.0, 1)]
+
+
+def noisy_collator(records):
+    x, y = default_collate(records)
+    return x + torch.randn_like(x), y
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"collate": noisy_collator},
+        {"loss": lambda m, b: F.cross_entropy(m(b[0] + torch.randn_like(b[0])), b[1])},
+        {"loss": lambda m, b: F.cross_entropy(m(b[0]) + torch.tensor(np.random.default_rng().random(3)), b[1])},
+    ],
+)
+def test_a_sound_loop_that_draws_at_random_is_not_taken_for_a_coupled_one(changes):
+    loop = validated(replace(mlp(40), **changes))
+    loop.epochs(5)
+    assert marks(loop)["loss"] in ("unchecked", "uncompared")
+
+
+def test_a_random_layer_hides_no_coupling_that_only_training_mode_has():
+    def loss(model, batch):
+        each = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return each.topk(min(20, len(each)) if model.training else len(each)).values.mean()
+
+    jitter = Net(lambda m, x: x + 1e-3 * torch.randn_like(x) if m.training else x)
+    loop = validated(Case(nn.Sequential(jitter, mlp().model), mlp(40).records, loss))
+    with pytest.raises(PrivacyError, match="in a batch of 40"):
+        loop.step()
+
+
+def test_dropout_in_attention_and_in_forward_is_compared_too():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    loop = validated(net(lambda m, x: m.head(F.dropout(m.a(x).mean(1), 0.2, m.training)), 4, 6, a=layer))
+    loop.step()
+    assert set(marks(loop).values()) == {"checked"}

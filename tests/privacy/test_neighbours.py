@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, default_collate
 
 from privacy import DiSK, PrivacyError
+from privacy.core import vectorized
 
 ZOO = FAST | SLOW
 
@@ -376,3 +377,72 @@ def test_a_random_branch_is_taken_as_often_whatever_the_others_do(how):
 
     taken = sum(one[-3] for one in Steps.of(hostile(loss), lr=0.0).take(15))
     assert 0.13 < taken / (15 * 40) < 0.27
+
+
+INDEXING = {
+    "getitem": lambda values, index: values[index],
+    "setitem": lambda values, index: (values.__setitem__(index, values[:1] * 2), values)[1],
+    "gather": lambda values, index: values.gather(0, index),
+    "index_select": lambda values, index: values.index_select(0, index),
+    "scatter": lambda values, index: values.scatter(0, index, values[:1] * 2),
+    "scatter_add": lambda values, index: values.scatter_add(0, index, values[:1]),
+    "take_along_dim": lambda values, index: values.take_along_dim(index, 0),
+    "cross_entropy": lambda values, index: F.cross_entropy(values[None], index),
+    "nll_loss": lambda values, index: F.nll_loss(values[None], index),
+    "embedding": lambda values, index: F.embedding(index, values[:, None]),
+    "index_fill": lambda values, index: values.index_fill(0, index, 0),
+    "index_add": lambda values, index: values.index_add(0, index, values[:1]),
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+@pytest.mark.parametrize("index", [3, -1, -4])
+def test_an_index_out_of_range_does_what_it_does_alone(name, index):
+    assert INDEXING.keys() > vectorized.CHECK_THEIR_INDICES
+    case = hostile(lambda m, x, y: INDEXING[name](m(x)[0].clone(), y).sin().sum())
+    case.records = [*case.records[1:4], (case.records[4][0], torch.tensor(index)), *case.records[5:8]]
+    try:
+        expected = clipped_sum(gradients_alone(case), 1.0)
+    except (IndexError, RuntimeError) as error:
+        with pytest.raises(type(error)):
+            Steps.of(case).step()
+    else:
+        torch.testing.assert_close(Steps.of(case).step(), expected)
+
+
+def test_a_check_of_a_distributions_arguments_fails_for_its_own_record_alone():
+    def loss(model, x, y):
+        try:
+            return -torch.distributions.Normal(model(x), 1.0).log_prob(x[:, :3].log()).sum()
+        except ValueError:
+            return 0 * model(x).sum()
+
+    case = hostile(loss)
+    expected = clipped_sum(gradients_alone(case), 1.0)
+    assert expected.any()
+    torch.testing.assert_close(Steps.of(case).step(), expected)
+
+
+class Augmenting:
+    generator = None
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return torch.tensor(self.generator.random(2), dtype=torch.float32)
+
+
+def seed_the_data_set(_):
+    torch.utils.data.get_worker_info().dataset.generator = np.random.default_rng(torch.initial_seed())
+
+
+@pytest.mark.filterwarnings("ignore:Reading the same records")
+def test_a_workers_seed_is_secret_and_its_set_up_reaches_the_data_set():
+    def released():
+        torch.manual_seed(0)
+        (data := Augmenting()).generator = np.random.default_rng(0)
+        case = Case(nn.Linear(2, 1, bias=False), data, lambda model, batch: model(batch).sum())
+        return Steps.of(case, loader=DataLoader(data, 3, num_workers=1, worker_init_fn=seed_the_data_set)).step()
+
+    assert not released().equal(released())
