@@ -1,11 +1,6 @@
-"""Import paths and names of earlier releases. Each warns, and forwards to what has taken its place."""
+"""The import paths and names of earlier releases."""
 
-import sys
-import warnings
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from privacy.forwarding import Forwarding
 
 _TRACER = "fallback graph independence losses plan probe recompute recorder scaling shared tape trace tracked"
 _REPORTING = "assumptions chart render report statement verify"
@@ -61,39 +56,4 @@ NAMES = {
     "sampling.draws.Draws": "tracing.batches.IssuedBatches",
     "sampling.draws.Place": "core.sampler.BatchPosition",
 }
-
-
-def forwarder(module: str) -> Any:
-    """A `__getattr__` for the module of this full name, old or current."""
-    old = module.removeprefix("privacy.")
-
-    def find(name: str) -> Any:
-        renamed = NAMES.get(f"{old}.{name}")
-        for path in [renamed] if renamed else [f"{home}.{name}" for home in MODULES.get(old, [])]:
-            home, _, new_name = path.rpartition(".")
-            if not name.startswith("__") and hasattr(found := import_module(f"privacy.{home}"), new_name):
-                warnings.warn(f"{module}.{name} is now privacy.{path}.", DeprecationWarning, stacklevel=2)
-                return getattr(found, new_name)
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-    return find
-
-
-class _OldModules:
-    """Imports each of `MODULES` as an empty module that forwards."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith("privacy.") or (homes := MODULES.get(name.removeprefix("privacy."))) is None:
-            return None
-        return ModuleSpec(name, self, is_package=not homes)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        homes = [import_module(f"privacy.{home}") for home in MODULES[module.__name__.removeprefix("privacy.")]]
-        vars(module)["__all__"] = [name for home in homes for name in vars(home) if not name.startswith("_")]
-        vars(module)["__getattr__"] = forwarder(module.__name__)
-
-
-sys.meta_path.append(_OldModules())
+forwarder = Forwarding("privacy", MODULES, NAMES).install().getattr_for

@@ -1,5 +1,6 @@
 """Reading JSON within limits, and writing so that an interruption leaves either the old contents or the new."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -71,3 +72,8 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise PrivacyError(f"{path} is damaged, or isn't JSON: {error}.") from error
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

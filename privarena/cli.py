@@ -72,6 +72,7 @@ example:
 
 _KEPT = {
     "run": " Finished runs are kept, and the same command does the rest.",
+    "synthesize": " If the generator was saved, the same command finishes from it.",
     "anonymize": " The model's answers are kept, and the same command does the rest.",
 }
 
@@ -84,24 +85,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         if arguments.command == "run":
-            from privarena import launch
+            from privarena.commands import run
 
-            return launch.run(arguments.settings + rest, arguments.multirun, arguments.config_dir, arguments.cfg)
+            return run.run(arguments.settings + rest, arguments.multirun, arguments.config_dir, arguments.cfg)
         if arguments.command == "account":
-            from privarena import account
+            from privarena.commands import account
 
             return account.run(arguments.settings + rest)
         if arguments.command == "synthesize":
-            from privarena import synthesize
+            from privarena.commands import synthesize
 
             return synthesize.run(arguments.settings + rest)
         if arguments.command == "anonymize":
-            from privarena.text import command
+            from privarena.commands import anonymize
 
-            return command.run(arguments.settings + rest)
-        from privarena import reports
+            return anonymize.run(arguments.settings + rest)
+        from privarena.commands import report
 
-        return reports.run(arguments.folder, arguments.settings + rest)
+        return report.run(arguments.folder, arguments.settings + rest)
     except (UsageError, PrivacyError, OSError) as error:
         print(f"privarena: {error}", file=sys.stderr)
         return 2

@@ -17,3 +17,7 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     close = [name for key, name in names.items() if len(given) > 1 and key.startswith(given.casefold())]
     close = close or [names[key] for key in difflib.get_close_matches(given.casefold(), names, n=1)]
     return f" Did you mean {close[0]}?" if close else ""
+
+
+class WorkerError(RuntimeError):
+    """A launcher or one of its workers stopped. The results that were written stand."""

@@ -1,16 +1,18 @@
 """`result.json`: what one run proved, measured and cost."""
 
 import json
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from privacy.files import read_json, write_text
+from privarena import legacy
 from privarena.errors import UsageError
+from privarena.settings import GROUPS as GROUPS
 
 FORMAT = 1
 FILE = "result.json"
-GROUPS = ("data", "model", "defense", "attack")
 
 
 @dataclass
@@ -31,10 +33,12 @@ class Result:
     preview: dict[str, Any] = field(default_factory=dict)
     command: str = ""  # that runs this job alone
     inputs: dict[str, str] = field(default_factory=dict)  # short hashes of the data and of the user's code
-
-    @property
-    def refuted(self) -> bool:
-        return bool(self.attack.get("audit", {}).get("refuted"))
+    kind: str = ""  # of the attack's result, with its success, verdict and sections as `AttackResult` has them
+    success: float | None = None
+    verdict: str | None = None
+    sections: list[dict[str, Any]] = field(default_factory=list)
+    refuted: bool = False  # an audit has refuted the release's claim
+    release_kind: str = ""  # the defense's `presented_as`
 
     def name(self, group: str) -> str:
         return name_of(self.config.get(group) or {})
@@ -53,6 +57,10 @@ def read(path: Path) -> Result:
     stored = read_versioned(path, FORMAT)
     if stored.get("status") not in ("ok", "failed", "not_applicable"):
         raise UsageError(f"{path} is damaged: it has no valid status. Move it away to run that job again.")
+    try:
+        stored = stored if "kind" in stored else stored | legacy.described(stored)
+    except (AttributeError, TypeError) as error:
+        raise UsageError(f"{path} has a malformed field: {error}.") from error
     return Result(**{key: value for key, value in stored.items() if key in Result.__dataclass_fields__})
 
 
@@ -88,4 +96,8 @@ def require_room(out: Path, for_sweep: bool) -> None:
         raise UsageError(f"{out / 'release'} is there already. Choose another folder with out=DIR.")
     if for_sweep and any(out.rglob(FILE)):
         read_all(out)  # a damaged one would stop the report only after all the training
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UsageError(f"{out} can't be written to: {error.strerror}. Choose another folder with out=DIR.") from error

@@ -25,7 +25,8 @@ from scipy.stats import t as student
 from torch import Tensor
 
 from privacy import DiSK, PrivacyEngine
-from privarena.training import loss, moving_average
+from privarena.defenses.training import moving_average
+from privarena.tasks.classification import loss
 
 CPU = torch.device("cpu")
 

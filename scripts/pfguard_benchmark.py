@@ -19,12 +19,12 @@ import yaml
 from sklearn.metrics import roc_auc_score
 
 from generative import ImageSchema, PFGuard, disparities, evenness
-from privarena import downstream
 from privarena.cli import main
 from privarena.data import idx, tabular
 from privarena.data.bias import Bias
 from privarena.data.records import Records
-from privarena.fidelity import groups_of
+from privarena.tasks.utility import downstream
+from privarena.tasks.utility.fidelity import groups_of
 
 ADULT = yaml.safe_load(files("privarena.conf").joinpath("data/adult.yaml").read_text())["data"]
 

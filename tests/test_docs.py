@@ -135,3 +135,10 @@ def test_the_audit_pages_code_finds_an_honest_run_consistent(tmp_path, monkeypat
     assert 0.5 < names["audit"].mu <= 1.05
     exec(one_run, names)
     assert names["audit"].epsilon(1e-5) < 1
+
+
+def test_the_runs_pages_python_call_gives_a_table_and_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(snippets("docs/runs.md")[1].replace("epsilon=8", "epsilon=8, epochs=2"), names := {})
+    assert list(names["sweep"].table.defense) == ["none", "disk"]
+    assert 7.9 < names["sweep"].privacy_report(names["result"]).epsilon <= 8

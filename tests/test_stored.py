@@ -1,5 +1,6 @@
 """What earlier versions stored, for six DiSK steps on a random MLP, still opens whole. Their imports work too."""
 
+import json
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -41,3 +42,20 @@ def test_every_old_import_warns_and_gives_what_took_its_place():
         module = import_module(f"privacy.{old}")
         assert bool(module.__all__) == bool(homes)
         assert not hasattr(module, "no_such_name")
+
+
+def test_every_old_module_of_the_runner_and_of_grain_has_a_successor():
+    for package in ("privarena", "attacks.graph"):
+        for old, homes in import_module(f"{package}._moved").MODULES.items():
+            assert bool(import_module(f"{package}.{old}").__all__) == bool(homes)
+    with pytest.warns(DeprecationWarning, match="is now privarena"):
+        from privarena.parts import Objective, Sharing, Task
+    assert [one.__name__ for one in (Objective, Sharing, Task)] == ["Objective", "SharedGradient", "ModelTask"]
+
+
+def test_a_plan_of_version_0_1_has_no_kind_of_noise_and_opens(tmp_path):
+    assert main(["account", "sample_rate=0.01", "steps=100", "noise_multiplier=1", f"out={tmp_path}"]) == 0
+    stored = json.loads((tmp_path / "privacy.json").read_text())
+    del stored["ledger"]["entries"][0]["noise"]
+    (tmp_path / "privacy.json").write_text(json.dumps(stored))
+    assert main(["account", f"report={tmp_path / 'privacy.json'}"]) == 0

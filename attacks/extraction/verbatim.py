@@ -50,12 +50,19 @@ def extract(
         require_prefix(prefix, ids)
     if shared := _as_set(sides[0]) & _as_set(sides[1]):
         raise PrivacyError(f"{len(shared)} of the controls are among the members. A control must never be trained on.")
-    hits, scores = [], []
-    for ids in sides:
-        losses, right = read(model, ids)
-        hits.append(right[:, prefix - 1 :].all(1))
-        baseline = 0 if reference is None else read(reference, tokens_of(ids, reference))[0]
-        scores.append(mean_losses(baseline - losses, ids))
+    return score_extraction(*(recall(model, ids, prefix, reference) for ids in sides))
+
+
+def recall(model: Any, ids: Tensor, prefix: int, reference: Any = None) -> tuple[Tensor, Tensor]:
+    """For each sequence, whether the model writes its ending, and a score that is higher for members."""
+    losses, right = read(model, ids)
+    baseline = 0 if reference is None else read(reference, tokens_of(ids, reference))[0]
+    return right[:, prefix - 1 :].all(1), mean_losses(baseline - losses, ids)
+
+
+def score_extraction(members: tuple[Tensor, Tensor], controls: tuple[Tensor, Tensor]) -> Extraction:
+    """From what `recall` gave for each."""
+    hits, scores = zip(members, controls, strict=True)
     is_member = [True] * len(scores[0]) + [False] * len(scores[1])
     membership = score_membership(torch.cat(scores), is_member) if min(map(len, scores)) > 1 else None
     return Extraction(*_rate(hits[0]), *_rate(hits[1]), membership, hits[0].tolist())

@@ -1,9 +1,13 @@
-"""Recovering a client's graph from its gradient, and scoring what was recovered. Needs the `graph` extra."""
+"""Recovering a client's graph from its gradient, and scoring what was recovered. Needs the `graph` extra.
 
-from attacks.graph.assembly import Prior
+GRAIN (`attack.py`) goes through `reading`, `features`, `neighbourhoods`, `counting` and `assembling`, in that order.
+"""
+
+from attacks.graph import _moved as _moved
+from attacks.graph.assembling.assembly import Prior
+from attacks.graph.assembling.chemistry import MOLECULES
 from attacks.graph.attack import Reconstruction, grain
-from attacks.graph.chemistry import MOLECULES
-from attacks.graph.matching import dlg
+from attacks.graph.baselines import dlg
 from attacks.graph.schema import FeatureSchema, UnattackableError
 from attacks.graph.scoring import GraphScore, score_batch, score_graph
 

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from attacks.graph import counts, nodes, words
-from attacks.graph.ambiguity import may_hide_features, rewired
-from attacks.graph.assembly import Edges, Prior
-from attacks.graph.colours import Level, Star
-from attacks.graph.fit import Fit, fit
-from attacks.graph.gradients import Gradients
+from attacks.graph.assembling.ambiguity import may_hide_features, rewired
+from attacks.graph.assembling.assembly import Edges, Prior
+from attacks.graph.assembling.tally import Built, Tally
+from attacks.graph.counting import counts
+from attacks.graph.counting.fit import Fit, fit
+from attacks.graph.features import nodes, words
 from attacks.graph.limits import Limits, Stop
-from attacks.graph.network import Network
+from attacks.graph.neighbourhoods.colours import Level, Star
+from attacks.graph.neighbourhoods.stars import StarSearch
+from attacks.graph.reading.gradients import Gradients
+from attacks.graph.reading.network import Network
+from attacks.graph.reading.spans import Span
 from attacks.graph.schema import FeatureSchema
-from attacks.graph.spans import Span
-from attacks.graph.stars import StarSearch
-from attacks.graph.tally import Built, Tally
 from privacy.errors import require_positive
 
 _MULTIPLES = range(1, 9)

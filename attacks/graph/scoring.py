@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score, r2_score
 from torch import Tensor
 from torch_geometric.data import Data
 
-from attacks.graph.ambiguity import isomorphic, labelled
+from attacks.graph.assembling.ambiguity import isomorphic, labelled
 from attacks.graph.schema import FeatureSchema
 
 _WIDTH, _LAYERS = 300, 5

@@ -53,17 +53,30 @@ def evaluate(
     if not all(isinstance(text, str) for own in protected for text in own or ()):
         raise PrivacyError("An anonymizer must return text.")
     protected = [released(author.texts, own) for author, own in zip(authors, protected, strict=True)]
-    asked = [(number, known[name]) for number, one in enumerate(authors) for name in known if name in one.labels]
+    asked = questions(authors, known.values())
+    inferred = infer(adversary, asked, [[one.texts for one in authors], protected])
+    return score_inferences(authors, asked, inferred, judge) | {"adversary": adversary.name}
+
+
+def questions(authors: Sequence[Author], attributes: Iterable[Attribute]) -> list[tuple[int, Attribute]]:
+    """Each author's number, with each attribute for which there is a label."""
+    known = list(attributes)
+    return [(number, one) for number, author in enumerate(authors) for one in known if one.name in author.labels]
+
+
+def score_inferences(
+    authors: Sequence[Author], asked: list[tuple[int, Attribute]], inferred: list[list[Inference]], judge: Chat | None
+) -> dict[str, Any]:
+    """`inferred` holds the answers to `asked` from the original texts, and then from the protected ones."""
+    known, sides = {attribute.name: attribute for _, attribute in asked}, ("original", "protected")
     truths = [(attribute, authors[number].labels[attribute.name]) for number, attribute in asked]
-    sides = {"original": [one.texts for one in authors], "protected": protected}
-    inferred = _infer(adversary, asked, list(sides.values()))
     columns = {"floor": _floor(truths)} | {
         side: _hits(truths, own, judge) for side, own in zip(sides, inferred, strict=True)
     }
     people = np.array([f"person {one}" if (one := authors[n].person) is not None else str(n) for n, _ in asked])
     names = np.array([attribute.name for _, attribute in asked])
-    found: dict[str, Any] = _summary(columns, people) | {"adversary": adversary.name, "attributes": {}}
-    for name in (name for name in known if name in names):
+    found: dict[str, Any] = _summary(columns, people) | {"attributes": {}}
+    for name in known:
         own = {side: hits[names == name] for side, hits in columns.items()}
         found["attributes"][name] = _summary(own, people[names == name], len(known[name].options) == 2)
     for side, inferences in zip(sides, inferred, strict=True):
@@ -94,7 +107,7 @@ def check_labels(authors: Sequence[Author], attributes: Iterable[Attribute]) -> 
             )
 
 
-def _infer(adversary: Adversary, asked: list[tuple[int, Attribute]], sides: list[Any]) -> list[list[Inference]]:
+def infer(adversary: Adversary, asked: list[tuple[int, Attribute]], sides: list[Any]) -> list[list[Inference]]:
     wanted: dict[int, tuple[Attribute, ...]] = {}
     for number, attribute in asked:
         wanted[number] = (*wanted.get(number, ()), attribute)

@@ -8,5 +8,5 @@ defaults:
 
 attack:
   name: attribute
-  _target_: privarena.text.attack.AttributeInference
+  _target_: privarena.attacks.attribute.AttributeInference
   embedder: sentence-transformers/all-MiniLM-L6-v2 # null skips embedding similarity

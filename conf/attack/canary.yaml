@@ -1,4 +1,4 @@
 name: canary
-_target_: privarena.audits.Canary
+_target_: privarena.attacks.audits.Canary
 steps: 600
 significance: 0.05

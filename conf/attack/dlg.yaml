@@ -1,5 +1,5 @@
 name: dlg
-_target_: privarena.inversion.Dlg
+_target_: privarena.attacks.inversion.Dlg
 clients: 20
 batch: 1 # graphs that each client holds
 rounds: 1 # updates that the server sees from each, and averages

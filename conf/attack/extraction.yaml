@@ -5,7 +5,7 @@ defaults:
 
 attack:
   name: extraction
-  _target_: privarena.language.attack.ExtractionAttack
+  _target_: privarena.attacks.extraction.ExtractionAttack
   prefix: null # data.prefix
   relearn_steps: 40 # of fine-tuning, before it attacks again; 0 skips that
   lr: ${lr} # the training's; relearning takes a tenth of it

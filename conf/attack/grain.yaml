@@ -1,5 +1,5 @@
 name: grain
-_target_: privarena.inversion.Grain
+_target_: privarena.attacks.inversion.Grain
 clients: 20
 batch: 1 # graphs that each client holds
 rounds: 1 # updates that the server sees from each, and averages

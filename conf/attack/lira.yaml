@@ -1,4 +1,4 @@
 name: lira
-_target_: privarena.membership.Lira
+_target_: privarena.attacks.membership.Lira
 references: 16
 online: true

@@ -1,2 +1,2 @@
 name: loss
-_target_: privarena.membership.LossAttack
+_target_: privarena.attacks.membership.LossAttack

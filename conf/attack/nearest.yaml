@@ -1,2 +1,2 @@
 name: nearest
-_target_: privarena.membership.NearestAttack
+_target_: privarena.attacks.synthetic.NearestAttack

@@ -1,3 +1,3 @@
 name: one_run
-_target_: privarena.audits.OneRun
+_target_: privarena.attacks.audits.OneRun
 significance: 0.05

@@ -1,3 +1,3 @@
 name: shadow
-_target_: privarena.membership.ShadowAttack
+_target_: privarena.attacks.synthetic.ShadowAttack
 shadows: 8 # generators that the attacker trains

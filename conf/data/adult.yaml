@@ -4,6 +4,7 @@ epochs: 5
 data:
   name: adult
   _target_: privarena.data.tabular.adult
+  task: classification
   url: https://archive.ics.uci.edu/ml/machine-learning-databases/adult/
   root: null
   offline: ${offline}

@@ -7,7 +7,8 @@ batch_size: 64
 lr: 0.003
 data:
   name: arithmetic
-  _target_: privarena.language.data.arithmetic
+  _target_: privarena.data.sequences.arithmetic
+  task: language_model
   root: null
   steps: [2, 3, 5, 7]
   prefix: 13 # tokens: the start and three numbers

@@ -3,6 +3,7 @@ batch_size: 64
 data:
   name: arrays
   _target_: privarena.data.own.arrays
+  task: classification
   file: null # an .npz of features, labels and any groups
   classes: null # their names, or their number; read off the data if not stated
   root: null

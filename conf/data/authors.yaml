@@ -4,7 +4,8 @@ defaults:
 
 data:
   name: authors
-  _target_: privarena.text.corpora.sample
+  _target_: privarena.data.corpora.sample
+  task: text
   root: null
   attributes: null # all eight
   authors: null # only the first so many

@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: bbbp
   _target_: privarena.data.molecules.load
+  task: classification
   file: bbbp.csv
   label: p_np
   url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/BBBP.csv

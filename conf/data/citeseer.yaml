@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: citeseer
   _target_: privarena.data.networks.load
+  task: classification
   nodes: citeseer_nodes.csv
   edges: citeseer_edges.csv
   words:

@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: clintox
   _target_: privarena.data.molecules.load
+  task: classification
   file: clintox.csv
   label: CT_TOX
   url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/clintox.csv.gz

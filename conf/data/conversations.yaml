@@ -4,7 +4,8 @@ defaults:
 
 data:
   name: conversations
-  _target_: privarena.text.corpora.conversations
+  _target_: privarena.data.corpora.conversations
+  task: text
   root: null
   attributes: null # all eight
   authors: null # only the first so many

@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: cora
   _target_: privarena.data.networks.load
+  task: classification
   nodes: cora_nodes.csv
   edges: cora_edges.csv
   words:

@@ -1,5 +1,6 @@
 name: digits
 _target_: privarena.data.embedded.digits
+task: classification
 root: null
 train_size: null # all that are left
 test_size: 300

@@ -7,6 +7,7 @@ batch_size: 1024
 data:
   name: fashion_mnist
   _target_: privarena.data.idx.load
+  task: classification
   folder: fashion_mnist
   url: https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/
   root: null

@@ -3,6 +3,7 @@ batch_size: 64
 data:
   name: images
   _target_: privarena.data.own.images
+  task: classification
   file: null # a folder with a folder for each class
   size: [1, 28, 28] # channels, height, width
   classes: null # their names, or their number; read off the data if not stated

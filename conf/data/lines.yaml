@@ -7,7 +7,8 @@ batch_size: 16
 lr: 0.0002
 data:
   name: lines
-  _target_: privarena.language.data.lines
+  _target_: privarena.data.sequences.lines
+  task: language_model
   file: null # a text file with a record on each line, or a table
   column: null # of a table
   root: null

@@ -7,6 +7,7 @@ batch_size: 1024
 data:
   name: mnist
   _target_: privarena.data.idx.load
+  task: classification
   folder: mnist
   url: https://storage.googleapis.com/cvdf-datasets/mnist/
   root: null

@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: molecules
   _target_: privarena.data.molecules.load
+  task: classification
   file: null # a CSV or .smi file
   column: smiles
   label: null # a column; with none, the label is computed from the molecule

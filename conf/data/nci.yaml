@@ -6,6 +6,7 @@ epochs: 10
 data:
   name: nci
   _target_: privarena.data.embedded.nci
+  task: classification
   root: null
   train_size: null
   test_size: 700

@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: network
   _target_: privarena.data.networks.load
+  task: classification
   nodes: null # a CSV file with an id, a label and categorical attributes
   edges: null # a CSV file with two ids in each row
   columns: [node, source, target]

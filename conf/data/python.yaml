@@ -3,6 +3,7 @@ batch_size: 64
 data:
   name: python
   _target_: privarena.data.own.python
+  task: classification
   dataset:
     _target_: builtins.list # yours: it gives (features, label) pairs, or PyG graphs
     _partial_: true

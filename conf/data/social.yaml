@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: social
   _target_: privarena.data.networks.generated
+  task: classification
   people: 8000
   fields: { gender: 2, public: 2, age: 80, region: 180, height: 100, weight: 120, job: 265 }
   sizes: [10, 40]

@@ -4,7 +4,8 @@ defaults:
 
 data:
   name: synthpai
-  _target_: privarena.text.corpora.synthpai
+  _target_: privarena.data.corpora.synthpai
+  task: text
   root: null
   attributes: null # all eight
   authors: null # only the first so many

@@ -3,6 +3,7 @@ batch_size: 64
 data:
   name: table
   _target_: privarena.data.encoding.table
+  task: classification
   file: null # CSV or Parquet
   label: null # the column to predict
   group: null # a column to split the attack's results by

@@ -4,7 +4,8 @@ defaults:
 
 data:
   name: texts
-  _target_: privarena.text.corpora.own
+  _target_: privarena.data.corpora.own
+  task: text
   file: null # CSV or JSON Lines, with a field for each labelled attribute
   text: text
   author: null # a field; by default "author", if there is one

@@ -8,6 +8,7 @@ lr: 0.003
 data:
   name: tox21
   _target_: privarena.data.molecules.load
+  task: classification
   file: tox21.csv
   label: SR-p53
   url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/tox21.csv.gz

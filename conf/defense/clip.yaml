@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: clip
-_target_: privarena.compression.Clip
+_target_: privarena.defenses.compression.Clip
 max_grad_norm: ${max_grad_norm}

@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 name: dp_sgd
-_target_: privarena.training.PrivateTraining
+_target_: privarena.defenses.dp_sgd.PrivateTraining
 epsilon: ${epsilon}
 delta: ${delta}
 noise_multiplier: ${noise_multiplier}

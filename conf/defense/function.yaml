@@ -1,5 +1,5 @@
 name: function
-_target_: privarena.text.defenses.Function
+_target_: privarena.defenses.anonymizers.Function
 function:
   _target_: builtins.str # yours: it takes one text and returns one
   _partial_: true

@@ -1,2 +1,2 @@
 name: given # the texts of data.anonymized, which another tool made
-_target_: privarena.text.defenses.Given
+_target_: privarena.defenses.anonymizers.Given

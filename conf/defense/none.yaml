@@ -1,5 +1,5 @@
 name: none
-_target_: privarena.training.Training
+_target_: privarena.defenses.training.NoDefense
 epochs: ${epochs}
 batch_size: ${batch_size}
 average: 0 # 0.1 releases a moving average of the weights, over about the last tenth of the steps

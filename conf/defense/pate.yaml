@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 name: pate
-_target_: privarena.pate.Pate
+_target_: privarena.defenses.pate.Pate
 teachers: 60
 queries: 40 # test records that serve, unlabelled, as the public queries
 steps: 40 # for each teacher, and for the student

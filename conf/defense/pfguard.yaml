@@ -1,5 +1,5 @@
 name: pfguard
-_target_: privarena.synthesis.Synthesis
+_target_: privarena.defenses.pfguard.Synthesis
 private: true
 fairness: balance # or, for a table, decouple
 form: statistic # or record, neural

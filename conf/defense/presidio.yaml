@@ -1,5 +1,5 @@
 name: presidio
-_target_: privarena.text.defenses.Function
+_target_: privarena.defenses.anonymizers.Function
 function:
   _target_: privacy.text.presidio.Presidio
   pipeline: en_core_web_sm

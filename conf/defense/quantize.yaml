@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: quantize
-_target_: privarena.compression.Quantize
+_target_: privarena.defenses.compression.Quantize
 bits: 8

@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: rewrite
-_target_: privarena.text.defenses.Rewrite
+_target_: privarena.defenses.anonymizers.Rewrite
 only_labelled: false # true hides only the attributes that are scored, as the paper does

@@ -5,7 +5,7 @@ defaults:
 
 defense:
   name: unlearn
-  _target_: privarena.language.unlearning.Unlearning
+  _target_: privarena.defenses.unlearn.Unlearning
   method: balanced_subnet # or subnet, greedy, fine_tune
   share: 0.16 # of the MLPs' weights, the most to zero
   steps: 200

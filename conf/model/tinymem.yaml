@@ -1,5 +1,5 @@
 name: tinymem
-_target_: privarena.language.models.tinymem
+_target_: privarena.models.language.tinymem
 layers: 2
 width: 64
 heads: 4

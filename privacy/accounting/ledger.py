@@ -274,6 +274,8 @@ def stored_form(entry: Entry | DeclaredEntry) -> dict[str, Any]:
 
 def _entry(fields: dict[str, Any]) -> Entry | DeclaredEntry:
     require_choice("An entry's kind", kind := fields.pop("kind"), ["training", "stated"])
+    if kind == "stated":  # version 0.1 wrote none, as it had no aggregator
+        fields.setdefault("noise", None)
     # No default may stand in for a lost field: it could be the costly one.
     if missing := (Entry if kind == "training" else DeclaredEntry).__dataclass_fields__.keys() - fields.keys():
         raise KeyError(min(missing))

@@ -103,6 +103,11 @@ class Store:
         contents.asked = accountant.epsilon([*others, *events], contents.budget["delta"]).epsilon
         return contents.asked <= contents.budget["epsilon"] and not contents.ledger.is_broken
 
+    def require_room(self, events: list[Event]) -> None:
+        with self.editing() as contents:
+            if not self.fits(contents, "", events):
+                raise self.refusal(contents, "This run")
+
     def refusal(self, contents: Contents, what: str) -> BudgetExceededError:
         assert contents.budget is not None
         total = "has no bound, as an assumption of one run is broken" if contents.ledger.is_broken else None

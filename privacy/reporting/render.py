@@ -81,3 +81,9 @@ def _one_line(words: str) -> str:
 
 
 BY_SUFFIX = {".html": html, ".md": markdown, ".txt": text}
+
+
+def framed(page: str) -> str:
+    """A whole page inside a notebook's, so that its styles stay its own."""
+    style = "width: 100%; height: 40rem; border: 0; background: white"
+    return f'<iframe sandbox srcdoc="{escape(page)}" style="{style}"></iframe>'

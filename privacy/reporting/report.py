@@ -119,6 +119,9 @@ class Report:
     def __str__(self) -> str:
         return render.text(statement.document(self.to_dict()))
 
+    def _repr_html_(self) -> str:
+        return render.framed(render.BY_SUFFIX[".html"](statement.document(self.to_dict())))
+
     @cached_property
     def _json(self) -> str:
         proved = self.epsilon is not None

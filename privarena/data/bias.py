@@ -48,4 +48,4 @@ class Bias:
             )
 
         train, test = biased(train, self.ratio, self.rotated), biased(test, 1, 0.5 if self.rotated else 0)
-        return replace(source, records=train, classes=len(classes), test=test)
+        return replace(source, records=train, classes=len(classes), test=test, is_biased=True)

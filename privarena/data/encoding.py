@@ -22,7 +22,7 @@ from privarena.data.records import Records, Source
 from privarena.data.tables import find_header, folded, read_text
 from privarena.data.tabular import as_records, labelled
 from privarena.errors import UsageError
-from privarena.overrides import quote
+from privarena.settings import quote
 
 _TOO_MANY: dict[str, Any] = {"values": []}
 _FITTED = (

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +93,7 @@ class Source:
     Rows have a `table` schema, and images a range of `pixels`. `notes` go into results.
     """
 
+    task: ClassVar[str] = "classification"  # where data.task names none
     records: Records
     classes: int
     test: Records | None = None
@@ -107,6 +108,7 @@ class Source:
     uncovered: Sequence[str] = ()  # what was read off the data without noise, and shapes a release
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each "class" and "group"
     encoding: Mapping[str, Any] | None = None  # how a table's rows became features
+    is_biased: bool = False  # by data.bias
 
     @cached_property
     def fingerprint(self) -> str:

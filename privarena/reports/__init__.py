@@ -1,11 +1,10 @@
 """The summaries of a folder of results: a terminal table, results.csv and report.html."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from privacy.errors import require_choice, require_positive
 from privacy.files import write_text
-from privarena import arguments, results
+from privarena import results
+from privarena._moved import forwarder
 from privarena.errors import UsageError
 from privarena.reports.limits import Limits
 from privarena.reports.overview import studies
@@ -13,29 +12,7 @@ from privarena.reports.rows import distinct, rows_of
 from privarena.reports.tables import csv_text, print_table
 from privarena.reports.totals import ledger_total, totals
 
-__all__ = ["ledger_total", "print_table", "publish", "run"]
-
-
-def run(out: Path, words: Sequence[str]) -> int:
-    """`privarena report`. Returns 1 where a gate fails."""
-    kinds = {
-        arguments.number: ["max_epsilon", "max_success"],
-        arguments.flag: ["assume_public"],
-        arguments.word: ["gate"],
-    }
-    given = arguments.settings(words, kinds, "report")
-    gate, is_public = given.pop("gate", None), given.pop("assume_public", False)
-    limits = {key.removeprefix("max_"): require_positive(key, limit, or_zero=True) for key, limit in given.items()}
-    if limits.get("success", 0) > 1:
-        raise UsageError("max_success is a fraction from 0 to 1.")
-    if gate is not None:
-        require_choice("gate", gate, ["any", "all"])
-        if not limits:
-            raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
-    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public) if limits else None)
-    if gate is not None:
-        print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
-    return int(gate is not None and not passes[gate])
+__all__ = ["ledger_total", "print_table", "publish"]
 
 
 def publish(out: Path, limits: Limits | None = None) -> dict[str, bool]:
@@ -62,3 +39,6 @@ def publish(out: Path, limits: Limits | None = None) -> dict[str, bool]:
     print(f"Report: {out / 'report.html'}\nTable:  {out / 'results.csv'}")
     is_sound = not (missing or any(row.breaks_bound for row in rows)) and all(any(within) for _, within in judged)
     return {"any": is_sound, "all": is_sound and all(all(within) for _, within in judged)}
+
+
+__getattr__ = forwarder(__name__)

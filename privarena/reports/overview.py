@@ -64,8 +64,7 @@ class Study:
         """For each attack that was run with no defense, whether it beat chance there."""
         found: dict[str, bool] = {}
         for row in (row for one in self.options for row in one.done if row.success is not None):
-            if row.is_undefended or row.inferred:
-                wins = row.inferred.get("margin_removed") is not None if row.inferred else row.is_alarming
+            if (wins := row.kind.wins_undefended(row)) is not None:
                 found[row.attack_title] = found.get(row.attack_title, False) or wins
         return found
 

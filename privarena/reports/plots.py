@@ -34,7 +34,7 @@ def utility(rows: list[Row]) -> str:
     return _svg(draw)
 
 
-def attack(rows: list[Row], records: str) -> str:
+def attack(rows: list[Row], records: str, name: str) -> str:
     def draw(axes: Axes) -> None:
         bounds: dict[float, float] = defaultdict(float)
         for row in rows:
@@ -43,8 +43,8 @@ def attack(rows: list[Row], records: str) -> str:
         if bounds:
             axes.plot(*zip(*sorted(bounds.items()), strict=True), "_-", ms=14, color="black", label="bound from ε")
         axes.axhline(0.5, color=_GUIDE, linestyle=":", label="chance")
-        _against_epsilon(axes, rows, lambda row: [row.score(records)["auc"], *row.score(records)["auc_interval"]])
-        axes.set_ylabel(f"attack AUC, {records} records")
+        _against_epsilon(axes, rows, lambda row: [row.metrics[records]["auc"], *row.metrics[records]["auc_interval"]])
+        axes.set_ylabel(f"attack AUC, {name}")
         axes.set_ylim(min(0.4, axes.get_ylim()[0]), 1.02)
 
     return _svg(draw)
@@ -59,13 +59,13 @@ def roc(rows: list[Row]) -> str:
         for colour, (label, series) in list(zip(_colours(shown), _series(shown).items(), strict=True))[
             : _MOST_LABELS - 2
         ]:
-            row = max(series, key=lambda row: row.score("ordinary")["auc"])
+            row = max(series, key=lambda row: row.metrics["ordinary"]["auc"])
             name = f"{label}, ε = {least:g}" if row.epsilon else label
-            axes.step(*zip(*row.score("ordinary")["roc"], strict=True), where="post", color=colour, label=name)
+            axes.step(*zip(*row.metrics["ordinary"]["roc"], strict=True), where="post", color=colour, label=name)
         if curves := [row.result.privacy["risk"]["roc"] for row in shown if row.result.privacy and row.bound]:
             highest = map(max, zip(*curves, strict=True))
             axes.plot(*zip(*highest, strict=True), color="black", label=f"bound from ε = {least:g}")
-        start = max(1e-4, 10 ** -math.ceil(math.log10(max(row.score("ordinary")["non_members"] for row in rows))))
+        start = max(1e-4, 10 ** -math.ceil(math.log10(max(row.metrics["ordinary"]["non_members"] for row in rows))))
         axes.plot([start, 1], [start, 1], color=_GUIDE, linestyle=":", label="chance")
         axes.set(xscale="log", yscale="log", xlim=(start, 1), ylim=(start, 1.05))
         axes.set(xlabel="non-members wrongly accused", ylabel="members found")

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from typing import Any
 
 from rich import box
@@ -10,10 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from privarena.overrides import flatten
-from privarena.reports import memorization, overview, texts
-from privarena.reports.rows import Row, distinct, filled_columns, rows_of
+from privarena.data.cells import as_text
+from privarena.reports import overview
+from privarena.reports.rows import Row, cells_of, distinct, filled_columns, kinds_of, rows_of
 from privarena.results import GROUPS, Result
+from privarena.settings import flatten
 
 _SHARED = ("data", "model", "attack", "seed")
 _MOST_LINES = 200
@@ -23,11 +23,8 @@ def print_table(results: list[Result]) -> None:
     """One for each data set, since attacks on different kinds of data share few columns."""
     rows, console = distinct(rows_of(results)), Console()
     console.width = console.width if console.is_terminal else 240
-    by_data: dict[str, list[dict[str, str]]] = {}
-    for row in rows:
-        by_data.setdefault(row.result.name("data"), []).append(row.cells())
-    for cells in by_data.values():
-        console.print(_table(cells))
+    for name in dict.fromkeys(row.result.name("data") for row in rows):
+        console.print(_table(cells_of([row for row in rows if row.result.name("data") == name])))
     for note in [flag for study in overview.studies(rows) for flag in study.flags()] + notes(rows):
         console.print(Text(note), soft_wrap=True)
 
@@ -57,19 +54,16 @@ def notes(rows: list[Row]) -> list[str]:
         if result.reason:
             which = result.id if result.status == "failed" else result.name("attack")
             found.append(f"{row.label} on {result.name('data')} ({which}): {row.verdict}. {result.reason}")
-        found += result.notes + (texts.notes(row) if row.inferred else []) + memorization.notes(row)
-        if cut := sum(row.leak.get("stopped", {}).get(reason, 0) for reason in ("time_limit", "memory_limit")):
-            found.append(f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more.")
+        found += result.notes + [note for kind in row.kinds for note in kind.notes(row)]
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]
         found += [f"Off the fast path: {message}" for message in privacy.get("slow_layers", [])]
-    if any(row.leak and not row.leak["exact"] for row in rows):
-        found.append("A reconstruction fails long before a gradient is private, so its failure is no evidence.")
+    found += [note for kind, own in kinds_of(rows) for note in kind.closing_notes(own)]
     return list(dict.fromkeys(found))
 
 
 def csv_text(rows: list[Row]) -> str:
     """One line for each job."""
-    lines = [_line(row) for row in rows]
+    lines = [line_of(row) for row in rows]
     text = io.StringIO()
     writer = csv.writer(text)
     columns = list(dict.fromkeys(key for line in lines for key in line))
@@ -78,10 +72,10 @@ def csv_text(rows: list[Row]) -> str:
     return text.getvalue()
 
 
-def _line(row: Row) -> dict[str, Any]:
+def line_of(row: Row) -> dict[str, Any]:
     result, privacy = row.result, row.result.privacy or {}
     measured = {key: value for key, value in flatten(result.attack).items() if _is_figure(key, value)}
-    return {
+    ours = {
         "id": result.id,
         "status": result.status,
         **{group: result.name(group) for group in GROUPS},
@@ -94,10 +88,9 @@ def _line(row: Row) -> dict[str, Any]:
         "reason": result.reason,
         "success": row.success,
         "verdict": row.verdict,
-        **flatten(result.utility),
-        **measured,
-        "command": result.command,
     }
+    figures = {key: value for key, value in (flatten(result.utility) | measured).items() if key not in ours}
+    return ours | figures | {"command": result.command}  # no figure of an attack's can pass for a claim
 
 
 def _is_figure(key: str, value: Any) -> bool:
@@ -106,9 +99,3 @@ def _is_figure(key: str, value: Any) -> bool:
         and not key.startswith(("audit.counts.", "by_class.", "by_group."))
         and "tpr_interval" not in key
     )
-
-
-def as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_risky and not re.fullmatch(r"-\d+(\.\d+)?", value) else value

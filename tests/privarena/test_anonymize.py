@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.servers import reader, serving
 
+from privarena.data import documents
 from privarena.errors import UsageError
-from privarena.text import files
 
 TEXT = 'Long day on the ward, and a "longer" walk home by the Clyde <script>in the rain</script>.'
 CLEAN = TEXT.replace("ward", "place").replace("Clyde", "place")
@@ -60,7 +60,7 @@ def test_a_table_as_a_spreadsheet_saves_it(anonymize, server):
 def test_a_text_that_could_not_be_processed_is_withheld_and_flagged(anonymize):
     done = anonymize("in.txt", f"{TEXT}\n\n\nFORBIDDEN by the Clyde\n", "together=false")
     assert done.status == 1
-    assert Path("out/anonymized.txt").read_text() == f"{CLEAN}\n\n\n{files.WITHHELD}\n"
+    assert Path("out/anonymized.txt").read_text() == f"{CLEAN}\n\n\n{documents.WITHHELD}\n"
     assert "(line 4). Withheld: the reader refused." in done.err
 
 
@@ -94,7 +94,7 @@ def test_the_pages_own_attributes_can_be_read(anonymize, server):
 def test_a_final_check_that_fails_withholds_the_text(anonymize):
     with serving(lambda _: (500, {}, {})) as broken:
         assert anonymize("in.txt", TEXT, f"final_url={broken.url}", "final_model=other", "retries=0").status == 1
-    assert Path("out/anonymized.txt").read_text() == files.WITHHELD
+    assert Path("out/anonymized.txt").read_text() == documents.WITHHELD
 
 
 def test_earlier_output_is_kept_and_a_second_run_pays_nothing(anonymize, server):
@@ -139,19 +139,19 @@ def test_json_lines_round_trip(tmp_path_factory, rows):
     path.write_text(
         "\n".join(json.dumps({"a": a, "text": b}, ensure_ascii=False) for a, b, _ in rows), encoding="utf-8"
     )
-    written = files.read(path).written([new for _, _, new in rows])
+    written = documents.read(path).written([new for _, _, new in rows])
     assert list(map(json.loads, written.split("\n"))) == [{"a": a, "text": new} for a, _, new in rows]
 
 
 def test_an_authors_name_is_the_same_however_its_accent_is_stored(tmp_path):
     (tmp_path / "in.csv").write_text("author,text\nZo\u00eb,a\nBo,b\nzoe\u0308,c\n", encoding="utf-8")
-    assert files.read(tmp_path / "in.csv").authors() == [[0, 2], [1]]
+    assert documents.read(tmp_path / "in.csv").authors() == [[0, 2], [1]]
 
 
 def test_utf_16_is_refused_by_name(tmp_path):
     (tmp_path / "in.txt").write_text("Hello", encoding="utf-16-le")
     with pytest.raises(UsageError, match="not UTF-8"):
-        files.read(tmp_path / "in.txt")
+        documents.read(tmp_path / "in.txt")
 
 
 def sweep(cli, server, *words):

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from support.graphs import ASPIRIN, CAFFEINE, NICOTINE, gcn, gradient, molecule
 
 from privacy import DiSK, PrivacyEngine
-from privarena.compression import Clip, Prune, Quantize
+from privarena.api import SharedGradient
+from privarena.attacks.federation import observed
 from privarena.data.records import Records
-from privarena.federation import observed
-from privarena.parts import Sharing
+from privarena.defenses.compression import Clip, Prune, Quantize
 
 SMILES = [ASPIRIN, CAFFEINE, NICOTINE, "CC(=O)NCS", "CCC(N)C(=O)O", "Clc1ccccc1", "CC(C)CCO", "OCC(O)CN"]
 SMALL = [
@@ -27,7 +27,7 @@ COMMON = {"epochs": 1, "batch_size": 1, "optimizer": None}
 
 def seen(model, make_private, rounds=1):
     records = Records([molecule(ASPIRIN), molecule(NICOTINE)], torch.tensor([0, 1]))
-    return flat(observed(Sharing(model, make_private), records, rounds, torch.device("cpu"))[0])
+    return flat(observed(SharedGradient(model, make_private), records, rounds, torch.device("cpu"))[0])
 
 
 def flat(gradients):

@@ -8,8 +8,8 @@ import torch
 import transformers
 from support.memory import new_model, tokenizer
 
+from privarena.data.sequences import arithmetic, ids_of, lines
 from privarena.data.split import Split
-from privarena.language.data import arithmetic, ids_of, lines
 
 SMALL = ["data.train_size=64", "data.planted=16", "data.copies=4", "data.test_size=50", "data.held_out=50"]
 

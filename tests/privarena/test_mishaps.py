@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from privacy import LedgerFile
-from privarena import training
+from privarena.tasks import classification
 
 RUN = ["run", "-m", "defense=dp_sgd", "attack=none", "epochs=1", "seed=0,1", "ledger=l.json", "out=o"]
 
@@ -58,7 +58,7 @@ def test_ctrl_c_says_what_stays_charged(cli):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "save_model", interrupt)
+        patch.setattr(classification, "save_model", interrupt)
         done = cli(*RUN)
     assert done.status == 130
     assert "now holds ε = 3" in done.err

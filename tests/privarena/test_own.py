@@ -179,7 +179,9 @@ def test_the_pages_model_defense_and_attack_run(cli, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(contents)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    assert cli(*shlex.split(re.search(r"privarena (run -m --config-dir.*)", page)[1])).status == 0
+    for command in re.findall(r"privarena (run -m --config-dir.*)", page):
+        assert cli(*shlex.split(command)).status == 0
+    assert sorted(pd.read_csv("outputs/survey/results.csv").verdict) == ["attack wins", "near chance"]
     table = pd.read_csv("outputs/mine/results.csv").set_index(["defense", "attack"])
     assert (table.verdict["smoothing"] == "attack wins").all()
     assert cli(*shlex.split(table.command["smoothing", "correctness"])[1:]).status == 0

@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from privarena import models, references, stacking
+from privarena import models
+from privarena.attacks import references, stacking
 from privarena.data import embedded
 from privarena.data.split import Split
-from privarena.parts import Task
-from privarena.training import PrivateTraining, Training
+from privarena.defenses.dp_sgd import PrivateTraining
+from privarena.defenses.training import Training
+from privarena.tasks.classification import ModelTask
 
 
 def results():
@@ -43,7 +45,10 @@ def test_a_model_that_learned_nothing_gives_no_member_away(cli):
 
 def test_no_reference_model_knows_the_members(cli, trained):
     cli("run", "defense=none", "attack=lira", "epochs=1", "data.held_out=700", "data.planted=0", "out=out")
-    members = {tuple(one.flatten().tolist()) for one in trained[0][0].task.data.train.tensor}
+    members = {
+        tuple(one.flatten().tolist()) for one in Split(None, 300, 700, 0).apply(embedded.digits(None), 0).train.tensor
+    }
+    assert not len(trained[0][0].task.data.train)
     for _, pool, inside, *_ in trained:
         is_member = torch.tensor([tuple(one.flatten().tolist()) in members for one in pool.tensor[: inside.shape[1]]])
         assert (abs((inside == is_member.numpy()).mean(1) - 0.5) < 0.05).all()
@@ -52,7 +57,7 @@ def test_no_reference_model_knows_the_members(cli, trained):
 def test_references_have_the_same_defense_and_spend_no_budget(cli, trained):
     done = cli("run", "attack=rmia", "epochs=2", "epsilon=2", "ledger=ledger.json", "budget=2.01", "out=out")
     assert done.status == 0
-    defense = trained[0][0].defense
+    defense = trained[0][0].remake.defense
     assert (type(defense), defense.epsilon, defense.kappa, len(trained)) == (PrivateTraining, 2, 0.7, 2)
     assert len(json.loads(Path("ledger.json").read_text())["entries"]) == 1
     assert {path.name for path in Path("out/release").iterdir()} == {
@@ -67,11 +72,11 @@ def test_a_stack_trains_each_model_as_it_would_be_alone(tmp_path):
         torch.manual_seed(0)
         return models.mlp((1, 8, 8), 10, [16])
 
-    task = Task(Split(test_size=50).apply(embedded.digits(None), 0), new_model, 0, torch.device("cpu"), "")
+    task = ModelTask(Split(test_size=50).apply(embedded.digits(None), 0), new_model, 0, torch.device("cpu"), "")
     defense = Training(epochs=5, batch_size=40, optimizer=partial(torch.optim.SGD, lr=0.3, momentum=0.9))
     subsets = [torch.arange(40), torch.arange(20, 60)]
     assert stacking.pays(defense, task)
     for subset, model in zip(subsets, stacking.trained(defense, task, task.data.train, subsets), strict=True):
-        defense.release(replace(task, data=replace(task.data, train=task.data.train.take(subset.tolist()))), tmp_path)
+        defense.fit(replace(task, data=replace(task.data, train=task.data.train.take(subset.tolist()))), tmp_path)
         torch.testing.assert_close(model.state_dict(), defense.load(task, tmp_path, "model").state_dict())
     assert not stacking.pays(replace(defense, optimizer=torch.optim.LBFGS), task)

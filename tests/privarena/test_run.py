@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from privarena import models, training
+from privarena import models
+from privarena.defenses import training
 
 QUICK = ("epochs=2", "out=out")
 

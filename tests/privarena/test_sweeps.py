@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from hydra import compose, initialize_config_module
 
-from privarena import overrides
+from privarena.runner import overrides
 
 SWEEP = ["run", "-m", "defense=none,disk", "attack=loss,rmia", "epochs=2", "insecure_noise_seed=987654321"]
 

@@ -194,7 +194,7 @@ def test_attacks_win_against_copied_rows_and_stay_within_pfguards_bound(cli):
     assert (done.status, table.status["pfguard", "loss"], "ABOVE BOUND" in done.out) == (0, "not_applicable", False)
     assert table.auc["none"][["nearest", "shadow"]].min() > 0.85
     assert table.auc["pfguard"][["nearest", "shadow"]].max() < 0.7
-    assert "Each column's shares" in Path("o/report.html").read_text()
+    assert "Each column&#39;s shares" in Path("o/report.html").read_text()
 
 
 def test_pate_releases_only_its_student(cli):

@@ -1,0 +1,1 @@
+"""Stage 5: join the counted neighbourhoods into a graph."""

@@ -1,0 +1,1 @@
+"""Stage 3: find the neighbourhoods that those nodes form."""

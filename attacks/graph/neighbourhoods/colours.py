@@ -1,0 +1,122 @@
+"""Rooted neighbourhoods of growing depth. One of depth k is a star of those of depth k - 1, as in Weisfeiler-Leman."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attacks.graph.limits import Limits
+from attacks.graph.reading.convolutions import Senders
+from attacks.graph.reading.network import Network
+from attacks.graph.reading.spans import Pursuit, Span
+
+Star = tuple[int, ...]  # the centre, then its neighbours in ascending order
+
+
+def padded(stars: Collection[Star]) -> np.ndarray:
+    width = max(map(len, stars), default=1)
+    return np.array([star + (-1,) * (width - len(star)) for star in stars], int).reshape(-1, width)
+
+
+def closed(stars: Iterable[Star]) -> list[Star]:
+    """The most stars among which each neighbour is the centre of a star that lists this centre."""
+    kept = list(stars)
+    while True:
+        edges = {(star[0], other) for star in kept for other in star[1:]}
+        fewer = [star for star in kept if all((other, star[0]) in edges for other in star[1:])]
+        if len(fewer) == len(kept):
+            return kept
+        kept = fewer
+
+
+def edge_ends(stars: list[Star]) -> tuple[np.ndarray, np.ndarray]:
+    """For each pair of kinds, and each star: its a→b ends less its b→a ends. Then the same for its a→a ends."""
+    rows: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros(len(stars)))
+    for place, (centre, *others) in enumerate(stars):
+        for other in others:
+            rows[min(centre, other), max(centre, other)][place] += 1 if centre <= other else -1
+    table, is_loop = np.array(list(rows.values())).reshape(-1, len(stars)), np.array([a == b for a, b in rows], bool)
+    return table[~is_loop], table[is_loop]
+
+
+@dataclass(frozen=True)
+class Level:
+    """Candidates of one depth. At depth 0 they are the rows of `nodes`, and above it, `stars` of those `below`."""
+
+    network: Network
+    nodes: Tensor
+    node: Tensor  # each candidate's root, as a row of `nodes`
+    degrees: Tensor
+    stars: list[Star]
+    below: "Level | None" = None
+
+    @classmethod
+    def of_nodes(cls, network: Network, nodes: np.ndarray, degrees: np.ndarray) -> "Level":
+        return cls(network, torch.from_numpy(nodes), torch.arange(len(nodes)), torch.from_numpy(degrees).float(), [])
+
+    def above(self, stars: list[Star]) -> "Level":
+        node, degrees = self.node[[star[0] for star in stars]], torch.tensor([len(star) - 1.0 for star in stars])
+        return Level(self.network, self.nodes, node, degrees, stars, self)
+
+    @property
+    def depth(self) -> int:
+        return self.below.depth + 1 if self.below else 0
+
+    @cached_property
+    def members(self) -> Tensor:
+        return torch.from_numpy(padded(self.stars))
+
+    @cached_property
+    def sums(self) -> list[Tensor]:
+        return self.below.sums_of(self.members) if self.below else []
+
+    @cached_property
+    def senders(self) -> Senders:
+        inputs = self.network.run(self.nodes, self.node, [one.clone() for one in self.sums])
+        return self.network.convs[self.depth].prepare(inputs, self.degrees)
+
+    def sums_of(self, members: Tensor) -> list[Tensor]:
+        """Each convolution's sums at the centres of stars of these candidates."""
+        earlier = [one[members[:, 0]] for one in self.sums]
+        return [*earlier, self.network.convs[self.depth].gather(self.senders, members)]
+
+    def rows_of(self, stars: np.ndarray) -> Tensor:
+        """What the next convolution would read at the centres of stars of these candidates."""
+        members = torch.from_numpy(stars)
+        return self.network.run(self.nodes, self.node[members[:, 0]], self.sums_of(members))
+
+    def extensions(self, limits: Limits) -> list[Star]:
+        """Every star of these candidates in which each neighbour agrees with the centre on what they share."""
+        listing = defaultdict(list)
+        for number, star in enumerate(self.stars):
+            for other in set(star[1:]):
+                listing[star[0], other].append(number)
+        slots = [[(listing[other, star[0]], n) for other, n in Counter(star[1:]).items()] for star in self.stars]
+        total = sum(math.prod(math.comb(len(options) + n - 1, n) for options, n in own) for own in slots)
+        limits.check(total * (self.network.row_bytes + 8 * self.members.shape[1]))
+        found = []
+        for number, own in enumerate(slots):
+            choices = itertools.product(*itertools.starmap(itertools.combinations_with_replacement, own))
+            found += [(number, *sorted(itertools.chain(*choice))) for choice in choices]
+            limits.check()
+        return closed(found)
+
+    def explaining(self, stars: list[Star], span: Span, limits: Limits) -> list[Star]:
+        """Those of `stars` that are needed to explain `span`, or lie within it."""
+        if span.saturated or not stars:
+            return stars
+        rows, pursuit = self.rows_of(padded(stars)).double().numpy(), Pursuit(span)
+        for _ in range(2 * span.rank + 1):
+            limits.check()
+            passes, gains = pursuit.judge(rows)
+            if not pursuit.missing.rank:
+                break
+            new = passes & (gains > 1)
+            pursuit.add(rows[new] if new.any() else rows[[gains.argmax()]])
+        return closed(itertools.compress(stars, passes)) or stars

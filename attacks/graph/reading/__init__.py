@@ -1,0 +1,1 @@
+"""Stage 1: read the model, and the spans of its gradient."""

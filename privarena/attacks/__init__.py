@@ -1,0 +1,1 @@
+"""The attacks of conf/attack: each poses its question, guesses, and is scored apart."""

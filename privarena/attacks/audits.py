@@ -1,0 +1,65 @@
+"""Audits in a run. The runner sets what they count beside the defense's claim."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from attacks.audit import canary_audit, one_run_audit
+from attacks.membership import loss_attack
+from privacy.accounting.audits import Audit
+from privacy.errors import require_count, require_probability
+from privarena.api import Attack, AttackResult, Release
+from privarena.data.records import Records
+from privarena.errors import NotApplicableError
+from privarena.tasks.classification import ModelTask
+
+
+@dataclass(frozen=True)
+class Canary(Attack):
+    reads: ClassVar[str] = "gradient"
+    steps: int
+    significance: float
+
+    def check(self, task: ModelTask) -> None:
+        require_count("attack.steps", self.steps)
+        require_probability("attack.significance", self.significance)
+
+    def guess(self, release: Release, knowledge: None) -> Audit:
+        """It plants its own canaries, and uses no private data."""
+        shared = release.content
+        way = {"private_steps": shared.private_steps} if shared.private_steps else {"make_private": shared.make_private}
+        return canary_audit(shared.model, **way, steps=self.steps, significance=self.significance)
+
+    def score(self, guesses: Audit, task: ModelTask) -> AttackResult:
+        return AttackResult("audit", audit=guesses)
+
+
+@dataclass(frozen=True)
+class OneRun(Attack):
+    """The canaries' scores are the loss attack's."""
+
+    reads: ClassVar[str] = "model"
+    significance: float
+
+    def check(self, task: ModelTask) -> None:
+        require_probability("attack.significance", self.significance)
+        if not len(task.data.planted):
+            raise NotApplicableError("attack=one_run needs canaries. Set data.planted to 100 or so.")
+
+    def side_knowledge(self, release: Release, task: ModelTask) -> tuple[Records, torch.device]:
+        return task.data.planted.joined(task.data.planted_out).take(_order(task).tolist()), task.device
+
+    def guess(self, release: Release, knowledge: tuple[Records, torch.device]) -> np.ndarray:
+        canaries, device = knowledge
+        return loss_attack(canaries.logits(release.content, device), canaries.labels)
+
+    def score(self, guesses: np.ndarray, task: ModelTask) -> AttackResult:
+        is_member = _order(task) < len(task.data.planted)
+        return AttackResult("audit", audit=one_run_audit(guesses, is_member, significance=self.significance))
+
+
+def _order(task: ModelTask) -> np.ndarray:
+    count = len(task.data.planted) + len(task.data.planted_out)
+    return np.random.default_rng([task.seed, *b"canaries"]).permutation(count)

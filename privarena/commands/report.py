@@ -1,0 +1,32 @@
+"""`privarena report`: rebuild a folder's report, pick the best defense within limits, and gate on them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from privacy.errors import require_choice, require_positive
+from privarena.commands import arguments
+from privarena.errors import UsageError
+from privarena.reports import publish
+from privarena.reports.limits import Limits
+
+
+def run(out: Path, words: Sequence[str]) -> int:
+    """Returns 1 where a gate fails."""
+    kinds = {
+        arguments.number: ["max_epsilon", "max_success"],
+        arguments.flag: ["assume_public"],
+        arguments.word: ["gate"],
+    }
+    given = arguments.settings(words, kinds, "report")
+    gate, is_public = given.pop("gate", None), given.pop("assume_public", False)
+    limits = {key.removeprefix("max_"): require_positive(key, limit, or_zero=True) for key, limit in given.items()}
+    if limits.get("success", 0) > 1:
+        raise UsageError("max_success is a fraction from 0 to 1.")
+    if gate is not None:
+        require_choice("gate", gate, ["any", "all"])
+        if not limits:
+            raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
+    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public) if limits else None)
+    if gate is not None:
+        print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
+    return int(gate is not None and not passes[gate])

@@ -1,0 +1,1 @@
+"""The defenses of conf/defense, one module for each family."""

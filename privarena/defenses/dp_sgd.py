@@ -1,0 +1,140 @@
+"""`defense=dp_sgd` and `defense=disk`."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from privacy import DiSK, LedgerFile, PrivacyEngine
+from privacy.accounting import accountant
+from privacy.accounting.ledger import Basis
+from privacy.errors import require_choice
+from privacy.files import read_json, require_space
+from privarena.api import LANGUAGE_MODEL, Outcome
+from privarena.defenses import checkpoints
+from privarena.defenses.guarantees import Guaranteed, proved
+from privarena.defenses.training import Loop, Training
+from privarena.errors import UsageError
+from privarena.tasks.classification import ModelTask, objective_of
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PrivateTraining(Guaranteed, Training):
+    """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`.
+
+    `basis` "construction" trains through `private_steps`, and "testing" traces a loop over whole batches. "auto" traces
+    only graphs, for which that is many times as fast.
+    """
+
+    _seconds_between_checkpoints: ClassVar[float] = 0  # a step that is lost stays charged
+    max_grad_norm: float
+    noise_multiplier: float | None = None
+    clipping: str = "flat"
+    kappa: float = 1.0
+    gamma: float | None = None
+    bands: int = 1
+    basis: str = "auto"
+
+    @property
+    def makes(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Banded noise is cancelled across steps, so one step's gradient says nothing of what it hides."""
+        return ("model", *["gradient"] * (self.bands == 1), LANGUAGE_MODEL)
+
+    def check(self, task: ModelTask) -> None:
+        super().check(task)
+        require_choice("defense.basis", self.basis, ["auto", *(basis.value for basis in Basis)])
+        if task.source and task.source.unprotected:
+            raise UsageError(task.source.unprotected)
+        self._loop(self._engine(None), task, {}, [])
+        self.check_ledger()
+
+    def fit(self, task: ModelTask, folder: Path) -> Outcome:
+        saved, slow = checkpoints.read(task.progress), list[str]()
+        engine = self._engine(None if saved.get("done") == self._length(task) else self.file())
+        loop = self._loop(engine, task, saved, slow)
+        # For two checkpoints, each with the optimizer's and DiSK's state; the weights are later kept, and published.
+        require_space(folder, 12 * sum(one.nbytes for one in loop.model.state_dict().values()))
+        level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
+        self._fit(loop, task, saved, f"{task.title} {level}")
+        if loop.optimizer.noise_multiplier < accountant.LEAST_NOISE:
+            return Outcome(None, objective_of(task).finish(loop.model, task, folder))
+        report = engine.report(self.delta, alone=True)
+        privacy, utility = proved(report), objective_of(task).finish(loop.model, task, folder)
+        for name in ("privacy.html", "privacy.json"):
+            report.save(folder / name)
+        slow += filter(None, [getattr(loop.steps, "why_slow", None)])
+        plan = {"sample_rate": self.batch_size / len(task.data.train), "steps": engine._ledger.steps}
+        if lost := loop.done - saved.get("done", 0):
+            plan["lost_steps"] = lost
+        return Outcome(privacy | plan | {"slow_layers": slow}, utility)
+
+    def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]]:
+        return partial(self._engine(None).make_private, **self._for_audits(folder))
+
+    def _own_loop(self, task: ModelTask, folder: Path) -> Callable[..., Any] | None:
+        return None if self._traces(task) else partial(self._engine(None).private_steps, **self._for_audits(folder))
+
+    def _for_audits(self, folder: Path) -> dict[str, Any]:
+        """The settings that trained the release, for an engine of their own: an audit's steps see no private data."""
+        if (noise := self.noise_multiplier) is None:
+            noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
+        return self._options("audit") | {"noise_multiplier": noise}
+
+    def _engine(self, file: LedgerFile | None) -> PrivacyEngine:
+        return PrivacyEngine(secure_mode=self.secure_mode, ledger=file)
+
+    def _traces(self, task: ModelTask) -> bool:
+        has_graphs = not isinstance(task.data.train.features, Tensor)
+        return self.basis == Basis.TESTING or (self.basis == "auto" and has_graphs)
+
+    def _options(self, purpose: str) -> dict[str, Any]:
+        denoiser, seed = DiSK(self.kappa, self.gamma), self.noise_seed(purpose)
+        shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping, "insecure_noise_seed": seed}
+        return shared | {"denoiser": denoiser if denoiser.kappa < 1 else None}
+
+    def _loop(self, engine: PrivacyEngine, task: ModelTask, saved: dict[str, Any], slow: list[str]) -> Loop:
+        """What a trace finds to be slow goes into `slow`."""
+        model, records, length = task.new_model(), task.data.train, self._length(task)
+        loss, loader = partial(objective_of(task).loss, device=task.device), records.loader(self.batch_size)
+        given: dict[str, Any] = {
+            "module": model,
+            "optimizer": self._optimizer(model),
+            "bands": self.bands,
+        } | self._options(task.release)
+        level: dict[str, Any] = {"noise_multiplier": self.noise_multiplier}
+        if self.noise_multiplier is None:
+            level = {"target_epsilon": self.epsilon, "target_delta": self.delta}
+        if not self._traces(task):
+            if isinstance(records.features, Tensor):  # which the engine reads fastest
+                loader = DataLoader(TensorDataset(records.features, records.labels), self.batch_size)
+            if saved:
+                given["optimizer"].load_state_dict(saved["optimizer"])
+            steps = engine.private_steps(**given, **level, data_loader=loader, loss=loss, steps=length, progress=False)
+            return Loop(model, steps.optimizer, steps if len(steps) else (), length - len(steps))
+        findings = engine.validate(model, loader, loss)
+        if problems := [finding.message for finding in findings if finding.kind == "problem"]:
+            raise UsageError("\n".join(problems))
+        slow += [finding.message for finding in findings if finding.kind == "slow"]
+        make: Any = partial(engine.make_private_with_epsilon, steps=length)
+        _, optimizer, private = (make if self.noise_multiplier is None else engine.make_private)(
+            **given, **level, data_loader=loader
+        )
+        if saved:
+            optimizer.load_state_dict(saved["optimizer"])
+        if self.noise_multiplier is None:
+            left = private.steps_left()
+        else:  # the engine isn't told the length, so a budget would stop it halfway
+            engine.get_epsilon(self.delta)  # which takes in the steps that the ledger file holds
+            left = length - engine._ledger.steps
+            if engine._file and not saved:
+                engine._file._store.require_room(
+                    [private.sampling.event(self.noise_multiplier, math.ceil(left / self.bands))]
+                )
+        batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(private)), left)
+        return Loop(model, optimizer, self._steps(model, optimizer, batches, task), length - left)

@@ -1,0 +1,51 @@
+"""What every defense with a guarantee has in common."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from privacy import LedgerFile, PrivacyError, Report
+from privacy.accounting import accountant
+from privacy.accounting.ledger import Ledger
+from privacy.errors import require_count, require_positive
+from privarena.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Guaranteed:
+    epsilon: float
+    delta: float
+    secure_mode: bool = False
+    insecure_noise_seed: int | None = None
+    ledger: str | None = None
+    budget: float | None = None
+
+    def check_ledger(self) -> None:
+        if self.ledger is None and self.budget is not None:
+            raise UsageError("A budget is kept in a ledger. Name its file with ledger=FILE.")
+        if self.budget is not None:
+            require_positive("budget", self.budget)
+        if self.ledger is not None and Path(self.ledger).expanduser().exists():
+            self.file()
+
+    def file(self) -> LedgerFile | None:
+        return None if self.ledger is None else LedgerFile(self.ledger, budget=self.budget, delta=self.delta)
+
+    def noise_seed(self, purpose: str) -> int | None:
+        """Each release gets a seed of its own: two with the same noise would give away their difference."""
+        if (seed := self.insecure_noise_seed) is None:
+            return None
+        return int.from_bytes(f"{require_count('insecure_noise_seed', seed, least=0)} {purpose}".encode())
+
+
+def proved(report: Report) -> dict[str, Any]:
+    """The `privacy` part of result.json."""
+    if report.epsilon is None:
+        raise PrivacyError(str(report).splitlines()[0])
+    statement = report.to_dict()
+    events = Ledger.from_dict(statement["ledger"]).events()
+    figures = {
+        "epsilon": accountant.epsilon(events, report.delta).epsilon,
+        "noise_multiplier": events[0].noise_multiplier,
+    }
+    return figures | {key: statement[key] for key in ("delta", "basis", "accountant", "risk", "warnings", "ledger")}

@@ -1,1 +1,0 @@
-"""Language models in a run: their data, training, unlearning and extraction."""

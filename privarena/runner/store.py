@@ -1,0 +1,100 @@
+"""Releases, each made once and then kept under the hash of what made it, with a hash of each of its files."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from privacy import Report
+from privacy.files import read_json, replacing_folder, require_space, sha256, write_text
+from privarena.api import Outcome, Stored
+from privarena.errors import UsageError
+from privarena.results import read_versioned
+
+FORMAT = 1
+_REFUTED, _OUTCOME = "refuted", "outcome.json"
+_RESTORE = "Restore it from a copy. To train again instead, which spends its ε again, give another trial=N."
+
+
+def fetch(home: Path, make: Callable[[Path, Path], Outcome], *, was_made: bool) -> Stored:
+    """The release in `home`, made first by `make(folder, progress)` if it isn't there and never was.
+
+    `outcome.json` is written last, and marks it as whole.
+    """
+    home.mkdir(parents=True, exist_ok=True)
+    folder, progress = home / "files", home / "progress"
+    with FileLock(home / ".lock"):
+        if not (home / _OUTCOME).exists() and not was_made:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            require_space(folder, 0)
+            started = time.perf_counter()
+            contents = {"format": FORMAT, **vars(make(folder, progress)), "seconds": time.perf_counter() - started}
+            write_text(home / _OUTCOME, json.dumps(contents | {"files": _hashes(folder)}, indent=2, allow_nan=False))
+            shutil.rmtree(progress) if progress.is_dir() else progress.unlink(missing_ok=True)
+        return checked(home)
+
+
+def checked(home: Path, copy: Path | None = None) -> Stored:
+    """The release in `home`, once its files, or those of its published `copy`, match their hashes."""
+    if not (home / _OUTCOME).exists():
+        raise UsageError(f"{home / _OUTCOME} is missing, though a result in this folder comes from it. {_RESTORE}")
+    folder, contents = copy or home / "files", read_versioned(home / _OUTCOME, FORMAT)
+    remedy = f"Delete {copy}, and the same command puts it back." if copy else _RESTORE
+    expected = contents.pop("files", None)
+    try:
+        stored = Stored(home / "files", **contents)
+    except TypeError as error:
+        raise UsageError(f"{home / _OUTCOME} is damaged: it has other fields than an outcome. {_RESTORE}") from error
+    found = _hashes(folder)
+    if expected is None:  # version 0.2 hashed only what a privacy report covers
+        listed = read_json(folder / "privacy.json").get("files", {}) if "privacy.json" in found else {}
+        expected = found | ({"privacy.json": found.get("privacy.json", "")} if stored.privacy else {}) | listed
+    for name in sorted(expected.keys() | found.keys()):
+        if expected.get(name) != found.get(name) and (name in expected or not Path(name).name.startswith(".")):
+            cause = "is missing" if name not in found else "has changed" if name in expected else "was added"
+            raise UsageError(f"{folder / name} {cause} since the release was made. {remedy}")
+    return stored
+
+
+def publish(home: Path, folder: Path) -> None:
+    """Copy the release to `folder`, unless an audit has refuted its claim."""
+    checked(home)
+    with FileLock(home / ".lock"):
+        if not (home / _REFUTED).exists():
+            with replacing_folder(folder) as draft:
+                shutil.copytree(home / "files", draft, dirs_exist_ok=True)
+
+
+def refute(home: Path, copies: Iterable[Path]) -> None:
+    """Take back the copies that other runs have published. The release itself stays in `home`."""
+    with FileLock(home / ".lock"):
+        (home / _REFUTED).touch()
+        for copy in copies:
+            shutil.rmtree(copy, ignore_errors=True)
+
+
+def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
+    """Put beside a release what a user of it needs to know about the data, and what its ε doesn't cover."""
+    if encoding := getattr(source, "encoding", None):
+        # One that was read off the data is private, and stays outside the release.
+        place = folder.parent if source.uncovered else folder
+        write_text(place / "encoding.json", json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
+    if outcome.privacy is None:
+        return outcome
+    uncovered = [*getattr(source, "uncovered", ()), *outcome.privacy.get("uncovered", ())]
+    files = {name: digest for name, digest in _hashes(folder).items() if name not in ("privacy.html", "privacy.json")}
+    report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered, files=files)
+    for name in ("privacy.html", "privacy.json"):
+        report.save(folder / name)
+    caveats = {"uncovered": uncovered, "warnings": report.to_dict()["warnings"]} if uncovered else {}
+    return replace(outcome, privacy=outcome.privacy | caveats)
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in sorted(folder.rglob("*")) if path.is_file()}

@@ -1,0 +1,63 @@
+"""A job's settings in a form that stays the same from one release to the next, for hashing and for comparing."""
+
+import re
+from typing import Any
+
+from privarena._moved import MODULES
+
+GROUPS = ("data", "model", "defense", "attack")
+# Where things are kept, and what they are charged to. Neither changes a result.
+LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema")
+ACCOUNTS = ("ledger", "budget")
+# Settings that change nothing, and that older configs lack. Leaving them out keeps stored runs under their hashes.
+_IDLE = [("average", 0), ("bands", 1), ("standardise", False), ("gains", None), ("edges", False), ("basis", "auto")]
+_IDLE += [("task", name) for name in (None, "classification", "language_model", "text")]
+_FIRST_HOMES = {f"privarena.{new}": f"privarena.{old}" for old, homes in MODULES.items() for new in homes[::-1]}
+_FIRST_HOMES["privarena.tasks.text"] = "privarena.text.defenses"
+NO_DEFENSE = "privarena.training.Training"  # as it is stored
+
+
+def essence(value: Any) -> Any:
+    """Without idle settings, with 3.0 as 3, and with each `_target_` under the name that it first had."""
+    if not isinstance(value, dict):
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+    kept = {key: essence(one) for key, one in value.items() if (key, one) not in _IDLE}
+    if isinstance(target := kept.get("_target_"), str):
+        module, _, name = target.rpartition(".")
+        kept["_target_"] = f"{_FIRST_HOMES.get(module, module)}.{name}".replace(
+            "training.NoDefense", "training.Training"
+        )
+    return kept
+
+
+def chosen(config: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """These keys of `config`, less any location."""
+    found: dict[str, Any] = {key: config.get(key) for key in keys if key not in LOCATIONS}
+    return found | {"data": {key: value for key, value in found["data"].items() if key not in LOCATIONS}}
+
+
+def decisive(config: dict[str, Any]) -> dict[str, Any]:
+    """With every setting that changes no result at its default: the ledger, the budget, and an ε that σ replaces."""
+    found: dict[str, Any] = {key: None if key in ACCOUNTS else value for key, value in config.items()}
+    if "epsilon" in found and found.get("noise_multiplier") is not None:
+        found["epsilon"] = 3
+    return found | ({"defense": decisive(found["defense"])} if isinstance(found.get("defense"), dict) else {})
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat
+
+
+def quote(text: str) -> str:
+    """`text` as an override's value that Hydra takes letter for letter."""
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def escaped(text: str) -> str:
+    """So that OmegaConf sees no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

@@ -1,0 +1,1 @@
+"""What synthetic records are good for."""

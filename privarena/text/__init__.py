@@ -1,1 +1,0 @@
-"""Text anonymization in the application: files, models, defenses, the attack and `privarena anonymize`."""
