@@ -73,7 +73,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a release proves (None where nothing), and what it is good for."""
+    """What a release proves, and what it is good for. `privacy` is None with no guarantee. Otherwise the runner fills
+    it in from the release's privacy.json, so `{}` will do."""
 
     privacy: dict[str, Any] | None
     utility: dict[str, Any] = field(default_factory=dict)

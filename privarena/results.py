@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from privacy.errors import PrivacyError
 from privacy.files import read_json, write_text
 from privarena import legacy
 from privarena.errors import UsageError
@@ -40,12 +41,24 @@ class Result:
     refuted: bool = False  # an audit has refuted the release's claim
     release_kind: str = ""  # the defense's `presented_as`
 
+    def __repr__(self) -> str:
+        parts = " ".join(f"{group}={self.name(group)}" for group in GROUPS)
+        return f"Result({parts}: {self.verdict or self.status})"
+
     def name(self, group: str) -> str:
         return name_of(self.config.get(group) or {})
 
 
 def name_of(group: dict[str, Any]) -> str:
     return str(group.get("name") or str(group.get("_target_", "unnamed")).rpartition(".")[2])
+
+
+def plain(value: Any, what: str) -> Any:
+    """With NumPy's and torch's numbers as Python's."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=lambda one: one.tolist()))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"{what} must hold only finite numbers, text, lists and dicts: {error}.") from error
 
 
 def write(folder: Path, result: Result) -> None:
@@ -65,7 +78,11 @@ def read(path: Path) -> Result:
 
 
 def read_versioned(path: Path, expected: int) -> dict[str, Any]:
-    stored = read_json(path)
+    try:
+        stored = read_json(path)
+    except PrivacyError as error:
+        remedy = "Restore it from a copy." + " Or delete it, and its attack is run again." * (path.name == FILE)
+        raise UsageError(f"{error} {remedy}") from error
     found = stored.pop("format", None) if isinstance(stored, dict) else None
     if found != expected:
         raise UsageError(f"{path} has format {found!r}; this version of Privarena reads format {expected}.")

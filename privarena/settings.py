@@ -1,6 +1,8 @@
 """A job's settings in a form that stays the same from one release to the next, for hashing and for comparing."""
 
+import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from privarena._moved import MODULES
@@ -36,12 +38,44 @@ def chosen(config: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     return found | {"data": {key: value for key, value in found["data"].items() if key not in LOCATIONS}}
 
 
+def accounts(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Each part of a job's config that is charged to a ledger, with its keys that say how. In a user's own part,
+    `budget` is one of them only if it is the job's, since it may as well be that part's own ε."""
+    for part in _parts(config):
+        if "ledger" in part:
+            is_ledgers = _is_ours(part) or part.get("budget") == config.get("budget")
+            yield part, [key for key in ACCOUNTS if key in part and (key == "ledger" or is_ledgers)]
+
+
+def ledgers(config: dict[str, Any]) -> dict[str, float | None]:
+    """The files that a job's defense is charged to, with their budgets."""
+    charged = ((part, keys) for part, keys in accounts(config) if part is not config and part["ledger"])
+    return {str(part["ledger"]): part["budget"] if "budget" in keys else None for part, keys in charged}
+
+
+def unledgered(config: dict[str, Any]) -> dict[str, Any]:
+    for part, keys in [*accounts(config := copy.deepcopy(config))]:
+        part.update(dict.fromkeys(keys))
+    return config
+
+
 def decisive(config: dict[str, Any]) -> dict[str, Any]:
     """With every setting that changes no result at its default: the ledger, the budget, and an ε that σ replaces."""
-    found: dict[str, Any] = {key: None if key in ACCOUNTS else value for key, value in config.items()}
-    if "epsilon" in found and found.get("noise_multiplier") is not None:
-        found["epsilon"] = 3
-    return found | ({"defense": decisive(found["defense"])} if isinstance(found.get("defense"), dict) else {})
+    for part in _parts(config := unledgered(config)):
+        if "epsilon" in part and part.get("noise_multiplier") is not None and (part is config or _is_ours(part)):
+            part["epsilon"] = 3
+    return config
+
+
+def _parts(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _parts(inner)
+
+
+def _is_ours(part: dict[str, Any]) -> bool:
+    return str(part.get("_target_")).startswith("privarena.")
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

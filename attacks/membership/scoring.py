@@ -33,7 +33,7 @@ class MembershipScore:
 def score_membership(scores: ArrayLike, is_member: ArrayLike) -> MembershipScore:
     values, truth = np.asarray(scores, dtype=float), np.asarray(is_member, dtype=bool)
     if values.ndim != 1 or values.shape != truth.shape or np.isnan(values).any():
-        raise ValueError("Expected one score, not NaN, for each candidate.")
+        raise ValueError(f"Expected one score, not NaN, for each of {truth.size} candidates; got shape {values.shape}.")
     inside, outside = np.sort(values[truth]), np.sort(values[~truth])
     if min(len(inside), len(outside)) < 2:
         raise ValueError(f"Scoring needs 2 members and 2 non-members or more; got {len(inside)} and {len(outside)}.")

@@ -17,6 +17,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from attacks.membership import reference_splits
+from privacy.core.ranks import digest as digest_of
 from privacy.files import replacing
 from privarena.api import Remake
 from privarena.attacks import stacking
@@ -54,7 +55,7 @@ class References:
                         models = self._trained(pool, inside[block.start : block.stop], f"{digest} {block.start}", block)
                         logits = torch.stack([candidates.logits(model, self.task.device) for model in models])
                         with replacing(path) as file:
-                            file.write(save({"logits": logits}, {"format": str(FORMAT)}))
+                            file.write(save({"logits": logits}, {"format": str(FORMAT), "sha256": digest_of([logits])}))
         logits = torch.cat([_read(path) for path in paths.values()])[:count]
         if logits[0].equal(logits[1]):  # which were trained on opposite halves
             raise NotApplicableError(
@@ -89,6 +90,9 @@ def _read(path: Path) -> Tensor:
         with safe_open(path, "pt") as file:
             if (found := (file.metadata() or {}).get("format")) != str(FORMAT):
                 raise UsageError(f"{path} has format {found}; this version of Privarena reads format {FORMAT}.")
-            return file.get_tensor("logits")
+            logits = file.get_tensor("logits")
+            if file.metadata().get("sha256", found := digest_of([logits])) != found:
+                raise SafetensorError("its contents have changed")
+            return logits
     except SafetensorError as error:
         raise UsageError(f"{path} is damaged. Delete it to train those reference models again.") from error

@@ -124,7 +124,9 @@ def _files(report: Path, listed: dict[str, str]) -> tuple[list[str], str]:
         f"{home / name} {'is NOT the file that the report is about' if name in found else 'is missing'}."
         for name in changed
     ]
-    return changed, "\n".join(faults) or f"The files that it lists match their hashes: {', '.join(listed)}."
+    others = {one.name for one in home.iterdir() if one.is_file() and not one.name.startswith((".", "privacy."))}
+    unlisted = f" It says NOTHING about: {', '.join(sorted(others))}." if (others := others - listed.keys()) else ""
+    return changed, "\n".join(faults) or f"The files that it lists match their hashes: {', '.join(listed)}.{unlisted}"
 
 
 def _save(report: Any, out: Path) -> None:

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from privacy.errors import PrivacyError
 from privarena.commands.run import execute
-from privarena.results import Result
+from privarena.errors import UsageError
+from privarena.results import GROUPS, Result
 from privarena.runner.overrides import quote
 
 if TYPE_CHECKING:
@@ -47,10 +50,11 @@ class Sweep:
 
         return pd.DataFrame(map(line_of, rows_of(self.results)))
 
-    def privacy_report(self, result: Result) -> "Report | None":
+    def privacy_report(self, result: Result | int) -> "Report | None":
         """That of the result's release, or None if it has no guarantee or an audit has refuted it."""
         from privarena.runner import store
 
+        result = self[result] if isinstance(result, int) else result
         is_refuted = any(one.refuted for one in self.results if one.release == result.release)
         return (
             store.checked(self.folder / "store" / str(result.release)).claim()
@@ -84,11 +88,19 @@ def run(
     """
     given, is_swept = list(words), False
     for key, value in ((key.replace("__", "."), value) for key, value in keys.items()):
+        value = value.tolist() if hasattr(value, "tolist") else "none" if value is None and key in GROUPS else value
+        if key in GROUPS and isinstance(value, str) and "," in value:
+            value = value.split(",")
         is_nested = isinstance(value, list) and any(isinstance(one, list | tuple) for one in value)
         sweeps = isinstance(value, list | range) and (key not in _TAKE_LISTS or is_nested)
         given.append(f"{key}={','.join(map(_written, value if sweeps else [value]))}")
         is_swept |= sweeps
-    return Sweep(*execute(given, is_swept if multirun is None else multirun, Path(config_dir) if config_dir else None))
+    try:
+        return Sweep(
+            *execute(given, is_swept if multirun is None else multirun, Path(config_dir) if config_dir else None)
+        )
+    except PrivacyError as error:
+        raise UsageError(str(error)) from error
 
 
 def _written(value: Any) -> str:
@@ -100,6 +112,11 @@ def _written(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         text = os.fspath(value)
         return text if text.isidentifier() and text.isascii() and text.lower() not in _WORDS else quote(text)
+    if not isinstance(value, Number | None):
+        raise UsageError(
+            f"A key takes numbers, text and lists of them; got a {type(value).__name__}. A model or a defense of your "
+            "own goes into a config folder: see docs/own.md."
+        )
     return "null" if value is None else str(value).lower()
 
 

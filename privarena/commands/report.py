@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from privacy.errors import require_choice, require_positive
+from privarena import results
 from privarena.commands import arguments
 from privarena.errors import UsageError
 from privarena.reports import publish
 from privarena.reports.limits import Limits
+from privarena.runner import store
 
 
 def run(out: Path, words: Sequence[str]) -> int:
@@ -26,7 +28,16 @@ def run(out: Path, words: Sequence[str]) -> int:
         require_choice("gate", gate, ["any", "all"])
         if not limits:
             raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
+    _check_releases(out)
     passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public) if limits else None)
     if gate is not None:
         print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
     return int(gate is not None and not passes[gate])
+
+
+def _check_releases(out: Path) -> None:
+    """A release that has changed since it was made must be neither recommended nor let through a gate."""
+    for path in out.absolute().rglob(results.FILE):
+        sweep = path.parents[2] if path.parents[1].name == "runs" else path.parent
+        if (copy := path.parent / "release").exists() and (sweep / "store").exists():
+            store.checked(sweep / "store" / str(results.read(path).release), copy)

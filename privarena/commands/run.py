@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from privarena import results
+from privarena import results, settings
 from privarena.errors import UsageError, WorkerError
 from privarena.results import Result
 from privarena.runner import earlier, identity, overrides
@@ -68,7 +68,7 @@ def execute(
             file=sys.stderr,
         )
     launchers.make_importable(config_dir)
-    ledgers = {Path(path).expanduser() for job in jobs if (path := job.config["defense"].get("ledger"))}
+    ledgers = {Path(path).expanduser() for job in jobs for path in settings.ledgers(job.config)}
     for job in jobs:
         job.check()
     tuned = tuning.settings(jobs) if any(job.config["tuning_runs"] is not None for job in jobs) else None

@@ -106,10 +106,16 @@ def _alone_in(out: Path, given: dict[str, Any], make: Callable[[], tuple["PFGuar
 
 def _fitted(given: dict[str, Any], schema: Any, rows: int, *data: Any, **more: Any) -> "PFGuard":
     from generative import PFGuard
+    from privarena.defenses.guarantees import record
 
     if (given["out"] / _GENERATOR).exists():
         print(f"Finishing from the generator in {given['out']}, which spends nothing.", file=sys.stderr)
-        return PFGuard.load(given["out"])
+        generator = PFGuard.load(given["out"])
+        if (generator.report.epsilon or math.inf) > given["epsilon"] + 1e-3:
+            raise UsageError(f"{given['out'] / _GENERATOR} has a larger ε than this command's. Choose another folder.")
+        if given.get("ledger"):
+            record(generator.report.to_dict()["ledger"], given["ledger"], given.get("budget"), generator.report.delta)
+        return generator
     (generator := _generator(given, schema, rows).fit(*data, **more)).save(given["out"])
     return generator
 

@@ -18,7 +18,10 @@ def read(path: Path | None) -> dict[str, Any]:
     try:
         return checkpoint.read(path, {}) if path and path.exists() else {}
     except PrivacyError as error:
-        raise UsageError(f"{error} Delete it to start the job afresh. Any steps that it took stay charged.") from error
+        raise UsageError(
+            f"{error} Restore it from a copy, or delete it to start the job afresh. The steps that it took stay "
+            "charged, so a budget then needs room for a whole new run, or the run a lower epsilon."
+        ) from error
 
 
 def saving(

@@ -38,6 +38,19 @@ class Guaranteed:
         return int.from_bytes(f"{require_count('insecure_noise_seed', seed, least=0)} {purpose}".encode())
 
 
+def record(steps: dict[str, Any], path: str, budget: float | None, delta: float) -> None:
+    """Charge a finished release's `steps` to a ledger file that doesn't have them yet, even past its budget."""
+    file, spent = LedgerFile(path, budget=budget, delta=delta), Ledger.from_dict(steps)
+    before = file._store.read()
+    total = file._store.exchange(spent)
+    is_new, limit = total.steps > before.ledger.steps, before.budget
+    if is_new and limit and (epsilon := accountant.spent(total, limit["delta"])) > limit["epsilon"]:
+        raise UsageError(
+            f"A release that was made earlier brings {path} to ε = {epsilon:.4g}, past its budget of "
+            f"{limit['epsilon']:g}. It stays charged. Don't publish it if that budget must hold."
+        )
+
+
 def proved(report: Report) -> dict[str, Any]:
     """The `privacy` part of result.json."""
     if report.epsilon is None:

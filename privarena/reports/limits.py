@@ -44,7 +44,8 @@ class Limits:
             if max(option.successes(), default=0) > self.success:
                 return f"an attack's success is {max(option.successes()):.1%}"
             if not any(won.get(row.attack_title) and row.verdict != "inconclusive" for row in option.done):
-                return "it faced no attack that wins against defense=none (try attack=lira or data.planted=100)"
+                remedy = "try attack=lira or data.canaries=100" if won else "add that to the sweep"
+                return f"it faced no attack that wins against defense=none ({remedy})"
         return None
 
     def judge(self, study: Study) -> tuple[list[str], list[bool]]:
@@ -60,9 +61,12 @@ class Limits:
             deltas = [row.result.privacy["delta"] for row in best.done if row.result.privacy]
             delta = f" at δ = {max(deltas):g}" if deltas else ""
             found = [f"On {study.data}, the best within {self} is {best.title}{delta}{figure}."]
+            if not key and len(within) > 1:
+                titles = "; ".join(one.title for one in within[:20])
+                found = [f"On {study.data}, these are within {self}, and have no accuracy to be ranked by: {titles}."]
             if plain := [fmean(own) for one in options if one.is_undefended and (own := one.utilities(key))]:
                 found[0] += f" With no defense it is {max(plain):.1%}."
-            found[0] += f" Its first run is {best.done[0].result.id}."
+            found[0] += f" Its first run is {best.done[0].result.id}." if key or len(within) == 1 else ""
         judged = [(one, fault) for one, fault in zip(options, faults, strict=True) if not (fault and one.is_undefended)]
         found += [f"Ruled out: {one.title}, as {fault}." for one, fault in judged if fault][:20]
         return found, [not fault for _, fault in judged]

@@ -81,7 +81,7 @@ def line_of(row: Row) -> dict[str, Any]:
         **{group: result.name(group) for group in GROUPS},
         "settings": row.settings,
         "seed": result.config.get("seed"),
-        "target_epsilon": result.config.get("epsilon"),
+        "target_epsilon": result.config.get("defense", {}).get("epsilon"),
         **{key: privacy.get(key) for key in ("epsilon", "delta", "noise_multiplier")},
         "auc_bound": row.bound,
         "seconds": result.seconds,

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from hydra.errors import InstantiationException
@@ -56,7 +56,13 @@ class Builder:
             named = {"_target_": f"privarena.tasks.{named}.build"}
         sizes = {key: value for key, value in config["data"].items() if key in _SPLIT}
         setup = Setup(
-            self.source, sizes, self._new_model, config["seed"], device, self.title, Path(config["out"], "store")
+            self.source,
+            sizes,
+            partial(_new_model, config),
+            config["seed"],
+            device,
+            self.title,
+            Path(config["out"], "store"),
         )
         with _blaming(f"data={name_of(config['data'])} doesn't suit its task"):
             return _build("data.task", named | {"_partial_": True})(setup)
@@ -73,15 +79,15 @@ class Builder:
     def files(self) -> list[Path]:
         """Those that the defense says it reads, and any that a setting of a user's own part names."""
         named = [path for group in ("model", "defense") for path in _paths_in(self._config[group])]
+        named = [path for path in named if not Path(self._config["out"]).resolve().is_relative_to(path.resolve())]
         declared = legacy.defense(_build("defense", self._config["defense"])).files()
         return sorted({Path(path).expanduser().resolve() for path in (*named, *declared)})
 
     def remake(self, release: str, folder: Path) -> Remake | None:
         if self.attack is None or not self.defense.repeatable or (public := self.task.with_training_data(None)) is None:
             return None
-        config = self._config["defense"]
-        unledgered = self._defense(config | dict.fromkeys(config.keys() & settings.ACCOUNTS))
-        task, seed = replace(public, release=release), self._config["insecure_noise_seed"]
+        unledgered = self._defense(settings.unledgered(self._config)["defense"])
+        task, seed = replace(public, release=release, release_of=_not_again), self._config["insecure_noise_seed"]
         return Remake(unledgered, task, self.attack.reads, folder, seed)
 
     @property
@@ -113,20 +119,31 @@ class Builder:
             config = config | {"_target_": "privarena.defenses.training.NoDefense"}
         return legacy.defense(_build("defense", config)).on(self.task)
 
-    def _new_model(self, **offered: Any) -> torch.nn.Module:
-        factory = _build("model", self._config["model"] | {"_partial_": True})
-        wanted = inspect.signature(factory).parameters.keys() - factory.keywords.keys()
-        with torch.random.fork_rng([]), _blaming(f"model={name_of(self._config['model'])} can't be built"):
-            torch.default_generator.manual_seed(self._config["seed"])
-            return factory(**{key: value for key, value in offered.items() if key in wanted}).to(self._config["device"])
+
+def _new_model(config: dict[str, Any], /, **offered: Any) -> torch.nn.Module:
+    factory = _build("model", config["model"] | {"_partial_": True})
+    wanted = inspect.signature(factory).parameters.keys() - factory.keywords.keys()
+    with torch.random.fork_rng([]), _blaming(f"model={name_of(config['model'])} can't be built"):
+        torch.default_generator.manual_seed(config["seed"])
+        return factory(**{key: value for key, value in offered.items() if key in wanted}).to(config["device"])
 
 
-def _paths_in(config: dict[str, Any]) -> list[Path]:
-    """A setting whose name says that it is written to, such as `log_file`, doesn't count."""
-    if str(config.get("_target_", "torch")).partition(".")[0] in ("torch", "privarena"):
-        return []
-    texts = (one for key, one in config.items() if isinstance(one, str) and one and not _WRITTEN.search(key))
-    return [Path(one) for one in texts if os.path.isfile(one) or ("/" in one and os.path.isdir(one))]
+def _not_again(name: str) -> NoReturn:
+    raise NotApplicableError(
+        f"This attack needs reference models, and the defense builds on the release of its {name}."
+    )
+
+
+def _paths_in(value: Any, is_own: bool = False) -> list[Path]:
+    """Among the settings of a user's own parts. One that is named like an output, as `log_file`, doesn't count."""
+    if isinstance(value, dict):
+        is_own = (
+            str(value["_target_"]).partition(".")[0] not in ("torch", "privarena") if "_target_" in value else is_own
+        )
+        value = [one for key, one in value.items() if not _WRITTEN.search(str(key))]
+    if isinstance(value, list):
+        return [path for one in value for path in _paths_in(one, is_own)]
+    return [Path(value)] if is_own and isinstance(value, str) and os.path.exists(value) else []
 
 
 def forget() -> None:

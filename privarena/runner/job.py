@@ -3,6 +3,7 @@
 import errno
 import platform
 import shlex
+import shutil
 import sys
 import time
 import traceback
@@ -59,7 +60,7 @@ class Job:
 
     def as_before(self) -> "Job":
         """With the defaults that an earlier version gave this command in this folder, so that it isn't run again."""
-        return replace(self, config=self._earlier_runs.with_its_defaults(self.config, self._words, self.config_dir))
+        return replace(self, config=self._earlier_runs.with_its_defaults(self.config, self._words))
 
     @property
     def _builder(self) -> "Builder":
@@ -80,6 +81,11 @@ class Job:
     def release(self) -> str:
         alike = self._earlier_runs.alike(self.config, self._inputs, whole=False)
         return str(alike.release) if alike else self._hash(identity.RELEASE_KEYS, "store", "outcome.json")
+
+    @property
+    def ids(self) -> list[str]:
+        """Today's, and that of version 0.2."""
+        return [self.id, identity.digest(self.config, tuple(self.config), self._builder.source.fingerprint, [])]
 
     @property
     def _words(self) -> str:
@@ -108,8 +114,8 @@ class Job:
             return False
         if done.privacy:
             home, copy = self._home(str(done.release)), self.folder / "release"
-            store.checked(home, copy) if copy.exists() else store.publish(home, copy)
             self._record(done.privacy)
+            store.checked(home, copy) if copy.exists() else store.publish(home, copy)
         print(f"Already done, and kept: {self.folder}", file=sys.stderr)
         return True
 
@@ -128,6 +134,7 @@ class Job:
             try:
                 self._fill(result)
                 results.write(self.folder, result)
+                self._drop_earlier_failures()
             except NotApplicableError as error:
                 result.status, result.reason, result.attack = "not_applicable", str(error), {}
                 results.write(self.folder, result)
@@ -136,6 +143,7 @@ class Job:
                     raise
                 write_text(self.folder / "error.txt", traceback.format_exc())
                 result.status, result.reason, result.attack = "failed", f"{type(error).__name__}: {error}", {}
+                result.sections, result.success = [], None
                 results.write(self.folder, result)
 
     def _fill(self, result: Result) -> None:
@@ -167,13 +175,13 @@ class Job:
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)
         result.kind, result.attack, result.utility = (
             measured.kind,
-            dict(measured.metrics),
-            stored.utility | measured.utility,
+            results.plain(dict(measured.metrics), "The attack's metrics"),
+            stored.utility | results.plain(measured.utility, "The attack's utility"),
         )
         result.success, result.verdict, result.sections = (
-            measured.success,
+            results.plain(measured.success, "The attack's success"),
             measured.verdict,
-            [*map(asdict, measured.sections)],
+            results.plain([*map(asdict, measured.sections)], "The attack's sections"),
         )
         if not (result.success is None or 0 <= result.success <= 1):
             raise UsageError(f"An attack's success must be from 0 to 1; got {result.success!r}.")
@@ -214,12 +222,16 @@ class Job:
 
     def _record(self, privacy: dict[str, Any] | None) -> None:
         """A ledger that is named after the release was made gets its steps too, once."""
-        from privacy import LedgerFile
-        from privacy.accounting.ledger import Ledger
+        from privarena.defenses.guarantees import record
 
-        if privacy and "ledger" in privacy and (path := (defense := self.config["defense"]).get("ledger")):
-            file = LedgerFile(path, budget=defense.get("budget"), delta=self.config["delta"])
-            file._store.exchange(Ledger.from_dict(privacy["ledger"]))
+        for path, budget in settings.ledgers(self.config).items() if privacy and "ledger" in privacy else ():
+            record((privacy or {})["ledger"], path, budget, self.config["delta"])
+
+    def _drop_earlier_failures(self) -> None:
+        """Of the same settings, from before their code or files were mended. One that spent ε stays."""
+        for folder in self._earlier_runs.failures(redacted(self.config)):
+            if folder != self.folder and self.in_sweep:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _home(self, release: str) -> Path:
         return Path(self.config["out"]) / "store" / release

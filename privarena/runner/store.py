@@ -13,8 +13,9 @@ from filelock import FileLock
 from privacy import Report
 from privacy.files import read_json, replacing_folder, require_space, sha256, write_text
 from privarena.api import Outcome, Stored
+from privarena.defenses.guarantees import proved
 from privarena.errors import UsageError
-from privarena.results import read_versioned
+from privarena.results import plain, read_versioned
 
 FORMAT = 1
 _REFUTED, _OUTCOME = "refuted", "outcome.json"
@@ -34,7 +35,8 @@ def fetch(home: Path, make: Callable[[Path, Path], Outcome], *, was_made: bool) 
             folder.mkdir()
             require_space(folder, 0)
             started = time.perf_counter()
-            contents = {"format": FORMAT, **vars(make(folder, progress)), "seconds": time.perf_counter() - started}
+            outcome = plain(vars(make(folder, progress)), "The defense's outcome")
+            contents = {"format": FORMAT, **outcome, "seconds": time.perf_counter() - started}
             write_text(home / _OUTCOME, json.dumps(contents | {"files": _hashes(folder)}, indent=2, allow_nan=False))
             shutil.rmtree(progress) if progress.is_dir() else progress.unlink(missing_ok=True)
         return checked(home)
@@ -52,9 +54,8 @@ def checked(home: Path, copy: Path | None = None) -> Stored:
     except TypeError as error:
         raise UsageError(f"{home / _OUTCOME} is damaged: it has other fields than an outcome. {_RESTORE}") from error
     found = _hashes(folder)
-    if expected is None:  # version 0.2 hashed only what a privacy report covers
-        listed = read_json(folder / "privacy.json").get("files", {}) if "privacy.json" in found else {}
-        expected = found | ({"privacy.json": found.get("privacy.json", "")} if stored.privacy else {}) | listed
+    if expected is None:
+        expected = _hashes_of_version_0_2(stored)
     for name in sorted(expected.keys() | found.keys()):
         if expected.get(name) != found.get(name) and (name in expected or not Path(name).name.startswith(".")):
             cause = "is missing" if name not in found else "has changed" if name in expected else "was added"
@@ -68,7 +69,17 @@ def publish(home: Path, folder: Path) -> None:
     with FileLock(home / ".lock"):
         if not (home / _REFUTED).exists():
             with replacing_folder(folder) as draft:
-                shutil.copytree(home / "files", draft, dirs_exist_ok=True)
+                copy_covered(home / "files", draft)
+                for name in ("privacy.html", "privacy.json"):
+                    shutil.copyfile(home / "files" / name, draft / name)
+
+
+def copy_covered(folder: Path, to: Path) -> None:
+    """Only the files that the release's report lists, and without their times."""
+    everything = (name for name in _hashes(folder) if not name.startswith((".", "privacy.")))  # before it listed any
+    for name in read_json(folder / "privacy.json").get("files") or everything:
+        (to / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, to / name)
 
 
 def refute(home: Path, copies: Iterable[Path]) -> None:
@@ -87,13 +98,26 @@ def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
         write_text(place / "encoding.json", json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
     if outcome.privacy is None:
         return outcome
+    if not (folder / "privacy.json").exists():
+        raise UsageError("A defense with a guarantee must save its report in its folder, as privacy.json.")
     uncovered = [*getattr(source, "uncovered", ()), *outcome.privacy.get("uncovered", ())]
     files = {name: digest for name, digest in _hashes(folder).items() if name not in ("privacy.html", "privacy.json")}
     report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered, files=files)
     for name in ("privacy.html", "privacy.json"):
         report.save(folder / name)
-    caveats = {"uncovered": uncovered, "warnings": report.to_dict()["warnings"]} if uncovered else {}
-    return replace(outcome, privacy=outcome.privacy | caveats)
+    claims = proved(report) | ({"uncovered": uncovered} if uncovered else {})  # whatever the defense says of them
+    return replace(outcome, privacy=outcome.privacy | claims)
+
+
+def _hashes_of_version_0_2(stored: Stored) -> dict[str, str]:
+    """It hashed only what a privacy report covers, in that report."""
+    found = _hashes(stored.folder)
+    if not stored.privacy:
+        return found
+    report = read_json(stored.folder / "privacy.json") if "privacy.json" in found else {}
+    reports = {name: found.get(name, "") for name in ("privacy.html", "privacy.json")}
+    is_its_report = report.get("ledger") == stored.privacy.get("ledger")
+    return (report.get("files") or found) | reports | ({} if is_its_report else {"privacy.json": ""})
 
 
 def _hashes(folder: Path) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Randomized tuning: run a secret, random number of a sweep's jobs, and release only the best."""
 
 import json
-import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -59,12 +58,16 @@ def run(candidates: list[Job], tuning: Tuning, out: Path, launch: Callable[[list
         (out / "runs").mkdir(exist_ok=True)
         write_text(out / FILE, json.dumps({"format": FORMAT, **wanted, "drawn": drawn}))
     stored = results.read_versioned(out / FILE, FORMAT)
-    if any(stored.get(key) != value for key, value in wanted.items()):
+    known = stored.get("candidates", [])
+    is_same = len(known) == len(candidates) and all(one in job.ids for one, job in zip(known, candidates, strict=True))
+    if stored.get("tuning") != wanted["tuning"] or not is_same:
         raise UsageError(f"{out} holds the tuning of another sweep. Choose another folder with out=DIR.")
     jobs = [
         replace(job, config=job.config | {"trial": trial}, words=[*job.words, f"trial={trial}"])
         for trial, job in enumerate((candidates[index] for index in stored["drawn"]), 1)
     ]
+    for job in jobs:
+        job.kept()  # which checks a finished one's files, and charges a ledger that is new
     launch([job for job in jobs if not (job.folder / results.FILE).exists()])
     found = [(results.read(job.folder / results.FILE), job) for job in jobs]
     if cut := [result for result, _ in found if result.refuted or "BudgetExceededError" in (result.reason or "")]:
@@ -74,10 +77,8 @@ def run(candidates: list[Job], tuning: Tuning, out: Path, launch: Callable[[list
         winner = max((result for result, _ in released), key=lambda result: result.utility["validation_accuracy"])
         best = store.checked(out / "store" / str(winner.release)).folder
         report = Report.recomputed(read_json(best / "privacy.json")).extended(tuning=tuning)
-        # Without the files' times, which would hint at how many runs came after the best.
         with replacing_folder(out / "release") as draft:
-            others = shutil.ignore_patterns("privacy.*")
-            shutil.copytree(best, draft, ignore=others, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            store.copy_covered(best, draft)  # the files' times would hint at how many runs came after the best
             for name in ("privacy.html", "privacy.json"):
                 report.save(draft / name)
     return jobs

@@ -54,8 +54,13 @@ class ModelTask(Task):
         return training
 
     def with_training_data(self, data: Records | None) -> "ModelTask":
-        nothing = self.data.train.take([])
-        return replace(self, data=replace(self.data, train=data or nothing, planted=nothing, planted_out=nothing))
+        """Nothing is left that tells a member: not the source's records, nor those that serve as non-members."""
+        nothing, own = self.data.train.take([]), self.data
+        if len(own.train):
+            public = own.test if len(own.held_out) >= 2 else nothing
+            own = replace(own, planted=nothing, planted_out=nothing, held_out=public, test=public)
+        own = replace(own, train=data or nothing, test=own.test or data or nothing)
+        return replace(self, data=own, source=self.source and replace(self.source, records=nothing, test=None))
 
 
 def build(setup: Setup) -> ModelTask:

@@ -23,6 +23,9 @@ class LanguageModelTask(ModelTask):
         "sequences for a language model. Use attack=extraction, with defense=none, dp_sgd, disk or unlearn"
     )
 
+    def with_training_data(self, data: Any) -> Any:
+        """No attack on a language model trains one."""
+
     def accepts(self, kind: str) -> bool:
         return kind == LANGUAGE_MODEL
 

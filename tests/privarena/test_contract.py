@@ -10,6 +10,7 @@ import torch
 from support.servers import reader, serving
 
 from privarena.api import Attack, AttackResult, Defense, Outcome, Release, Stored
+from privarena.data.records import Source
 from privarena.data.split import Data
 from privarena.reports import kinds
 from privarena.runner import builder, overrides
@@ -100,6 +101,10 @@ def reaches_private_data(*roots):
             continue
         seen.add(id(one))
         if isinstance(one, TextTask) or (isinstance(one, Data) and len(one.train)):
+            return True
+        if (isinstance(one, Source) and len(one.records)) or (
+            isinstance(one, Data) and one.held_out is not one.test and len(one.held_out)
+        ):
             return True
         waiting += gc.get_referents(one)
     return False

@@ -12,7 +12,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 import privarena
-from privacy import LedgerFile, PrivacyError
+from privacy import LedgerFile
 from privacy.steps import PrivateSteps
 from privacy.tracing.optimizer import PrivateOptimizer
 from privarena.data import files
@@ -234,5 +234,42 @@ def test_from_python_results_are_objects_and_a_frame_and_show_in_a_notebook(cli)
         assert shown._repr_html_().startswith("<iframe sandbox srcdoc=")
         assert words in shown._repr_html_()
     assert privarena.run(defense="disk", multirun=True, **keys).results == sweep.results[1:]
-    with pytest.raises((UsageError, PrivacyError), match="Did you mean epsilon"):
+    with pytest.raises(privarena.UsageError, match="Did you mean epsilon"):
         privarena.run(epsilo=1)
+    for mistake in ({"epsilon": -1}, {"model": object()}):
+        with pytest.raises(privarena.UsageError):
+            privarena.run(**mistake)
+
+
+def test_a_late_ledger_is_charged_for_a_tuning_and_says_when_it_is_past_its_budget(cli):
+    words = ["run", "-m", *RUN[1:], "lr=0.01,0.02", "tuning_runs=2", "insecure_noise_seed=1"]
+    assert cli(*words).status == 0
+    assert "past its budget of 1" in cli(*words, "ledger=small.json", "budget=1").err
+    assert cli(*words, "ledger=h.json").status == 0
+    assert charged()[0] >= 2.99
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_only_what_the_report_lists_is_published_and_passes_the_gate(cli, old, is_old):
+    if not is_old:
+        shutil.rmtree("sweep")
+        cli(*OLD)
+    (release,), (stored,) = Path("sweep").glob("runs/*/release"), Path("sweep").glob("store/*/files/privacy.json")
+    shutil.rmtree(release)
+    stored.with_name(".notes.csv").write_text("private")
+    assert cli(*OLD).status == 0
+    assert sorted(os.listdir(release)) == ["model.safetensors", "privacy.html", "privacy.json"]
+    (release / "people.csv").write_text("private")
+    assert "NOTHING about: people.csv" in cli("account", f"report={release / 'privacy.json'}").out
+    assert "people.csv was added" in cli("report", "sweep", "max_epsilon=9", "gate=any").err
+    (release / "people.csv").rename(stored.with_name("people.csv"))
+    assert "people.csv was added" in cli(*OLD, "defense=disk", "attack=rmia").out
+
+
+def test_a_users_own_config_is_not_taken_for_a_changed_default(cli, old):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/unused.yaml").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        resolve = overrides.resolve
+        patch.setattr(overrides, "resolve", lambda config: resolve(config) | {"seed": 5})
+        assert "Already done" not in cli(*OLD[:2], "--config-dir", "mine", *OLD[2:]).err

@@ -69,8 +69,29 @@ class Differencing(Attack):
     def score(self, guesses, task):
         right = float(np.mean(guesses == np.array(task.answers)))
         figures = {"floor": 0.5, "right": right, "untold": 1, "extracted": 1, "audit": 1, "epsilon": 0.1}
-        table = Section("<b>Answers</b>", "Read off the <totals>.", [{"right": f"{right:.0%}"}])
+        rows = [{"right": f"{right:.0%}", "first": guesses.argmax()}]
+        table = Section("<b>Answers</b>", "Read off the <totals>.", rows)
         return AttackResult("differencing", max(0.0, 2 * right - 1), metrics=figures, sections=[table])
+"""
+PRIVATE = """
+from dataclasses import dataclass
+from pathlib import Path
+
+from privacy import LedgerFile
+from privarena.api import Defense, Outcome
+
+
+@dataclass
+class Histogram(Defense):
+    makes = ("running totals",)
+    budget: float  # its own ε
+    words: list
+
+    def fit(self, task, folder):
+        ledger = LedgerFile(folder.parent / "own.json")
+        ledger.charge("a count", noise_multiplier=1 / self.budget, mechanism="laplace")
+        ledger.report(1e-5).save(folder / "privacy.json")
+        return Outcome({"epsilon": 0.01}, {"words": len(Path(self.words[0], "list.txt").read_text())})
 """
 OLD = """
 from dataclasses import dataclass
@@ -120,6 +141,8 @@ def mine(cli, monkeypatch):
     files = {
         "counts.py": COUNTS,
         "old.py": OLD,
+        "private.py": PRIVATE,
+        "defense/histogram.yaml": "{name: histogram, _target_: private.Histogram, budget: 8, words: [words]}",
         "data/survey.yaml": "{name: survey, _target_: counts.survey, people: 400, task: {_target_: counts.counting}}",
         "defense/noisy.yaml": "{name: noisy, _target_: counts.Totals, deviation: 50}",
         "defense/loaded.yaml": "{name: loaded, _target_: old.Loaded, weights: weights.safetensors}",
@@ -133,7 +156,7 @@ def mine(cli, monkeypatch):
         Path("mine", name).parent.mkdir(parents=True, exist_ok=True)
         Path("mine", name).write_text(text)
     yield lambda *words: cli("run", "-m", "--config-dir", "mine", *words, "out=out")
-    for name in ("counts", "old"):
+    for name in ("counts", "old", "private"):
         sys.modules.pop(name, None)
 
 
@@ -178,3 +201,26 @@ def test_a_defense_that_says_it_cannot_be_repeated_is_not_even_run_for_reference
     mine("defense=loaded", "attack=rmia")
     assert "can't be made again" in table().reason["loaded", "rmia"]
     assert not Path("out/store").exists()
+
+
+def test_an_own_defense_gets_the_epsilon_of_its_report_and_a_release_for_each_setting_and_file(mine):
+    words = "data=survey", "model=none", "defense=histogram", "attack=none", "defense.budget=1,2"
+    Path("words").mkdir()
+    assert mine(*words).status == 1  # list.txt is missing
+    for text in ("a", "ab"):
+        Path("words/list.txt").write_text(text)
+        assert mine(*words).status == 0
+    assert sorted(zip(table().epsilon.round(2), table().words, strict=True)) == [(1, 1), (1, 2), (2, 1), (2, 2)]
+
+
+def test_a_ledger_is_no_part_of_a_jobs_identity_at_any_depth():
+    from privarena import settings
+
+    def config(budget):
+        inner = {"_target_": "privarena.defenses.dp_sgd.PrivateTraining", "ledger": "h.json", "budget": budget}
+        return {"ledger": "h.json", "budget": budget, "defense": {"_target_": "my.Wrap", "budget": 2, "inner": inner}}
+
+    assert settings.decisive(config(8)) == settings.decisive(config(None))
+    assert settings.decisive(config(8))["defense"]["budget"] == 2
+    assert settings.ledgers(config(8)) == {"h.json": 8}
+    assert settings.ledgers(settings.unledgered(config(8))) == {}
