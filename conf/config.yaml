@@ -14,9 +14,10 @@ noise_multiplier: null # a number replaces epsilon, which is then whatever that 
 seed: 0 # published: it sets the split and the initial weights, never the noise
 epochs: 30
 batch_size: 256
-lr: 0.01
-max_grad_norm: 1.0
-kappa: 0.7
+# ${oc.select:unset,X} is X, marked as a default. While none of these is set, private training chooses its own.
+lr: ${oc.select:unset,0.01}
+max_grad_norm: ${oc.select:unset,1.0}
+kappa: ${oc.select:unset,0.7}
 trial: 0 # another number trains again with the same settings
 ledger: null # a file that every private run on this data set is charged to
 budget: null # that ledger's total ε, at delta

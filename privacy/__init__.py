@@ -9,17 +9,31 @@ from privacy.errors import BudgetExceededError, PrivacyError
 if TYPE_CHECKING:
     from privacy.engine import PrivacyEngine
     from privacy.ledger_file import LedgerFile
+    from privacy.noisy_means import NoisyMean
+    from privacy.optim.adaptive_clipping import AdaptiveClipping
     from privacy.optim.disk import DiSK
     from privacy.reporting.report import Report
     from privacy.tracing.loader import BatchMemoryManager
 
-__all__ = ["BatchMemoryManager", "BudgetExceededError", "DiSK", "LedgerFile", "PrivacyEngine", "PrivacyError", "Report"]
+__all__ = [
+    "AdaptiveClipping",
+    "BatchMemoryManager",
+    "BudgetExceededError",
+    "DiSK",
+    "LedgerFile",
+    "NoisyMean",
+    "PrivacyEngine",
+    "PrivacyError",
+    "Report",
+]
 
 # Loaded on first use, so that accounting needs no torch.
 _HOMES = {
+    "AdaptiveClipping": "optim.adaptive_clipping",
     "BatchMemoryManager": "tracing.loader",
     "DiSK": "optim.disk",
     "LedgerFile": "ledger_file",
+    "NoisyMean": "noisy_means",
     "PrivacyEngine": "engine",
     "Report": "reporting.report",
 }

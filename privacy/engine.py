@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import checkpoint, resuming
+from privacy import checkpoint, defaults, resuming
 from privacy.accounting import accountant
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
@@ -22,9 +22,11 @@ from privacy.core.ranks import Ranks
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 from privacy.integrations.opacus import AccountantView
 from privacy.ledger_file import LedgerFile
+from privacy.noisy_means import NoisyMean
 from privacy.optim import state
+from privacy.optim.adaptive_clipping import AdaptiveClipping
 from privacy.optim.disk import DiSK
-from privacy.options import Options
+from privacy.options import OpacusClipping, Options
 from privacy.reporting.report import Report
 from privacy.run import Account, Budget, Run
 from privacy.steps import PrivateSteps
@@ -74,8 +76,8 @@ class PrivacyEngine:
         module: nn.Module,
         data_loader: DataLoader[Any],
         loss: Callable[..., Tensor],
-        optimizer: Optimizer,
-        max_grad_norm: float | Sequence[float],
+        optimizer: Optimizer | None = None,
+        max_grad_norm: float | Sequence[float] | None = None,
         target_epsilon: float | None = None,
         target_delta: float | None = None,
         noise_multiplier: float | None = None,
@@ -85,21 +87,23 @@ class PrivacyEngine:
         max_physical_batch_size: int | None = None,
         progress: bool | str | None = None,
         denoiser: DiSK | None = None,
-        clipping: str = "flat",
+        clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
-        bands: int = 1,
+        bands: int | str | None = None,
+        noisy_means: Mapping[str, NoisyMean] | None = None,
         user_ids: Any = None,
         diagnostics: bool = False,
         insecure_noise_seed: int | None = None,
         noise_generator: torch.Generator | None = None,
         loss_reduction: str = "mean",
         batch_first: bool = True,
+        **opacus_clipping: Unpack[OpacusClipping],
     ) -> PrivateSteps:
         """Train in the engine's own loop. Each turn over the result takes one private step.
 
-        >>> for step in engine.private_steps(module=model, data_loader=loader, loss=loss, optimizer=optimizer,
-        ...                                  max_grad_norm=1.0, target_epsilon=3, target_delta=1e-5, epochs=10):
-        ...     scheduler.step()
+        >>> for step in engine.private_steps(module=model, data_loader=loader, loss=loss,
+        ...                                  target_epsilon=3, target_delta=1e-5, epochs=10):
+        ...     print(step.number)
 
         The engine samples, reads and collates each record alone, and calls `loss` on that one. No batch reaches your
         code, so nothing in it can couple records, and ε holds by construction. docs/guarantee.md lists what is still
@@ -111,7 +115,10 @@ class PrivacyEngine:
             loss: `loss(model, batch)`, or a criterion such as `F.cross_entropy` for batches of (inputs, target). A
                 batch holds one record, or one user's, and is on the model's device.
             optimizer: steps on the noisy gradient. Its `state_dict` holds the ledger and how far the run has come.
+                Left out, the engine chooses an optimizer with a rate for each layer and weight averaging, and also
+                `bands` unless it is given. The last step leaves the final weights in the model.
             max_grad_norm: the bound on the L2 norm of each record's gradient, or a list of one for each parameter.
+                Left out, it adapts to the gradients' norms.
             target_epsilon: use the least noise that keeps this engine's whole training within this ε.
             target_delta: the δ at which `target_epsilon` is to hold.
             noise_multiplier: in place of a target, the noise's deviation over `max_grad_norm`.
@@ -119,7 +126,8 @@ class PrivacyEngine:
             steps: the length, in place of `epochs`.
             enforce_budget: refuse a step that would pass the target, as one may after the noise was lowered.
             max_physical_batch_size: the most records, or users, in memory at once. It changes no result.
-            progress: whether to show a progress bar, or its title. By default there is one on a terminal.
+            progress: whether to show a progress bar, or its title. By default there is one on a terminal. False
+                also keeps the chosen settings from being printed.
 
         The other arguments are those of `make_private`. With one record in a batch, `loss_reduction` and
         `batch_first` make no difference.
@@ -135,8 +143,10 @@ class PrivacyEngine:
         as_loss(loss)
         optimizer, data_loader = _originals(optimizer, data_loader)
         stored = state.count_waiting_steps(optimizer, self._ledger) if isinstance(optimizer, Optimizer) else {}
+        chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
         run = Run.start(
-            self._account, module, optimizer, data_loader, max_grad_norm, options,
+            self._account, module, chosen.optimizer, data_loader, chosen.max_grad_norm, chosen.options,
+            steps=chosen.steps,
             make_plan=lambda sampler: resuming.plan(budget, sampler, self._account, stored),
             layer_problems=model_state.layer_problems, checks=dict(_BY_CONSTRUCTION),
         )  # fmt: skip
@@ -145,20 +155,23 @@ class PrivacyEngine:
         for recorder in filter(None, map(recorder_of, module.modules())):
             recorder.detach()
         self._own.add(run.entry.id)
+        chosen.announce(run, quiet=progress is False)
         return PrivateSteps(run, self._account, budget, loss, max_physical_batch_size, progress)
 
     def make_private(
         self,
         *,
         module: nn.Module,
-        optimizer: Optimizer,
         data_loader: DataLoader[Any],
         noise_multiplier: float,
-        max_grad_norm: float | Sequence[float],
+        optimizer: Optimizer | None = None,
+        max_grad_norm: float | Sequence[float] | None = None,
+        steps: int | None = None,
         denoiser: DiSK | None = None,
-        clipping: str = "flat",
+        clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
-        bands: int = 1,
+        bands: int | str | None = None,
+        noisy_means: Mapping[str, NoisyMean] | None = None,
         user_ids: Any = None,
         diagnostics: bool = False,
         insecure_noise_seed: int | None = None,
@@ -169,6 +182,8 @@ class PrivacyEngine:
         grad_sample_mode: str = "hooks",
         wrap_model: bool = True,
         rand_on_empty: bool = False,
+        quiet: bool = False,
+        **opacus_clipping: Unpack[OpacusClipping],
     ) -> tuple[Any, ...]:
         """Return (module, optimizer, loader), with which an unchanged loop trains privately.
 
@@ -178,15 +193,21 @@ class PrivacyEngine:
 
         Args:
             module: the model. Its `forward` is traced from here on.
-            optimizer: steps on the noisy gradient, inside the one that is returned.
+            optimizer: steps on the noisy gradient, inside the one that is returned. Left out, the engine chooses as it
+                does in `private_steps`, which needs `steps`.
             data_loader: gives the records, the expected batch size, `collate_fn` and the workers.
             noise_multiplier: the noise's deviation over `max_grad_norm`.
-            max_grad_norm: the bound, or with per-layer clipping a list of one for each trainable parameter.
+            max_grad_norm: the bound, or with per-layer clipping a list of one for each trainable parameter. Left out,
+                it adapts to the gradients' norms.
+            steps: the planned length, for choosing settings and for `loader.remaining()`.
             denoiser: `DiSK(...)`, to filter the noisy gradients. It costs no privacy.
-            clipping: "flat", "per_layer" or "automatic".
+            clipping: "flat", the default; "per_layer"; "automatic"; or "adaptive", which is `AdaptiveClipping()`.
             poisson_sampling: if False, batches are shuffled. There is then no amplification, and neighbours differ
                 by zeroing a record.
-            bands: correlate the noise over this many steps (banded matrix factorization).
+            bands: correlate the noise over this many steps (banded matrix factorization). With a target ε, "auto"
+                chooses the number from the plan.
+            noisy_means: by name, each `NoisyMean` to release at every step, in `optimizer.means` or `step.means`. The
+                whole plan is then charged from the first step, so that you may stop early because of them.
             user_ids: an id for each record of the data set. The unit of privacy, and of the batch size, is then a user.
             diagnostics: keep figures on each step's clipping, which are not private.
             insecure_noise_seed: makes sampling and noise repeat, for tests. It voids ε against whoever knows it.
@@ -197,27 +218,30 @@ class PrivacyEngine:
             grad_sample_mode: accepted for Opacus's scripts. There is one way of clipping here.
             wrap_model: accepted likewise. The model is never wrapped.
             rand_on_empty: accepted likewise. An empty batch is replaced by one that contributes nothing.
+            quiet: don't print the settings that the engine chose.
+            opacus_clipping: Opacus's names for the settings of `AdaptiveClipping`.
         """
         options = Options.parse(locals())
-        budget = Budget(require_positive("noise_multiplier", noise_multiplier, or_zero=True))
+        budget = Budget(require_positive("noise_multiplier", noise_multiplier, or_zero=True), steps=steps)
         return self._traced(module, optimizer, data_loader, max_grad_norm, options, budget)
 
     def make_private_with_epsilon(
         self,
         *,
         module: nn.Module,
-        optimizer: Optimizer,
         data_loader: DataLoader[Any],
         target_epsilon: float,
         target_delta: float,
-        max_grad_norm: float | Sequence[float],
+        optimizer: Optimizer | None = None,
+        max_grad_norm: float | Sequence[float] | None = None,
         epochs: int | None = None,
         steps: int | None = None,
         enforce_budget: bool = True,
         denoiser: DiSK | None = None,
-        clipping: str = "flat",
+        clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
-        bands: int = 1,
+        bands: int | str | None = None,
+        noisy_means: Mapping[str, NoisyMean] | None = None,
         user_ids: Any = None,
         diagnostics: bool = False,
         insecure_noise_seed: int | None = None,
@@ -228,10 +252,13 @@ class PrivacyEngine:
         grad_sample_mode: str = "hooks",
         wrap_model: bool = True,
         rand_on_empty: bool = False,
+        quiet: bool = False,
+        **opacus_clipping: Unpack[OpacusClipping],
     ) -> tuple[Any, ...]:
         """As `make_private`, with the least noise that keeps this engine within the target after `epochs` or `steps`.
 
-        A step that would pass the target raises `BudgetExceededError`, unless `enforce_budget` is False.
+        A step that would pass the target raises `BudgetExceededError`, unless `enforce_budget` is False. With
+        `optimizer` left out, the one that is returned has the settings that `private_steps` would choose.
         """
         options = Options.parse(locals())
         budget = Budget(None, target_epsilon, target_delta, epochs, steps, enforce_budget)
@@ -355,19 +382,26 @@ class PrivacyEngine:
     def _traced(
         self,
         module: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None,
         data_loader: DataLoader[Any],
-        max_grad_norm: float | Sequence[float],
+        max_grad_norm: float | Sequence[float] | None,
         options: Options,
         budget: Budget,
     ) -> tuple[Any, ...]:
+        if any(one.function is None for one in (options.noisy_means or {}).values()):
+            raise PrivacyError(
+                "The engine doesn't know this loop's loss. Give each NoisyMean a function(model, batch)."
+            )
         optimizer, data_loader = _originals(optimizer, data_loader)
+        chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
         run = Run.start(
-            self._account, module, optimizer, data_loader, max_grad_norm, options,
+            self._account, module, chosen.optimizer, data_loader, chosen.max_grad_norm, chosen.options,
+            steps=chosen.steps,
             make_plan=lambda sampler: budget.plan(sampler, self._ledger, self._analysis),
             layer_problems=checks.layer_problems, checks={},
         )  # fmt: skip
-        PrivateSteps.detach_from(optimizer)
+        PrivateSteps.detach_from(run.optimizer)
+        chosen.announce(run, options.quiet)
         self._own.add(run.entry.id)
         loader = PrivateLoader(run)
         private = PrivateOptimizer(run, loader, self._observations.setdefault(module, Observations()))
@@ -376,7 +410,7 @@ class PrivacyEngine:
         return module, private, loader
 
 
-def _originals(optimizer: Optimizer, loader: DataLoader[Any]) -> tuple[Optimizer, DataLoader[Any]]:
+def _originals(optimizer: Optimizer | None, loader: DataLoader[Any]) -> tuple[Optimizer | None, DataLoader[Any]]:
     return (
         optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer,
         loader.original if isinstance(loader, PrivateLoader) else loader,

@@ -1,13 +1,26 @@
 """The optional arguments that `private_steps` and both `make_private` methods share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from privacy._moved import forwarder
 from privacy.errors import PrivacyError, require_choice, require_count
+from privacy.noisy_means import NoisyMean
+from privacy.optim.adaptive_clipping import AdaptiveClipping
 from privacy.optim.disk import DiSK
+
+
+class OpacusClipping(TypedDict, total=False):
+    """Opacus's arguments for `clipping="adaptive"`. `AdaptiveClipping` starts with the same settings, in this order."""
+
+    target_unclipped_quantile: float
+    clipbound_learning_rate: float
+    unclipped_num_std: float
+    min_clipbound: float
+    max_clipbound: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,10 +28,11 @@ class Options:
     """`PrivacyEngine.make_private` says what each means."""
 
     denoiser: DiSK | None = None
-    bands: int = 1
+    bands: int | str | None = None
+    noisy_means: Mapping[str, NoisyMean] | None = None
     user_ids: Any = None
     diagnostics: bool = False
-    clipping: str = "flat"
+    clipping: str | AdaptiveClipping | None = None
     loss_reduction: str = "mean"
     poisson_sampling: bool = True
     batch_first: bool = True
@@ -28,19 +42,36 @@ class Options:
     grad_sample_mode: str = "hooks"
     wrap_model: bool = True
     rand_on_empty: bool = False
+    quiet: bool = False
 
     def __post_init__(self) -> None:
         require_choice("loss_reduction", self.loss_reduction, ["mean", "sum"])
         require_choice("grad_sample_mode", self.grad_sample_mode, ["hooks", "functorch", "ew", "ghost"])
         if not isinstance(self.denoiser, DiSK | None):
             raise PrivacyError(f"denoiser must be DiSK(...) or None; got {self.denoiser!r}.")
+        if self.bands not in (None, "auto"):
+            require_count('bands, unless it is "auto",', self.bands)
+        if not isinstance(self.clipping, AdaptiveClipping | None):
+            require_choice("clipping", self.clipping, ["flat", "per_layer", "automatic", "adaptive"])
+        means = self.noisy_means or {}
+        if not (isinstance(means, Mapping) and all(isinstance(one, NoisyMean) for one in means.values())):
+            raise PrivacyError('noisy_means must give a NoisyMean for each name, as in {"loss": NoisyMean(0, 5)}.')
         if not isinstance(self.diagnostics, bool):
             raise PrivacyError(f"diagnostics must be True or False; got {self.diagnostics!r}.")
 
     @classmethod
     def parse(cls, arguments: dict[str, Any]) -> "Options":
         """From those of a call's `arguments` that are options."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+        given = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        names = dict(zip(OpacusClipping.__annotations__, (one.name for one in fields(AdaptiveClipping)), strict=False))
+        for name in (opacus := arguments.get("opacus_clipping", {})):
+            if name not in names:
+                raise TypeError(f"got an unexpected keyword argument {name!r}")
+            if given.get("clipping") != "adaptive":
+                raise PrivacyError(f'{name} goes with clipping="adaptive".')
+        if given.get("clipping") == "adaptive":
+            given["clipping"] = AdaptiveClipping(**{names[name]: value for name, value in opacus.items()})
+        return cls(**given)
 
     def seed(self) -> int | None:
         if self.noise_generator is None:

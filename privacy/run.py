@@ -14,13 +14,18 @@ from privacy import admission
 from privacy.accounting import planning
 from privacy.accounting.bookkeeper import Bookkeeper, Plan
 from privacy.accounting.events import Analysis
-from privacy.accounting.ledger import Entry, Ledger
+from privacy.accounting.ledger import Commitment, Entry, Ledger
 from privacy.accounting.ledger_store import Store
 from privacy.core.clipping import Clipping
 from privacy.core.mechanism import Mechanism
 from privacy.core.randomness import Randomness
 from privacy.core.sampler import Sampler
+from privacy.core.statistics import gradient_noise_multiplier
 from privacy.errors import PrivacyError, require_count, require_positive, require_probability
+from privacy.noisy_means import NoisyMeans
+from privacy.optim import band_design
+from privacy.optim.adaptive_clipping import AdaptiveBound, AdaptiveClipping
+from privacy.optim.automatic import AutomaticAdam
 from privacy.optim.disk import Filter
 from privacy.options import Options
 
@@ -93,6 +98,8 @@ class Run:
     denoiser: Filter | None
     options: Options
     data_lies_outside_records: bool
+    adaptive_bound: AdaptiveBound | None
+    means: NoisyMeans
 
     @classmethod
     def start(
@@ -104,28 +111,39 @@ class Run:
         max_grad_norm: float | Sequence[float],
         options: Options,
         *,
+        steps: int,
         make_plan: Callable[[Sampler], Plan],
         layer_problems: Callable[[nn.Module], Iterable[str]],
         checks: dict[str, str],
     ) -> "Run":
-        """Every refusal comes before the first change to the user's objects."""
+        """Every refusal comes before the first change to the user's objects. `steps` is 0 if the length is open."""
         ledger, trainable = account.ledger, admission.require_supported(module, optimizer, layer_problems)
-        clipping, bound = Clipping.parse(options.clipping, max_grad_norm, trainable)
+        adaptive = options.clipping if isinstance(options.clipping, AdaptiveClipping) else None
+        mode = options.clipping if isinstance(options.clipping, str) else "flat"
+        clipping, bound = Clipping.parse(mode, max_grad_norm, trainable)
         randomness = Randomness(lambda: ledger.steps, account.secure, options.seed())
         if randomness.secure and randomness.seed is not None:
             raise PrivacyError("secure_mode can't be combined with noise_generator or insecure_noise_seed.")
         sampler = Sampler(
-            loader, randomness, poisson=options.poisson_sampling, bands=options.bands, user_ids=options.user_ids
+            loader,
+            randomness,
+            poisson=options.poisson_sampling,
+            bands=int(options.bands or 1),
+            user_ids=options.user_ids,
         )
         lies_outside, disk = admission.data_lies_outside_records(module, sampler), options.denoiser
         entry = Entry(
             sampler.sampling,
-            clipping.mode.value,
+            "adaptive" if adaptive else clipping.mode.value,
             repr(disk) if disk else None,
             randomness.kind,
             sampler.unit,
             checks=checks,
+            commitment=Commitment() if options.noisy_means else None,
         )
+        adaptive_bound = AdaptiveBound(adaptive, sampler.sampling.batch_size) if adaptive else None
+        means = NoisyMeans(options.noisy_means, sampler.batches_per_epoch)
+        statistics = [*([adaptive_bound] if adaptive_bound else []), *means.values()]
         ledger.require_compatible(entry.neighbours)
         unused = (one for one in ledger.entries.values() if isinstance(one, Entry) and not one.steps)
         if checks and any(one.checks.get("sampling") == "failed" for one in unused):  # this is the second try
@@ -133,6 +151,13 @@ class Run:
         plan = make_plan(sampler)
         if sampler.ranks.size > 1:
             entry.id, plan = admission.agree(sampler, entry, plan, trainable)
+        if statistics and plan.noise_multiplier < math.inf:
+            for_gradient = gradient_noise_multiplier(plan.noise_multiplier, statistics)
+            names = ["the count of unclipped records"] * bool(adaptive) + [f"the mean of {name}" for name in means]
+            entry.settings["Also released at each step"] = (
+                f"{', '.join(names)}. The noise multiplier covers all of it: the gradient's own starts at "
+                f"{for_gradient:.6g}"
+            )
         bookkeeper = Bookkeeper(ledger, entry, plan, account.store if sampler.ranks.rank == 0 else None)
         bookkeeper.require_room()
         ledger.add(entry)
@@ -142,11 +167,23 @@ class Run:
             warnings.warn("diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=4)
         sampler.ranks.copy_first([*module.parameters(), *module.buffers()])
         optimizer.zero_grad(set_to_none=True)
-        mechanism, denoiser = (
-            Mechanism(sampler, clipping, bookkeeper.charge),
-            Filter(disk) if disk and disk.kappa < 1 else None,
-        )
-        return cls(module, optimizer, mechanism, ledger, entry, bookkeeper, bound, denoiser, options, lies_outside)
+        coefficients = band_design.coefficients(sampler.sampling.bands, steps).tolist()
+        mechanism = Mechanism(sampler, clipping, bookkeeper.charge, coefficients, statistics)
+        denoiser = Filter(disk, optimizer) if disk and disk.kappa < 1 else None
+        return cls(
+            module, optimizer, mechanism, ledger, entry, bookkeeper, bound, denoiser, options, lies_outside,
+            adaptive_bound, means,
+        )  # fmt: skip
+
+    def announce_step(self, left: Callable[[], int]) -> None:
+        """Before a step is charged. `left` counts it too."""
+        if isinstance(self.optimizer, AutomaticAdam):
+            self.optimizer.is_last_step = bool(self.bookkeeper.plan.steps) and left() == 1
+
+    def finish_if_over(self, left: Callable[[], int]) -> None:
+        """After loading a checkpoint, since a killed run may have been charged for the rest of its steps."""
+        if isinstance(self.optimizer, AutomaticAdam) and self.bookkeeper.plan.steps and not left():
+            self.optimizer.load_average()
 
     @property
     def sampler(self) -> Sampler:

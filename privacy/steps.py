@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.console import Console
@@ -40,12 +40,14 @@ class Step:
         epoch: from 1. An epoch has as many steps as the loader has batches.
         ends_epoch: whether this is the last step of its epoch, or of the run.
         diagnostics: with `diagnostics=True`, what clipping did. It is not private.
+        means: the latest value of each of `noisy_means`. ε covers them.
     """
 
     number: int
     epoch: int
     ends_epoch: bool
     diagnostics: Diagnostics | None = None
+    means: dict[str, float] = field(default_factory=dict)
 
 
 class PrivateSteps:
@@ -68,7 +70,9 @@ class PrivateSteps:
         self.optimizer, self.total = run.optimizer, budget.length(run.sampler)
         self.why_slow: str | None = None
         self._batches = sampled_batches(run.sampler, most)
-        self._schedule = state.Schedule(run.optimizer, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm)
+        self._schedule = state.Schedule(
+            run.optimizer, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm, run.adaptive_bound
+        )
         self._filter, self._entries = run.denoiser, {run.entry.id}  # those whose steps are this run's
         self._most = self.total  # steps in all, which is fewer where a resume has lost part of an epoch
         self._loaded = True  # the ranks have yet to compare their weights
@@ -124,6 +128,10 @@ class PrivateSteps:
     def sample_rate(self) -> float:
         return self._run.sampler.sampling.rate
 
+    @property
+    def band_coefficients(self) -> list[float]:
+        return list(self._run.mechanism.band_coefficients)
+
     def __len__(self) -> int:
         return max(0, self._most - self._done())
 
@@ -158,6 +166,7 @@ class PrivateSteps:
             raise PrivacyError(f"{cause}, so these steps have ended. Call private_steps again.")
         if not len(self):
             raise PrivacyError("This run has taken all of its steps.")
+        run.announce_step(self.__len__)
         parameters = admission.trainable_in(run.module, self.optimizer)
         self.optimizer.zero_grad(set_to_none=True)
         points = denoiser.points(parameters) if denoiser else [Point({one: one for one in parameters})]
@@ -167,11 +176,13 @@ class PrivateSteps:
             position, batch = next(self._batches)
             if repeatability.is_due(run.entry.steps):
                 batch = repeatability.watched(batch, loss, run.sampler, secret)
+            run.means.start_step(loss.losses)
+            batch = run.means.measuring(batch, run.module, parameters, secret)
             release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm, self._loaded)
             means, total = private_gradient(run.mechanism, loss, batch, release)
         self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
         del loss, points, batch
-        update.set_gradients(self.optimizer, means, denoiser)
+        update.set_gradients(self.optimizer, means, denoiser, release.max_grad_norm)
         if denoiser:
             denoiser.moved(parameters)
         if not len(self):
@@ -183,7 +194,8 @@ class PrivateSteps:
             )
         number, per_epoch = self._done(), run.sampler.batches_per_epoch
         ends_epoch = number % per_epoch == 0 or not len(self)
-        return Step(number, (number - 1) // per_epoch + 1, ends_epoch, diagnostics if run.options.diagnostics else None)
+        shown = diagnostics if run.options.diagnostics else None
+        return Step(number, (number - 1) // per_epoch + 1, ends_epoch, shown, run.means.latest())
 
     @contextmanager
     def _failure_recorded(self) -> Iterator[None]:
@@ -246,7 +258,8 @@ class PrivateSteps:
         if not run.entry.steps:
             plan = resuming.plan(self._budget, run.sampler, self._account, stored)
             run.bookkeeper.plan = plan = run.sampler.ranks.gather(plan)[0] if run.sampler.ranks.size > 1 else plan
-            self._schedule = state.Schedule(optimizer, plan.noise_multiplier, run.max_grad_norm)
+            self._schedule = state.Schedule(optimizer, plan.noise_multiplier, run.max_grad_norm, run.adaptive_bound)
         self._schedule.resume(stored)
         if run.bookkeeper.plan.target:
             self._most = min(self.total, self._done() + run.steps_left())
+        run.finish_if_over(self.__len__)

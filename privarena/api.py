@@ -4,7 +4,7 @@
 import hashlib
 import secrets
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -182,12 +182,14 @@ class Samples:
 class SharedGradient:
     """How a model's gradients leave their owner: through the optimizer that `make_private` returns, or bare.
 
-    `private_steps` has the same settings, and is there if the model was trained through it.
+    `private_steps` has the same settings, and is there if the model was trained through it. `across_steps`
+    holds the keywords that training added to them, which mean nothing for one step: bands and an adaptive bound.
     """
 
     model: "torch.nn.Module"
     make_private: Callable[..., tuple[Any, ...]] | None
     private_steps: Callable[..., Any] | None = None
+    across_steps: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.signal import lfilter
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from privacy.accounting.audits import CanaryAudit, Trials
 from privacy.errors import PrivacyError, require_count
@@ -71,6 +73,10 @@ def canary_audit(
     The steps are split over two runs that start from the same global seed, as a resumed job would. The sampler and the
     model's own forward pass aren't tested.
 
+    With banded noise, a trial is a round of `bands` steps, in which each record is drawn once. The attack undoes the
+    correlation, and is told at which step the record came. Give `bands` as a keyword of the `partial`, as a number.
+    An adaptive bound is put back after each step.
+
     Args:
         make_private: called with `module`, `optimizer` and `data_loader`, such as
             `partial(PrivacyEngine().make_private, noise_multiplier=1, max_grad_norm=1)`. Use a new engine, since it
@@ -86,7 +92,8 @@ def canary_audit(
     if not names:
         raise PrivacyError("The model has no trainable parameter to audit.")
     targets = {name: [name] for name in names} | {_ALL: names}
-    even, coins = require_count("steps", steps) // len(targets), np.random.default_rng(seed)
+    bands = require_count("bands", getattr(make_private or private_steps, "keywords", {}).get("bands") or 1)
+    even, coins = require_count("steps", steps) // bands // len(targets), np.random.default_rng(seed)
     schedule = []
     for name, parts in targets.items():
         each = min(_RECORDS, max(model.get_parameter(part).numel() for part in parts))
@@ -96,15 +103,15 @@ def canary_audit(
     for _ in range(_RUNS):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            run = _Run(model, make_private, private_steps, len(schedule))
-            for name in schedule:
-                present, seen, witness = run.step(targets[name], coins)
+            run = _Run(model, make_private, private_steps, len(schedule), bands)
+            rounds = run.rounds([targets[name] for name in schedule], coins)
+            for name, (present, seen, witness) in zip(schedule, rounds, strict=True):
                 noise = _replayed(witness, history[name])
                 np.add.at(errors[name], (present.astype(int), (seen - noise > 0.5).astype(int)), 1)
                 history[name].append((witness, seen - present))
     trials = [Trials(name, *map(int, (e[0].sum(), e[0, 1], e[1].sum(), e[1, 0]))) for name, e in errors.items()]
     return CanaryAudit(
-        run.noise_multiplier, trials, significance, run.clipping, repr(run.denoiser) if run.denoiser else None
+        run.noise_multiplier, trials, significance, run.clipping, repr(run.denoiser) if run.denoiser else None, bands
     )
 
 
@@ -116,39 +123,87 @@ def _replayed(witness: np.ndarray, earlier: list[tuple[np.ndarray, np.ndarray]])
     return earlier[int(gaps.argmin())][1] if gaps.min() < 0.3 * np.linalg.norm(witness) else 0.0
 
 
+class _Records(Dataset[tuple[Tensor]]):
+    """The first 64 may hold canaries. With bands, the others fill the batches."""
+
+    def __init__(self, bands: int) -> None:
+        self._size, self.read = _RECORDS * bands, set[int]()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> tuple[Tensor]:
+        self.read.add(int(index))
+        return (torch.tensor(float(index)),)
+
+
 class _Run:
-    def __init__(self, model: nn.Module, make_private: Any, private_steps: Any, length: int) -> None:
-        carrier = _Carrier(copy.deepcopy(model).eval())
+    def __init__(self, model: nn.Module, make_private: Any, private_steps: Any, rounds: int, bands: int) -> None:
+        carrier, self._records = _Carrier(copy.deepcopy(model).eval()), _Records(bands)
         optimizer: Any = torch.optim.SGD([one for one in carrier.parameters() if one.requires_grad], lr=1e-6)
-        loader, self._steps = DataLoader(TensorDataset(torch.arange(float(_RECORDS))), _RECORDS), None
+        data = self._records if bands > 1 else TensorDataset(torch.arange(float(_RECORDS)))
+        loader, self._steps = DataLoader(data, _RECORDS), None
         if make_private is not None:
             carrier, optimizer, *_, loader = make_private(module=carrier, optimizer=optimizer, data_loader=loader)
         elif private_steps is not None:
             given = {"module": carrier, "optimizer": optimizer, "data_loader": loader}
-            optimizer = self._steps = private_steps(**given, loss=self._loss, steps=length)
-        self._carrier, self._optimizer, self._loader = carrier, optimizer, loader
+            optimizer = self._steps = private_steps(**given, loss=self._loss, steps=(rounds + (bands > 1)) * bands)
+        self._carrier, self._optimizer, self._loader, self._bands = carrier, optimizer, loader, bands
         self.noise_multiplier = float(getattr(optimizer, "noise_multiplier", 0))
         self._bound = float(getattr(optimizer, "max_grad_norm", 1))
         self.clipping, self.denoiser = getattr(optimizer, "clipping", None), getattr(optimizer, "denoiser", None)
         self._kappa = self.denoiser.kappa if self.denoiser else 1
         self._filtered: dict[Tensor, Tensor] = {}
+        terms = np.array(getattr(optimizer, "band_coefficients", [1.0]))
+        if len(terms) != bands:
+            raise PrivacyError(
+                "To audit banded noise, give bands as a keyword: partial(engine.make_private, bands=...)."
+            )
+        self._terms = terms / np.linalg.norm(terms)
+        self._sums: deque[dict[Tensor, np.ndarray]] = deque(maxlen=3 * bands)
+        self._reads = np.zeros((bands, _RECORDS))  # of each canary's record, by its step in the round
 
-    def step(self, names: list[str], coins: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Which canaries were present; and the noisy sum, in bounds, along their directions and at the witness."""
-        self._carrier.targets, present = names, coins.random(_RECORDS) < 0.5
-        self._sizes = torch.from_numpy(present) * _SIZE * self._bound
+    def rounds(self, schedule: list[list[str]], coins: np.random.Generator) -> Iterator[tuple[np.ndarray, ...]]:
+        """For each round, which canaries were present; and the noisy sum, in bounds, along their directions and at the
+        witness. With bands, a canary's trace reaches into the next round."""
+        waiting: deque[tuple[list[str], np.ndarray]] = deque()
+        for names in schedule + schedule[-1:] * (self._bands > 1):
+            self._carrier.targets, present = names, coins.random(_RECORDS) < 0.5
+            self._sizes = F.pad(torch.from_numpy(present) * _SIZE * self._bound, (0, len(self._records) - _RECORDS))
+            for offset in range(self._bands):
+                self._step(offset)
+            waiting.append((names, present))
+            if len(waiting) > (self._bands > 1):
+                yield self._seen(*waiting.popleft())
+
+    def _step(self, offset: int) -> None:
+        self._records.read.clear()
         if self._steps is not None:
             next(self._steps)
         else:
             batch = next(iter(self._loader))
             self._optimizer.zero_grad()
             self._optimizer.step(lambda: self._loss(self._carrier, batch).backward())
-        sums = {one: self._unfiltered(one) for one in self._carrier.parameters() if one.requires_grad}
+        if self.clipping == "adaptive":
+            self._optimizer.max_grad_norm = self._bound
+        self._reads[offset, [index for index in self._records.read if index < _RECORDS]] += 1
+        self._sums.append({one: self._unfiltered(one) for one in self._carrier.parameters() if one.requires_grad})
+
+    def _seen(self, names: list[str], present: np.ndarray) -> tuple[np.ndarray, ...]:
         total, spanned = np.zeros((2, _RECORDS))
-        for values in (sums[self._carrier.model.get_parameter(name)] for name in names):
+        for values in (self._along_canaries(self._carrier.model.get_parameter(name)) for name in names):
             total[: len(values)] += values
             spanned[: len(values)] += 1
-        return present[spanned > 0], total[spanned > 0] / np.sqrt(spanned[spanned > 0]), sums[self._carrier.witness]
+        witness = self._along_canaries(self._carrier.witness)
+        return present[spanned > 0], total[spanned > 0] / np.sqrt(spanned[spanned > 0]), witness
+
+    def _along_canaries(self, parameter: Tensor) -> np.ndarray:
+        """Multiplied by M, the sums have white noise, and a canary adds M's column from its record's step on."""
+        if self._bands == 1:
+            return self._sums[-1][parameter]
+        white = lfilter(self._terms, 1, np.stack([one[parameter] for one in self._sums]), axis=0)[-2 * self._bands :]
+        steps = self._reads.argmax(0)[: white.shape[1]] + np.arange(self._bands)[:, None]
+        return self._terms @ np.take_along_axis(white, steps, 0)
 
     def _loss(self, carrier: nn.Module, batch: list[Tensor]) -> Tensor:
         records = batch[0].long()

@@ -4,7 +4,7 @@ defaults:
 
 epochs: 35
 batch_size: 64
-lr: 0.003
+lr: ${oc.select:unset,0.003}
 data:
   name: arithmetic
   _target_: privarena.data.sequences.arithmetic

@@ -4,7 +4,7 @@ defaults:
 
 epochs: 3
 batch_size: 16
-lr: 0.0002
+lr: ${oc.select:unset,0.0002}
 data:
   name: lines
   _target_: privarena.data.sequences.lines

@@ -4,7 +4,7 @@ defaults:
 
 epochs: 10
 batch_size: 4
-lr: 0.003
+lr: ${oc.select:unset,0.003}
 data:
   name: network
   _target_: privarena.data.networks.load

@@ -4,7 +4,7 @@ defaults:
 
 epochs: 10
 batch_size: 256
-lr: 0.003
+lr: ${oc.select:unset,0.003}
 data:
   name: tox21
   _target_: privarena.data.molecules.load

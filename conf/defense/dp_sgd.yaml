@@ -8,8 +8,9 @@ epsilon: ${epsilon}
 delta: ${delta}
 noise_multiplier: ${noise_multiplier}
 max_grad_norm: ${max_grad_norm}
-clipping: flat # or per_layer, automatic
-bands: 1 # more correlate the noise over that many steps
+automatic: null # true lets the engine choose how to train; null is true unless you set one of those choices
+clipping: ${oc.select:unset,flat} # or per_layer, automatic, adaptive
+bands: ${oc.select:unset,1} # more correlate the noise over that many steps
 basis: auto # construction trains through private_steps, testing traces batches; auto traces only graphs
 secure_mode: false
 ledger: ${ledger}

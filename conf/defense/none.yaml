@@ -2,7 +2,7 @@ name: none
 _target_: privarena.defenses.training.NoDefense
 epochs: ${epochs}
 batch_size: ${batch_size}
-average: 0 # 0.1 releases a moving average of the weights, over about the last tenth of the steps
+average: ${oc.select:unset,0} # 0.1 releases a moving average of the weights, over about the last tenth of the steps
 optimizer:
   _target_: torch.optim.Adam
   _partial_: true

@@ -7,5 +7,4 @@ defaults:
 epochs: 100
 out: outputs/demo
 sweeps:
-  - defense=none,dp_sgd epsilon=2,4,8
-  - defense=disk epsilon=2,4,8 lr=0.0073 # under Adam, the same steps as 0.01 without DiSK: see docs/tuning.md
+  - defense=none,dp_sgd,disk epsilon=2,4,8

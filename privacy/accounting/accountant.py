@@ -33,7 +33,7 @@ def epsilon(events: Iterable[Event], delta: float, analysis: Analysis = PLAIN) -
 
 def spent(ledger: Ledger, delta: float, analysis: Analysis = PLAIN) -> float:
     """The ε of a whole ledger. It is infinite if an assumption is known to be broken."""
-    bound = epsilon(ledger.events(), delta, analysis)
+    bound = epsilon(ledger.charged(), delta, analysis)
     return math.inf if ledger.is_broken else bound.epsilon
 
 

@@ -40,6 +40,7 @@ class CanaryAudit:
     significance: float = 0.05
     clipping: str | None = None
     denoiser: str | None = None
+    bands: int = 1
 
     def __post_init__(self) -> None:
         require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
@@ -58,7 +59,8 @@ class CanaryAudit:
         mu, direct, name = self._strongest(delta)
         claimed = round_up(1 / self.noise_multiplier) if self.noise_multiplier else None
         found = {"mu": round_down(mu), "claimed_mu": claimed, "step_epsilon": round_down(direct), "where": name}
-        return {"kind": "canary", **found, "refuted": self.refuted, "counts": asdict(self)}
+        counts = {key: value for key, value in asdict(self).items() if (key, value) != ("bands", 1)}
+        return {"kind": "canary", **found, "refuted": self.refuted, "counts": counts}
 
     def _strongest(self, delta: float) -> tuple[float, float, str]:
         rows = [(one.absent, one.false_alarms, one.present, one.misses) for one in self.trials]

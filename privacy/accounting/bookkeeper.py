@@ -1,13 +1,13 @@
 """Charging one private optimizer's steps, within its target and the budget of its ledger file."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from filelock import FileLock
 
 from privacy.accounting.budget import Allowance
 from privacy.accounting.events import Event
-from privacy.accounting.ledger import Entry, Ledger, Segment
+from privacy.accounting.ledger import Commitment, Entry, Ledger, Segment
 from privacy.accounting.ledger_store import Contents, Store
 from privacy.accounting.planning import Target
 from privacy.errors import BudgetExceededError, PrivacyError
@@ -49,7 +49,10 @@ class Bookkeeper:
     def charge(self, step: Segment) -> None:
         """Runs before the step is released. If it raises, nothing is charged."""
         self._ledger.require_compatible(self._entry.neighbours)
+        if self._entry.clipping == "adaptive" and self._entry.segments:  # or every step would be a segment of its own
+            step = replace(step, max_grad_norm=self._entry.segments[0].max_grad_norm)
         if self._store is None:
+            self._commit()
             self._keep_target(step)
         else:
             with self._store.editing() as contents:
@@ -59,6 +62,7 @@ class Bookkeeper:
                         "Another process has stepped a copy of this optimizer. Call make_private in each."
                     )
                 contents.exchange(self._ledger)
+                self._commit()
                 self._keep_target(step)
                 self._reserve(contents, step)
                 (charged := self._entry.copy()).charge(step)
@@ -81,6 +85,16 @@ class Bookkeeper:
         if (self._entry.segments or status == "failed") and self._entry.checks.get(assumption) != "broken":
             self._entry.checks[assumption] = status
             self.catch_up()
+
+    def _commit(self) -> None:
+        """A run whose plan is just what another had left is taken to resume it."""
+        if (entry := self._entry).segments:
+            return
+        left = self._left()
+        alike = (one for one in self._ledger.unfinished() if one.sampling == entry.sampling and one.unused() == left)
+        resumes = [one.id for one in alike if one.segments[0].noise_multiplier == self.plan.noise_multiplier]
+        if entry.commitment or resumes:
+            entry.commitment = Commitment(left, resumes[:1])
 
     def _left(self, *pending: Segment) -> int:
         earlier = sum(event.times for event in self._ledger.events(without=self._entry))
@@ -107,7 +121,7 @@ class Bookkeeper:
             return
 
         def fits(events: list[Event]) -> bool:
-            return store.fits(contents, entry.id, events)
+            return store.fits(contents, entry.id, events, entry.commitment.resumes if entry.commitment else ())
 
         # A reservation that is gone from the file may have been given to another run.
         if not (reserved.covers(step) and entry.id in contents.reserved):

@@ -1,6 +1,7 @@
 """The record of everything noisy that was released."""
 
 import secrets
+from collections.abc import Collection
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
@@ -12,6 +13,7 @@ from privacy.errors import PrivacyError, require_choice, require_count, require_
 
 FORMAT = 1
 NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out", "banded": "add_remove"}
+_OPTIONAL = {"settings", "commitment"}  # of a training entry's fields
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
 
 
@@ -83,9 +85,24 @@ class Segment:
         _require_steps(self.steps)
 
 
+@dataclass(frozen=True)
+class Commitment:
+    """The `uses` that a run plans, which stay charged even if it stops short. A stop that depends on noisy results, as
+    early stopping does, saves no ε. `resumes` lists the entries whose unused plans this one takes over."""
+
+    uses: int = 0
+    resumes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_count("The planned uses", self.uses, least=0)
+
+
 @dataclass
 class Entry:
-    """One private optimizer's steps, and what was observed of the assumptions behind them."""
+    """One private optimizer's steps, and what was observed of the assumptions behind them.
+
+    `settings` is for the report to show, and has no bearing on ε. A run with noisy means has a `commitment`.
+    """
 
     sampling: Sampling
     clipping: str
@@ -95,6 +112,8 @@ class Entry:
     segments: list[Segment] = field(default_factory=list)
     checks: dict[str, str] = field(default_factory=dict)  # marks of "sampling", "model" and "loss", and the "basis"
     id: str = field(default_factory=lambda: secrets.token_hex(16))
+    settings: dict[str, str] = field(default_factory=dict)
+    commitment: Commitment | None = None
 
     @property
     def steps(self) -> int:
@@ -120,6 +139,10 @@ class Entry:
         if self.sampling.scheme == "poisson":
             return self.steps + len(pending)
         return len({segment.epoch for segment in (*self.segments, *pending)})
+
+    def unused(self) -> int:
+        """Of the uses that it is committed to."""
+        return max(0, self.commitment.uses - self.uses()) if self.commitment else 0
 
     def charge(self, step: Segment) -> None:
         last = self.segments[-1] if self.segments else None
@@ -238,6 +261,19 @@ class Ledger:
     def events(self, *, without: Entry | None = None) -> list[Event]:
         return combine(event for entry in self.used if entry is not without for event in entry.events())
 
+    def unfinished(self, *, but: Collection[str] = ()) -> list[Entry]:
+        """The entries that are committed to more than they have used, and that no other has resumed."""
+        entries = [one for one in self.used if isinstance(one, Entry) and one.commitment]
+        resumed = {key for one in entries if one.commitment for key in one.commitment.resumes}
+        return [one for one in entries if one.unused() and one.id not in resumed and one.id not in but]
+
+    def unused(self, *, but: Collection[str] = ()) -> list[Event]:
+        return [one.sampling.event(one.segments[-1].noise_multiplier, one.unused()) for one in self.unfinished(but=but)]
+
+    def charged(self) -> list[Event]:
+        """What ε is stated for: the events that took place, and those that a run is committed to."""
+        return combine([*self.events(), *self.unused()])
+
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, "entries": [stored_form(entry) for entry in self.used]}
 
@@ -266,7 +302,7 @@ def stored_form(entry: Entry | DeclaredEntry) -> dict[str, Any]:
     return {
         "kind": "training",
         "neighbours": entry.neighbours,
-        **asdict(replace(entry, segments=[])),
+        **{key: one for key, one in asdict(replace(entry, segments=[])).items() if one or key not in _OPTIONAL},
         "sampling": {key: value for key, value in vars(entry.sampling).items() if (key, value) != ("bands", 1)},
         "segments": segments,
     }
@@ -277,12 +313,18 @@ def _entry(fields: dict[str, Any]) -> Entry | DeclaredEntry:
     if kind == "stated":  # version 0.1 wrote none, as it had no aggregator
         fields.setdefault("noise", None)
     # No default may stand in for a lost field: it could be the costly one.
-    if missing := (Entry if kind == "training" else DeclaredEntry).__dataclass_fields__.keys() - fields.keys():
+    if (
+        missing := (Entry if kind == "training" else DeclaredEntry).__dataclass_fields__.keys()
+        - fields.keys()
+        - _OPTIONAL
+    ):
         raise KeyError(min(missing))
     if kind == "stated":
         return DeclaredEntry(**fields)
     sampling, neighbours = Sampling(**fields.pop("sampling")), fields.pop("neighbours")
     segments = [Segment(**{key: one[key] for key in Segment.__dataclass_fields__}) for one in fields.pop("segments")]
+    fields["settings"] = {str(name): str(text) for name, text in dict(fields.get("settings", {})).items()}
+    fields["commitment"] = Commitment(**fields["commitment"]) if fields.get("commitment") else None
     entry = Entry(sampling, segments=segments, checks=dict(fields.pop("checks")), **fields)
     require_choice("Its neighbours", neighbours, [entry.neighbours])
     if any((segment.epoch is None) != (sampling.scheme == "poisson") for segment in segments):

@@ -3,7 +3,7 @@
 import gc
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,8 +88,9 @@ class Store:
             contents.exchange(own)
             return Ledger(*contents.ledger.used)
 
-    def fits(self, contents: Contents, key: str, events: list[Event]) -> bool:
-        """Whether the budget holds with `events` as entry `key`'s, beside all that is spent or reserved."""
+    def fits(self, contents: Contents, key: str, events: list[Event], resumes: Sequence[str] = ()) -> bool:
+        """Whether the budget holds with `events` as entry `key`'s, beside all that is spent, reserved, or committed
+        to by other entries than those that it `resumes`."""
         if contents.budget is None:
             return True
         if held := [other for other in contents.reserved if other != key]:
@@ -100,6 +101,7 @@ class Store:
                 del contents.reserved[other]
         others = [event for entry in contents.ledger.used if entry.id != key for event in entry.events()]
         others += [Event(*plan) for other, plan in contents.reserved.items() if other != key]
+        others += contents.ledger.unused(but={key, *contents.reserved, *resumes})
         contents.asked = accountant.epsilon([*others, *events], contents.budget["delta"]).epsilon
         return contents.asked <= contents.budget["epsilon"] and not contents.ledger.is_broken
 

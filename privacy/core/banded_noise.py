@@ -1,5 +1,7 @@
 """Banded noise: each step takes back part of the noise of those before it, so that less builds up in the weights."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,13 +16,15 @@ def coefficients(bands: int) -> Tensor:
 class BandedNoise:
     """Turns white noise w into z = M⁻¹w, a step at a time (Choquette-Choo et al., arXiv 2306.08153).
 
+    M is the lower triangular Toeplitz matrix whose columns are `terms`, which are scaled to norm 1 here.
     Releasing x + z is releasing Mx + w. A record's steps lie `bands` apart, so its columns of M don't overlap, and each
     moves Mx by at most the bound. Starting afresh only cuts columns short, so any gap in the turns does that.
     The past noise is secret, and is never saved.
     """
 
-    def __init__(self, bands: int) -> None:
-        self._terms = coefficients(bands)
+    def __init__(self, bands: int, terms: Sequence[float] | None = None) -> None:
+        given = coefficients(bands) if terms is None else torch.tensor(terms[:bands], dtype=torch.float64)
+        self._terms = given / given.norm()
         self._past: dict[Tensor, tuple[Tensor, int]] = {}  # z of turn t in row t mod (bands − 1), and the last turn
 
     def correlate(self, parameter: Tensor, white: Tensor, turn: int) -> Tensor:

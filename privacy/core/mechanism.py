@@ -1,7 +1,7 @@
 """The Gaussian mechanism: charge the ledger, then release the noisy mean of a step's clipped gradients."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +11,10 @@ from privacy.accounting.ledger import Segment
 from privacy.core import noise
 from privacy.core.banded_noise import BandedNoise
 from privacy.core.clipping import ClippedTotal, Clipping, buffer
+from privacy.core.randomness import Source
 from privacy.core.ranks import HEADER, digest
 from privacy.core.sampler import BatchPosition, Sampler
+from privacy.core.statistics import Statistic, gradient_noise_multiplier, noisy_sums
 from privacy.errors import PrivacyError, require_positive
 
 Means = Iterator[tuple[Tensor, Tensor]]  # each parameter, with its noisy mean gradient
@@ -38,15 +40,23 @@ class Release:
 @dataclass(frozen=True)
 class Mechanism:
     """Everything that the guarantee rests on, bound together so that the parts can't drift apart. The ledger's entry
-    is made from `sampler.sampling`, and `charge` gets the very noise multiplier and bound that are then applied."""
+    is made from `sampler.sampling`, and `charge` gets the very noise multiplier that the gradient and any `statistics`
+    then share."""
 
     sampler: Sampler
     clipping: Clipping
     charge: Callable[[Segment], None]  # raises if the step may not be taken
+    band_coefficients: Sequence[float] = (1.0,)
+    statistics: Sequence[Statistic] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.band_coefficients) != self.sampler.sampling.bands:
+            raise PrivacyError("Banded noise needs one coefficient for each band.")
 
     @functools.cached_property
     def _bands(self) -> BandedNoise | None:
-        return BandedNoise(bands) if (bands := self.sampler.sampling.bands) > 1 else None
+        bands = self.sampler.sampling.bands
+        return BandedNoise(bands, self.band_coefficients) if bands > 1 else None
 
     def release(self, total: ClippedTotal, step: Release) -> Means:
         """(total + N(0, σ²C²)) / the expected batch size, where C is the largest bound that went into `total`."""
@@ -59,26 +69,34 @@ class Mechanism:
                     "Banded noise needs the batches in the order drawn, and this one's turn has passed. Step on each "
                     "batch before starting another pass over the loader."
                 )
+            for_gradient = gradient_noise_multiplier(sigma, self.statistics)
             use = {"shuffle": position.epoch, "banded": position.turn // sampling.bands}.get(sampling.scheme)
             self.charge(Segment(sigma, bound, use))
         except Exception:
             self.refuse(step.parameters)
             raise
-        sampler.turn, std = position.turn + 1, sigma * bound / sampling.batch_size
+        sampler.turn, std = position.turn + 1, for_gradient * bound / sampling.batch_size
+        source = sampler.randomness.noise()
         if sampler.ranks.size == 1:
-            return self._add_noise(total, step, std)
-        weights = step.compare_weights and digest(step.parameters)
-        terms = repr((sigma, bound, position.epoch, position.batch, position.turn, weights))
-        return self._add_noise_across_ranks(total, step, std, terms)
+            means = self._add_noise(total, step, std, source)
+        else:
+            weights = step.compare_weights and digest(step.parameters)
+            terms = repr((sigma, for_gradient, bound, position.epoch, position.batch, position.turn, weights))
+            means = self._add_noise_across_ranks(total, step, std, source, terms)
+        if self.statistics:
+            sums = noisy_sums(self.statistics, total, sigma, source, sampler.ranks, step.parameters[0].device)
+            for statistic, noisy in zip(self.statistics, sums, strict=True):
+                statistic.receive(noisy / sampling.batch_size)
+        return means
 
     def refuse(self, parameters: list[Tensor], *, voids: bool = False) -> None:
         """Tell the other ranks, which are waiting for a step that this one won't take."""
         if self.sampler.ranks.size > 1:
             self.sampler.ranks.refuse(self._message(parameters), voids=voids)
 
-    def _add_noise(self, total: ClippedTotal, step: Release, std: float) -> Means:
+    def _add_noise(self, total: ClippedTotal, step: Release, std: float, source: Source) -> Means:
         """In secure mode, the sum is made in float64 and rounded."""
-        fill, share = self._filler(step, std), 1 / self.sampler.sampling.batch_size
+        fill, share = self._filler(step, std, source), 1 / self.sampler.sampling.batch_size
         for parameter in step.parameters:
             out = buffer(parameter)
             if self.sampler.randomness.secure and std > 0:
@@ -90,9 +108,11 @@ class Mechanism:
                 total.add_to(parameter, fill(parameter, out), share)
             yield parameter, out
 
-    def _add_noise_across_ranks(self, total: ClippedTotal, step: Release, std: float, terms: str) -> Means:
+    def _add_noise_across_ranks(
+        self, total: ClippedTotal, step: Release, std: float, source: Source, terms: str
+    ) -> Means:
         """The first rank adds all of the noise, so its total doesn't depend on how many ranks there are."""
-        ranks, message, fill = self.sampler.ranks, self._message(step.parameters), self._filler(step, std)
+        ranks, message, fill = self.sampler.ranks, self._message(step.parameters), self._filler(step, std, source)
         pieces = message[:-HEADER].split([parameter.numel() for parameter in step.parameters])
         sums = {one: piece.view(one.shape) for one, piece in zip(step.parameters, pieces, strict=True)}
         for parameter, out in sums.items():
@@ -108,10 +128,10 @@ class Mechanism:
         dtype = functools.reduce(torch.promote_types, (parameter.dtype for parameter in parameters), least)
         return torch.empty(sum(one.numel() for one in parameters) + HEADER, dtype=dtype, device=parameters[0].device)
 
-    def _filler(self, step: Release, std: float) -> Callable[[Tensor, Tensor], Tensor]:
+    def _filler(self, step: Release, std: float, source: Source) -> Callable[[Tensor, Tensor], Tensor]:
         """fill(parameter, out) gives each value N(0, std²), or with bands std times their correlated noise."""
         randomness, bands = self.sampler.randomness, self._bands
-        source, white_std = randomness.noise(), 1.0 if bands else std
+        white_std = 1.0 if bands else std
         white = noise.Noise(white_std, source, [parameter.numel() for parameter in step.parameters])
 
         def fill(parameter: Tensor, out: Tensor) -> Tensor:

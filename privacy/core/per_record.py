@@ -111,6 +111,7 @@ class PerRecordLoss:
         self._shared_seed = secret.words(PYTHON_WORDS)
         self.losses: list[Tensor] = []  # of the units so far, at the last point. They carry no noise.
         self.why_slow: str | None = None
+        self._differentiates = True
         self.made: list[weakref.ref[Tensor]] | None = None  # if a list, it gets what the loss makes under vmap
 
     @contextmanager
@@ -143,6 +144,14 @@ class PerRecordLoss:
         size = max(1, _STACKED // sum(parameter.numel() for parameter in self._parameters))
         for start in range(0, len(singles), size):
             yield self._one_by_one(singles[start : start + size]), start + size >= len(singles)
+
+    def values(self, stacks: list[Stack]) -> list[Tensor]:
+        """Each unit's loss, with no gradient. This isolates itself, and is the object's only use."""
+        self._differentiates = False
+        with self.isolated():
+            for _ in self.gradients(stacks):
+                pass
+        return self.losses
 
     def value(self, batch: Any, seed: Any) -> Tensor:
         """The loss of one unit at the first point, with the `TORCH_WORDS` of `seed` behind its draws."""
@@ -239,6 +248,8 @@ class PerRecordLoss:
         self, losses: Tensor, weight: float, leaves: list[Tensor], if_lost: BaseException
     ) -> tuple[Tensor | None, ...]:
         """Raises `if_lost` where a gradient goes around the stand-ins, to a parameter itself."""
+        if not self._differentiates:
+            return ()
         if not losses.requires_grad:
             warnings.warn(
                 "A record's loss doesn't depend on the weights, so it adds nothing to the step.", stacklevel=1

@@ -1,12 +1,16 @@
 """DiSK: a simplified Kalman filter on private gradients."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from privacy.core.per_record import Point
 from privacy.errors import PrivacyError, require_positive
+
+_MOST_MOMENTUM = 0.9  # that the look-ahead follows: the last step says little of what is further off
 
 
 @dataclass(frozen=True)
@@ -21,16 +25,29 @@ class DiSK:
         kappa: the gain κ, in (0, 1]. 1 is plain DP-SGD.
         gamma: the look-ahead γ. The default, (1 − κ)/κ, makes c = 1: one gradient, and no change to the loop. Any
             other value takes two, so the loop must call `optimizer.step(closure)`.
+        keep_step_length: the form for a loop that is already tuned. Under Adam, the paper's filter shrinks the second
+            moment and so lengthens every step, and on top of any momentum it adds lag. Here the optimizer's own
+            momentum β is the filter, and the gradient is taken γ = (1 − κ)·β/(1 − β) steps ahead: a share 1 − κ of the
+            way that the momentum is about to go. Plain SGD gets the paper's rule, which keeps its step length.
     """
 
     kappa: float = 0.7
     gamma: float | None = None
+    keep_step_length: bool = False
 
     def __post_init__(self) -> None:
         if require_positive("kappa", self.kappa) > 1:
             raise PrivacyError(f"kappa must lie in (0, 1]; got {self.kappa!r}.")
         if self.gamma is not None:
             require_positive("gamma", self.gamma)
+        if not isinstance(self.keep_step_length, bool):
+            raise PrivacyError(f"keep_step_length must be True or False; got {self.keep_step_length!r}.")
+        if self.keep_step_length and self.gamma is not None:
+            raise PrivacyError("keep_step_length sets the look-ahead from the optimizer's momentum. Leave gamma out.")
+
+    def __repr__(self) -> str:
+        last = "keep_step_length=True" if self.keep_step_length else f"gamma={self.gamma!r}"
+        return f"DiSK(kappa={self.kappa!r}, {last})"
 
 
 class Filter:
@@ -39,10 +56,14 @@ class Filter:
     One buffer serves in turn as the step's noisy sum, as x_{t−1}, and as the look-ahead point.
     """
 
-    def __init__(self, settings: DiSK) -> None:
+    def __init__(self, settings: DiSK, optimizer: Optimizer | None = None) -> None:
         self.settings, self._kappa = settings, float(settings.kappa)
         self._gamma = (1 - self._kappa) / self._kappa if settings.gamma is None else float(settings.gamma)
         self.mix = 1.0 if settings.gamma is None else (1 - self._kappa) / (self._kappa * self._gamma)  # c
+        if settings.keep_step_length and optimizer is not None:
+            momentum = min(map(_momentum, optimizer.param_groups))
+            if momentum or not isinstance(optimizer, torch.optim.SGD):
+                self._gamma, self._kappa = (1 - self._kappa) * max(momentum / (1 - momentum), 1.0), 1.0
         self._estimates: dict[Tensor, Tensor] = {}
         self._previous: dict[Tensor, Tensor] = {}
         self._points: dict[Tensor, tuple[Tensor, int]] = {}  # with the parameter's version when it was computed
@@ -109,3 +130,7 @@ class Filter:
             {key: state[part].to(key.device, copy=True) for key, state in states.items() if part in state}
             for part in ("estimate", "previous")
         )
+
+
+def _momentum(group: dict[str, Any]) -> float:
+    return min(float(group["betas"][0] if "betas" in group else group.get("momentum") or 0), _MOST_MOMENTUM)

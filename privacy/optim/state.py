@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from privacy.accounting.ledger import Ledger
 from privacy.errors import PrivacyError
+from privacy.optim.adaptive_clipping import AdaptiveBound
 from privacy.optim.disk import Filter
 
 FORMAT = 1
@@ -75,20 +76,28 @@ def warn_of_no_ledger() -> None:
 
 
 class Schedule:
-    """The `noise_multiplier` and `max_grad_norm` of `holder`, which a scheduler may move from their first values."""
+    """The `noise_multiplier` and `max_grad_norm` of `holder`, which a scheduler or adaptive clipping may move."""
 
-    def __init__(self, holder: Any, noise_multiplier: float, max_grad_norm: float) -> None:
+    def __init__(
+        self, holder: Any, noise_multiplier: float, max_grad_norm: float, adaptive: AdaptiveBound | None = None
+    ) -> None:
         self._holder, self._first = holder, {"noise_multiplier": noise_multiplier, "max_grad_norm": max_grad_norm}
         vars(holder).update(self._first)
+        self._adaptive = adaptive
+        if adaptive:
+            adaptive.holder = holder
 
     def stored(self) -> dict[str, list[float]]:
-        return {name: [first, float(getattr(self._holder, name))] for name, first in self._first.items()}
+        levels = {name: [first, float(getattr(self._holder, name))] for name, first in self._first.items()}
+        return levels | ({"floor": [0.0, self._adaptive.floor]} if self._adaptive else {})
 
     def resume(self, stored: dict[str, Any]) -> None:
         """A run that was given another first value than the stored one keeps its own."""
         for name, (first, now) in stored.get("schedule", {}).items():
             if now != first and math.isclose(first, self._first.get(name, math.nan), rel_tol=2e-3):
                 setattr(self._holder, name, now)
+            elif name == "floor" and self._adaptive:
+                self._adaptive.floor = now
 
 
 def _stored_ledger(stored: dict[str, Any]) -> Ledger:

@@ -5,18 +5,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from privacy.core.mechanism import Means
+from privacy.optim.automatic import AutomaticAdam
 from privacy.optim.disk import Filter
 from privacy.optim.state import parameters_of
 
 
 @torch.no_grad()
-def set_gradients(optimizer: Optimizer, means: Means, denoiser: Filter | None) -> None:
-    """Afterwards, each `.grad` in `optimizer` is a noisy mean, filtered if there is a `denoiser`, or is None."""
+def set_gradients(optimizer: Optimizer, means: Means, denoiser: Filter | None, bound: float) -> None:
+    """Afterwards, each `.grad` in `optimizer` is a noisy mean, filtered if there is a `denoiser`, or is None.
+
+    An `AutomaticAdam` gets it in units of the step's `bound`, so that its noise keeps one size while the bound adapts.
+    """
     for parameter in parameters_of(optimizer):
         parameter.grad = None
     if denoiser:
         denoiser.forget_points()
     for parameter, noisy in means:
+        if isinstance(optimizer, AutomaticAdam):
+            noisy.div_(bound)
         if denoiser:  # copy-on-write, so that whatever changes .grad leaves the filter alone
             noisy = torch._lazy_clone(denoiser.update(parameter, noisy))
         parameter.grad = noisy.to(parameter.dtype)

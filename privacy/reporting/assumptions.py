@@ -159,7 +159,7 @@ def _audited(entries: list[Entry], audits: list[dict[str, Any]]) -> tuple[str, s
             entry.clipping,
             entry.denoiser,
         )
-        noise = counts.get("noise_multiplier", 0)
+        noise, alike = counts.get("noise_multiplier", 0), alike and counts.get("bands", 1) == entry.sampling.bands
         return alike and 0.99 * min(noises) <= noise <= 1.01 * max(noises) and audit["mu"] * noise > 0.5
 
     if entries and all(any(vouches(audit, entry) for audit in audits) for entry in entries):

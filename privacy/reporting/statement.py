@@ -180,8 +180,9 @@ def _training(entry: Entry) -> _Rows:
         ("Sampling", batches),
         ("Steps", str(entry.steps)),
         ("Noise multiplier", _schedule([(segment.noise_multiplier, segment.steps) for segment in entry.segments])),
-        ("Clipping", f"{entry.clipping}, to norm {_span(bounds)}"),
+        ("Clipping", f"{entry.clipping}, {'from' if entry.clipping == 'adaptive' else 'to'} norm {_span(bounds)}"),
         ("Denoiser", f"{entry.denoiser}, which neither adds nor costs privacy" if entry.denoiser else "none"),
+        *entry.settings.items(),
     ]
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from privacy import admission
 from privacy.core.clipping import ClippedTotal
+from privacy.core.fetch import fetch
 from privacy.core.mechanism import Release
 from privacy.core.model_state import StateWrittenError
 from privacy.core.randomness import RandomState
@@ -55,7 +56,9 @@ class PrivateOptimizer(Optimizer):
         # Optimizer.__init__ is left out: the groups and the state stay with the original.
         self.original_optimizer = original = run.optimizer
         self._run, self._loader, self._observations, self._filter = run, loader, observations, run.denoiser
-        self._schedule = state.Schedule(self, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm)
+        self._schedule = state.Schedule(
+            self, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm, run.adaptive_bound
+        )
         self._schedule.resume(state.adopt(original, run.ledger, run.denoiser))
         observations.entries.append(
             (run.entry, Observed(doubts={Doubt.INDEXED} if run.data_lies_outside_records else set()))
@@ -101,6 +104,15 @@ class PrivateOptimizer(Optimizer):
     def denoiser(self) -> DiSK | None:
         return self._filter.settings if self._filter else None
 
+    @property
+    def band_coefficients(self) -> list[float]:
+        return list(self._run.mechanism.band_coefficients)
+
+    @property
+    def means(self) -> dict[str, float]:
+        """The latest value of each of `noisy_means`. ε covers them."""
+        return self._run.means.latest()
+
     def signal_skip_step(self, *_: Any, **__: Any) -> None:
         raise PrivacyError("Opacus's BatchMemoryManager doesn't work here. Use: from privacy import BatchMemoryManager")
 
@@ -124,6 +136,7 @@ class PrivateOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._schedule.resume(state.load(self.original_optimizer, state_dict, self._run.ledger, self._filter))
         self._pending, self._loaded = None, True
+        self._run.finish_if_over(self._run.steps_left)
         self._recorder.weights.forget()
 
     @torch.compiler.disable
@@ -196,6 +209,7 @@ class PrivateOptimizer(Optimizer):
             else:
                 self._run.mechanism.refuse(trainable)
             raise
+        self._measure(recording, trainable)
         if place.part + 1 < place.parts:
             recording.draw.spend()
             step.total.fold()
@@ -204,6 +218,27 @@ class PrivateOptimizer(Optimizer):
         self._take(step, recording, trainable)
         self._recorder.weights.remember()
         self._spot_check.after_step()
+
+    def _measure(self, recording: Recording, trainable: list[Tensor]) -> None:
+        """For the noisy means, the engine reads the batch's records again, each unit's alone."""
+        run, draw, loader = self._run, recording.draw, self._loader.original
+        if draw.place.part == 0:
+            run.means.start_step([])
+        if run.means and not draw.placeholder:
+            sizes = 1 if draw.users is None else draw.users.bincount().tolist()
+            units = [unit.tolist() for unit in torch.tensor(draw.records).split(sizes)]
+            secret = run.sampler.randomness.masks(run.sampler.ranks.rank, draw.place.turn, draw.place.part)
+            try:
+                with self._recorder.suspended():
+                    run.means.measure(
+                        fetch(loader.dataset, loader.collate_fn, units, secret), run.module, trainable, secret
+                    )
+            except Exception as error:
+                if isinstance(error, StateWrittenError) and not error.undone:
+                    self._void(is_contaminated=True)
+                else:
+                    run.mechanism.refuse(trainable)
+                raise
 
     def _observe(self, recording: Recording, seen: Observed) -> None:
         place, draw = recording.draw.place, recording.draw
@@ -226,6 +261,7 @@ class PrivateOptimizer(Optimizer):
         flags = [doubt in seen.doubts for doubt in Doubt]
         release = Release(step.place, trainable, self.noise_multiplier, self.max_grad_norm, self._loaded, flags)
         charged = run.entry.steps
+        run.announce_step(run.steps_left)
         recording.points.clear()
         try:
             means = run.mechanism.release(step.total, release)
@@ -242,7 +278,7 @@ class PrivateOptimizer(Optimizer):
             if self._loaded:
                 run.catch_up()
         self._loaded = False
-        update.set_gradients(self.original_optimizer, means, self._filter)
+        update.set_gradients(self.original_optimizer, means, self._filter, release.max_grad_norm)
         self.diagnostics = Diagnostics.of(step.total.norms) if run.options.diagnostics else None
         self._stepping = True
         try:

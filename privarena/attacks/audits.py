@@ -1,7 +1,8 @@
 """Audits in a run. The runner sets what they count beside the defense's claim."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,7 +30,8 @@ class Canary(Attack):
     def guess(self, release: Release, knowledge: None) -> Audit:
         """It plants its own canaries, and uses no private data."""
         shared = release.content
-        way = {"private_steps": shared.private_steps} if shared.private_steps else {"make_private": shared.make_private}
+        name = "private_steps" if shared.private_steps else "make_private"
+        way: dict[str, Any] = {name: partial(own, **shared.across_steps)} if (own := getattr(shared, name)) else {}
         return canary_audit(shared.model, **way, steps=self.steps, significance=self.significance)
 
     def score(self, guesses: Audit, task: ModelTask) -> AttackResult:

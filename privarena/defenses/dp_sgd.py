@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from privacy import DiSK, LedgerFile, PrivacyEngine
@@ -16,7 +17,7 @@ from privacy.accounting import accountant
 from privacy.accounting.ledger import Basis
 from privacy.errors import require_choice
 from privacy.files import read_json, require_space
-from privarena.api import LANGUAGE_MODEL, Outcome
+from privarena.api import LANGUAGE_MODEL, Outcome, Samples, SharedGradient
 from privarena.defenses import checkpoints
 from privarena.defenses.guarantees import Guaranteed, proved
 from privarena.defenses.training import Loop, Training
@@ -29,9 +30,11 @@ class PrivateTraining(Guaranteed, Training):
     """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`.
 
     `basis` "construction" trains through `private_steps`, and "testing" traces a loop over whole batches. "auto" traces
-    only graphs, for which that is many times as fast.
+    only graphs, for which that is many times as fast. With `automatic`, the engine chooses the optimizer, the bound,
+    the bands and the averaging, and DiSK takes the form that keeps their step length.
     """
 
+    makes: ClassVar[tuple[str, ...]] = ("model", "gradient", LANGUAGE_MODEL)
     _seconds_between_checkpoints: ClassVar[float] = 0  # a step that is lost stays charged
     max_grad_norm: float
     noise_multiplier: float | None = None
@@ -40,15 +43,15 @@ class PrivateTraining(Guaranteed, Training):
     gamma: float | None = None
     bands: int = 1
     basis: str = "auto"
-
-    @property
-    def makes(self) -> tuple[str, ...]:  # type: ignore[override]
-        """Banded noise is cancelled across steps, so one step's gradient says nothing of what it hides."""
-        return ("model", *["gradient"] * (self.bands == 1), LANGUAGE_MODEL)
+    automatic: bool | None = False
 
     def check(self, task: ModelTask) -> None:
         super().check(task)
         require_choice("defense.basis", self.basis, ["auto", *(basis.value for basis in Basis)])
+        if not isinstance(self.automatic, bool | None):
+            raise UsageError(f"defense.automatic must be true, false or null; got {self.automatic!r}.")
+        if self.automatic and (self.average or self.gamma or self.bands != 1 or self.clipping != "flat"):
+            raise UsageError("defense.automatic=true chooses average, gamma, bands and clipping. Leave those out.")
         if task.source and task.source.unprotected:
             raise UsageError(task.source.unprotected)
         self._loop(self._engine(None), task, {}, [])
@@ -61,6 +64,8 @@ class PrivateTraining(Guaranteed, Training):
         # For two checkpoints, each with the optimizer's and DiSK's state; the weights are later kept, and published.
         require_space(folder, 12 * sum(one.nbytes for one in loop.model.state_dict().values()))
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
+        for entry in [*engine._ledger.entries.values()][:1] if self.automatic else ():
+            print(f"{task.title} uses {entry.settings['Chosen settings']}.", file=sys.stderr)  # type: ignore[union-attr]
         self._fit(loop, task, saved, f"{task.title} {level}")
         if loop.optimizer.noise_multiplier < accountant.LEAST_NOISE:
             return Outcome(None, objective_of(task).finish(loop.model, task, folder))
@@ -74,6 +79,13 @@ class PrivateTraining(Guaranteed, Training):
             plan["lost_steps"] = lost
         return Outcome(privacy | plan | {"slow_layers": slow}, utility)
 
+    def load(self, task: ModelTask, folder: Path, kind: str) -> nn.Module | SharedGradient | Samples:
+        if not isinstance(found := super().load(task, folder, kind), SharedGradient):
+            return found
+        bands = _entry(folder)["sampling"].get("bands", 1) if self.noise_multiplier is None else self.bands
+        clipping = "adaptive" if self.automatic else self.clipping
+        return replace(found, across_steps={"bands": bands, "clipping": clipping})
+
     def _sharing(self, folder: Path) -> Callable[..., tuple[Any, ...]]:
         return partial(self._engine(None).make_private, **self._for_audits(folder))
 
@@ -83,8 +95,10 @@ class PrivateTraining(Guaranteed, Training):
     def _for_audits(self, folder: Path) -> dict[str, Any]:
         """The settings that trained the release, for an engine of their own: an audit's steps see no private data."""
         if (noise := self.noise_multiplier) is None:
-            noise = read_json(folder / "privacy.json")["ledger"]["entries"][0]["segments"][0]["noise_multiplier"]
-        return self._options("audit") | {"noise_multiplier": noise}
+            noise = _entry(folder)["segments"][0]["noise_multiplier"]
+        fixed = {"max_grad_norm": 1.0} if self.automatic else {}
+        one_step = {"clipping": "flat"} if self.automatic or self.clipping == "adaptive" else {}
+        return self._options("audit") | fixed | one_step | {"noise_multiplier": noise}
 
     def _engine(self, file: LedgerFile | None) -> PrivacyEngine:
         return PrivacyEngine(secure_mode=self.secure_mode, ledger=file)
@@ -94,40 +108,41 @@ class PrivateTraining(Guaranteed, Training):
         return self.basis == Basis.TESTING or (self.basis == "auto" and has_graphs)
 
     def _options(self, purpose: str) -> dict[str, Any]:
-        denoiser, seed = DiSK(self.kappa, self.gamma), self.noise_seed(purpose)
-        shared = {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping, "insecure_noise_seed": seed}
-        return shared | {"denoiser": denoiser if denoiser.kappa < 1 else None}
+        denoiser = DiSK(self.kappa, self.gamma, keep_step_length=bool(self.automatic))
+        shared = {"denoiser": denoiser if denoiser.kappa < 1 else None, "insecure_noise_seed": self.noise_seed(purpose)}
+        return shared | ({} if self.automatic else {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping})
 
     def _loop(self, engine: PrivacyEngine, task: ModelTask, saved: dict[str, Any], slow: list[str]) -> Loop:
         """What a trace finds to be slow goes into `slow`."""
         model, records, length = task.new_model(), task.data.train, self._length(task)
         loss, loader = partial(objective_of(task).loss, device=task.device), records.loader(self.batch_size)
-        given: dict[str, Any] = {
-            "module": model,
-            "optimizer": self._optimizer(model),
-            "bands": self.bands,
-        } | self._options(task.release)
+        given: dict[str, Any] = {"module": model} | self._options(task.release)
+        if not self.automatic:
+            given |= {"optimizer": self._optimizer(model), "bands": self.bands}
         level: dict[str, Any] = {"noise_multiplier": self.noise_multiplier}
         if self.noise_multiplier is None:
             level = {"target_epsilon": self.epsilon, "target_delta": self.delta}
         if not self._traces(task):
             if isinstance(records.features, Tensor):  # which the engine reads fastest
                 loader = DataLoader(TensorDataset(records.features, records.labels), self.batch_size)
-            if saved:
+            if saved and not self.automatic:
                 given["optimizer"].load_state_dict(saved["optimizer"])
             steps = engine.private_steps(**given, **level, data_loader=loader, loss=loss, steps=length, progress=False)
+            if saved and self.automatic:
+                steps.optimizer.load_state_dict(saved["optimizer"])
             return Loop(model, steps.optimizer, steps if len(steps) else (), length - len(steps))
         findings = engine.validate(model, loader, loss)
         if problems := [finding.message for finding in findings if finding.kind == "problem"]:
             raise UsageError("\n".join(problems))
         slow += [finding.message for finding in findings if finding.kind == "slow"]
-        make: Any = partial(engine.make_private_with_epsilon, steps=length)
-        _, optimizer, private = (make if self.noise_multiplier is None else engine.make_private)(
-            **given, **level, data_loader=loader
+        make: Any = engine.make_private_with_epsilon if self.noise_multiplier is None else engine.make_private
+        has_plan = self.automatic or self.noise_multiplier is None
+        _, optimizer, private = make(
+            **given, **level, data_loader=loader, steps=length if has_plan else None, quiet=True
         )
         if saved:
             optimizer.load_state_dict(saved["optimizer"])
-        if self.noise_multiplier is None:
+        if has_plan:
             left = private.steps_left()
         else:  # the engine isn't told the length, so a budget would stop it halfway
             engine.get_epsilon(self.delta)  # which takes in the steps that the ledger file holds
@@ -138,3 +153,7 @@ class PrivateTraining(Guaranteed, Training):
                 )
         batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(private)), left)
         return Loop(model, optimizer, self._steps(model, optimizer, batches, task), length - left)
+
+
+def _entry(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "privacy.json")["ledger"]["entries"][0]

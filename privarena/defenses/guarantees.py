@@ -56,7 +56,7 @@ def proved(report: Report) -> dict[str, Any]:
     if report.epsilon is None:
         raise PrivacyError(str(report).splitlines()[0])
     statement = report.to_dict()
-    events = Ledger.from_dict(statement["ledger"]).events()
+    events = Ledger.from_dict(statement["ledger"]).charged()
     figures = {
         "epsilon": accountant.epsilon(events, report.delta).epsilon,
         "noise_multiplier": events[0].noise_multiplier,

@@ -25,7 +25,7 @@ def totals(results: list[Result], out: Path) -> list[str]:
         if any(refuted for _, refuted in own):
             found.append(f"The releases of {name} have no guarantee together, since an audit refuted one.")
             continue
-        epsilon, count = round_up(accountant.epsilon(ledger.events(), delta).epsilon), len(ledger.used)
+        epsilon, count = round_up(accountant.epsilon(ledger.charged(), delta).epsilon), len(ledger.used)
         subject = (
             f"all {count} private releases on {name}, or picking among them,"
             if count > 1

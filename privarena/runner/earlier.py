@@ -14,7 +14,7 @@ from privarena.results import Result
 from privarena.runner.identity import RELEASE_KEYS
 
 # Settings that have changed what a command does since they came in. A part that isn't given one behaves as before.
-_NEW_DEFAULTS: list[tuple[str, str]] = []
+_NEW_DEFAULTS: list[tuple[str, str]] = [("defense", "automatic")]
 
 
 class Earlier:

@@ -25,6 +25,7 @@ from privarena.settings import flatten
 from privarena.settings import quote as quote
 
 MOST_JOBS = 10_000
+_CHOICES = ("optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "bands", "average")
 _PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "data.schema", "ledger")
 
 
@@ -70,7 +71,23 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     keys = [str(key) for key in config if key not in ("hydra", "sweeps")]
     plain = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
     assert isinstance(plain, dict)
+    if isinstance(defense := plain.get("defense"), dict) and defense.get("automatic", False) is None:
+        defense["automatic"] = plain.get("tuning_runs") is None and _leaves_the_choices_open(config)
+        if not str(defense.get("_target_")).startswith("privarena."):  # a user's own, built on dp_sgd.yaml
+            plain["defense"] = {
+                key: one for key, one in defense.items() if key != "automatic" and (key, one) != ("basis", "auto")
+            }
     return {str(key): value for key, value in plain.items()}
+
+
+def _leaves_the_choices_open(config: DictConfig) -> bool:
+    """Whether none of the settings that the engine could choose was set, in a command or in a config file."""
+    raw: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+    defense = flatten(raw["defense"])
+    values = [value for key, value in defense.items() if key.partition(".")[0] in _CHOICES]
+    values = [raw.get(one[2:-1], one) if re.fullmatch(r"\$\{\w+}", str(one)) else one for one in values]
+    own = [one for one in values if one is not None and not str(one).startswith("${oc.select:unset,")]
+    return own in (["torch.optim.Adam", True], [True, "torch.optim.Adam"])
 
 
 def plan(words: Sequence[str], multirun: bool) -> Plan:

@@ -15,6 +15,7 @@ from privacy.core import clipping, ghost_norm, noise
 from privacy.core.factors import Lookup
 from privacy.core.gradients import Gradients
 from privacy.core.randomness import Randomness, Source
+from privacy.core.sampler import Sampler
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,21 @@ def test_canaries_win_against_no_defense():
 def half_the_noise(patch, share=0.5):
     fill = noise.fill
     patch.setattr(noise, "fill", lambda out, std, source: fill(out, std * share, source))
+
+
+@pytest.mark.parametrize("way", ["make_private", "private_steps"])
+@pytest.mark.parametrize("fault", [None, "less noise", "turns too close"])
+def test_banded_noise_is_audited(way, fault, monkeypatch):
+    if fault == "less noise":
+        half_the_noise(monkeypatch, 0.7)
+    elif fault:
+        samples = Sampler._samples
+        monkeypatch.setattr(Sampler, "_samples", lambda *given: (np.union1d(one, range(64)) for one in samples(*given)))
+    options = {"noise_multiplier": 1.0, "bands": 4, "denoiser": DiSK(), "insecure_noise_seed": 1}
+    make = partial(getattr(PrivacyEngine(), way), **options)
+    audit = canary_audit(nn.Linear(8, 8, bias=False), **{way: make}, steps=320, seed=0)
+    assert (audit.refuted, audit.bands, audit.clipping) == (bool(fault), 4, "adaptive")
+    assert fault or 0.8 <= audit.mu <= 1
 
 
 def no_clipping(patch):

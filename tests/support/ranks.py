@@ -8,8 +8,8 @@ import torch
 from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
-from privacy import BatchMemoryManager, DiSK, LedgerFile, PrivacyEngine, PrivacyError
-from support.loops import Loop, Steps, flat, mlp
+from privacy import BatchMemoryManager, DiSK, LedgerFile, NoisyMean, PrivacyEngine, PrivacyError
+from support.loops import Loop, Steps, classify, flat, mlp
 from support.zoo import Net
 
 RANK = int(os.environ.get("RANK", 0))
@@ -19,6 +19,7 @@ SETTINGS = {
     "mostly empty": {"batch_size": 1},
     "shuffled": {"poisson_sampling": False},
     "banded": {"bands": 3},
+    "statistics": {"clipping": "adaptive", "noisy_means": {"loss": NoisyMean(0, 3, classify)}},
     "users": {"user_ids": [record % 11 for record in range(24)], "batch_size": 4},
 }
 
