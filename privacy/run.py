@@ -20,7 +20,7 @@ from privacy.core.clipping import Clipping
 from privacy.core.mechanism import Mechanism
 from privacy.core.randomness import Randomness
 from privacy.core.sampler import Sampler
-from privacy.core.statistics import gradient_noise_multiplier
+from privacy.core.statistics import Statistic, gradient_noise_multiplier
 from privacy.errors import PrivacyError, require_count, require_positive, require_probability
 from privacy.noisy_means import NoisyMeans
 from privacy.optim import band_design
@@ -143,7 +143,7 @@ class Run:
         )
         adaptive_bound = AdaptiveBound(adaptive, sampler.sampling.batch_size) if adaptive else None
         means = NoisyMeans(options.noisy_means, sampler.batches_per_epoch)
-        statistics = [*([adaptive_bound] if adaptive_bound else []), *means.values()]
+        statistics: list[Statistic] = [*([adaptive_bound] if adaptive_bound else []), *means.values()]
         ledger.require_compatible(entry.neighbours)
         unused = (one for one in ledger.entries.values() if isinstance(one, Entry) and not one.steps)
         if checks and any(one.checks.get("sampling") == "failed" for one in unused):  # this is the second try
