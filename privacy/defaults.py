@@ -27,6 +27,7 @@ from privacy.run import Budget, Run
 
 _CLIPPING = AdaptiveClipping(quantile=0.4, hold_at=1.0)
 _FIRST_BOUND = 1.0
+_CHOSEN = "Chosen settings"
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ class Completed:
 
         def describe(*_: Any) -> None:
             chosen = f"{self.optimizer.description}; " if isinstance(self.optimizer, AutomaticAdam) else ""
-            entry.settings["Chosen settings"] = chosen + rest
+            is_new, entry.settings[_CHOSEN] = entry.settings.get(_CHOSEN) != chosen + rest, chosen + rest
+            if is_new and not quiet and run.sampler.ranks.rank == 0:
+                print(f"Private training uses {chosen}{rest}.", file=sys.stderr)
 
         describe()
         if isinstance(self.optimizer, AutomaticAdam):  # a checkpoint brings its own rates
             self.optimizer.register_load_state_dict_post_hook(describe)
-        if not quiet and run.sampler.ranks.rank == 0:
-            print(f"Private training uses {entry.settings['Chosen settings']}.", file=sys.stderr)
 
 
 def complete(
@@ -92,10 +93,12 @@ def complete(
         )
     if target and can_choose_bands and (options.bands == "auto" or (options.bands is None and is_automatic)):
         options = replace(options, bands=_band_count(sampler.sampling, steps, target, max(1, weights)))
+    if target and not isinstance(options.bands, list | tuple) and 1 < options.band_count <= len(sampler.records):
+        options = replace(options, bands=band_design.coefficients(options.band_count, steps).tolist())
     if max_grad_norm is None:
         options, max_grad_norm = replace(options, clipping=options.clipping or _CLIPPING), _FIRST_BOUND
     if optimizer is None:
-        optimizer = AutomaticAdam(module, steps, int(options.bands or 1))
+        optimizer = AutomaticAdam(module, steps, options.band_count)
     return Completed(optimizer, max_grad_norm, options, steps, has_choices)
 
 

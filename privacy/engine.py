@@ -89,7 +89,7 @@ class PrivacyEngine:
         denoiser: DiSK | None = None,
         clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
-        bands: int | str | None = None,
+        bands: int | str | Sequence[float] | None = None,
         noisy_means: Mapping[str, NoisyMean] | None = None,
         user_ids: Any = None,
         diagnostics: bool = False,
@@ -97,6 +97,7 @@ class PrivacyEngine:
         noise_generator: torch.Generator | None = None,
         loss_reduction: str = "mean",
         batch_first: bool = True,
+        quiet: bool = False,
         **opacus_clipping: Unpack[OpacusClipping],
     ) -> PrivateSteps:
         """Train in the engine's own loop. Each turn over the result takes one private step.
@@ -155,7 +156,7 @@ class PrivacyEngine:
         for recorder in filter(None, map(recorder_of, module.modules())):
             recorder.detach()
         self._own.add(run.entry.id)
-        chosen.announce(run, quiet=progress is False)
+        chosen.announce(run, quiet or progress is False)
         return PrivateSteps(run, self._account, budget, loss, max_physical_batch_size, progress)
 
     def make_private(
@@ -170,7 +171,7 @@ class PrivacyEngine:
         denoiser: DiSK | None = None,
         clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
-        bands: int | str | None = None,
+        bands: int | str | Sequence[float] | None = None,
         noisy_means: Mapping[str, NoisyMean] | None = None,
         user_ids: Any = None,
         diagnostics: bool = False,
@@ -204,8 +205,8 @@ class PrivacyEngine:
             clipping: "flat", the default; "per_layer"; "automatic"; or "adaptive", which is `AdaptiveClipping()`.
             poisson_sampling: if False, batches are shuffled. There is then no amplification, and neighbours differ
                 by zeroing a record.
-            bands: correlate the noise over this many steps (banded matrix factorization). With a target ε, "auto"
-                chooses the number from the plan.
+            bands: correlate the noise over this many steps (banded matrix factorization). With a target ε, the
+                coefficients are optimised for the plan, and "auto" chooses the number too. A list states them.
             noisy_means: by name, each `NoisyMean` to release at every step, in `optimizer.means` or `step.means`. The
                 whole plan is then charged from the first step, so that you may stop early because of them.
             user_ids: an id for each record of the data set. The unit of privacy, and of the batch size, is then a user.
@@ -240,7 +241,7 @@ class PrivacyEngine:
         denoiser: DiSK | None = None,
         clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
-        bands: int | str | None = None,
+        bands: int | str | Sequence[float] | None = None,
         noisy_means: Mapping[str, NoisyMean] | None = None,
         user_ids: Any = None,
         diagnostics: bool = False,

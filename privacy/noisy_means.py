@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
@@ -14,8 +14,6 @@ from privacy.core.fetch import Stack
 from privacy.core.per_record import PerRecordLoss, Point, as_loss
 from privacy.core.randomness import Source
 from privacy.errors import PrivacyError, require_count, require_probability
-
-_Parts = Iterable[tuple[list[Stack], bool]]
 
 
 @dataclass(frozen=True)
@@ -94,10 +92,3 @@ class NoisyMeans(dict[str, RunningMean]):
             if function := one.settings.function:
                 point = Point({parameter: parameter for parameter in parameters})
                 one.numbers += PerRecordLoss(module, function, [point], secret).values(stacks)
-
-    def measuring(
-        self, batch: _Parts, module: nn.Module, parameters: list[Tensor], secret: Source
-    ) -> Iterator[tuple[list[Stack], bool]]:
-        for stacks, is_last in batch:
-            self.measure(stacks, module, parameters, secret)
-            yield stacks, is_last

@@ -1,13 +1,15 @@
 """The optional arguments that `private_steps` and both `make_private` methods share."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, TypedDict
 
 import torch
 
 from privacy._moved import forwarder
-from privacy.errors import PrivacyError, require_choice, require_count
+from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 from privacy.noisy_means import NoisyMean
 from privacy.optim.adaptive_clipping import AdaptiveClipping
 from privacy.optim.disk import DiSK
@@ -28,7 +30,7 @@ class Options:
     """`PrivacyEngine.make_private` says what each means."""
 
     denoiser: DiSK | None = None
-    bands: int | str | None = None
+    bands: int | str | Sequence[float] | None = None
     noisy_means: Mapping[str, NoisyMean] | None = None
     user_ids: Any = None
     diagnostics: bool = False
@@ -49,7 +51,11 @@ class Options:
         require_choice("grad_sample_mode", self.grad_sample_mode, ["hooks", "functorch", "ew", "ghost"])
         if not isinstance(self.denoiser, DiSK | None):
             raise PrivacyError(f"denoiser must be DiSK(...) or None; got {self.denoiser!r}.")
-        if self.bands not in (None, "auto"):
+        if isinstance(self.bands, list | tuple):
+            if not all(isinstance(one, Real) and math.isfinite(one) for one in self.bands):
+                raise PrivacyError("The coefficients in bands must be finite numbers.")
+            require_positive("The first coefficient in bands", next(iter(self.bands), None))
+        elif self.bands not in (None, "auto"):
             require_count('bands, unless it is "auto",', self.bands)
         if not isinstance(self.clipping, AdaptiveClipping | None):
             require_choice("clipping", self.clipping, ["flat", "per_layer", "automatic", "adaptive"])
@@ -72,6 +78,11 @@ class Options:
         if given.get("clipping") == "adaptive":
             given["clipping"] = AdaptiveClipping(**{names[name]: value for name, value in opacus.items()})
         return cls(**given)
+
+    @property
+    def band_count(self) -> int:
+        """Once "auto" has been replaced."""
+        return len(self.bands) if isinstance(self.bands, Sequence) else self.bands or 1
 
     def seed(self) -> int | None:
         if self.noise_generator is None:

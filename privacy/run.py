@@ -71,7 +71,12 @@ class Budget:
         uses, sigma = math.ceil(steps / sampling.steps_per_use(sampler.batches_per_epoch)), self.noise_multiplier
         if (target := self.target(analysis)) or sigma is None:
             assert target is not None
-            sigma = planning.calibrate_noise_multiplier([sampling.event(1.0, uses)], target, spent)
+            if ledger.unfinished() and target.excess(ledger.charged()) > -1e-3:
+                raise PrivacyError(
+                    f"A run with noisy_means keeps its whole plan charged, which leaves nothing of target_epsilon="
+                    f"{target.limit:g}. Resume it with the same length and target, or raise the target."
+                )
+            sigma = planning.calibrate_noise_multiplier([sampling.event(1.0, uses)], target, ledger.charged())
         uses += sum(event.times for event in spent)
         return Plan(float(sigma), uses, steps + ledger.steps, target if self.enforced else None)
 
@@ -128,7 +133,7 @@ class Run:
             loader,
             randomness,
             poisson=options.poisson_sampling,
-            bands=int(options.bands or 1),
+            bands=options.band_count,
             user_ids=options.user_ids,
         )
         lies_outside, disk = admission.data_lies_outside_records(module, sampler), options.denoiser
@@ -152,13 +157,11 @@ class Run:
         if sampler.ranks.size > 1:
             entry.id, plan = admission.agree(sampler, entry, plan, trainable)
         if statistics and plan.noise_multiplier < math.inf:
-            for_gradient = gradient_noise_multiplier(plan.noise_multiplier, statistics)
+            gradient_noise_multiplier(plan.noise_multiplier, statistics)  # which refuses what is impossible
             names = ["the count of unclipped records"] * bool(adaptive) + [f"the mean of {name}" for name in means]
-            entry.settings["Also released at each step"] = (
-                f"{', '.join(names)}. The noise multiplier covers all of it: the gradient's own starts at "
-                f"{for_gradient:.6g}"
-            )
-        bookkeeper = Bookkeeper(ledger, entry, plan, account.store if sampler.ranks.rank == 0 else None)
+            entry.settings["Also released at each step"] = f"{', '.join(names)}, within the same noise multiplier"
+        uses = math.ceil(steps / sampler.sampling.steps_per_use(sampler.batches_per_epoch))
+        bookkeeper = Bookkeeper(ledger, entry, plan, account.store if sampler.ranks.rank == 0 else None, uses)
         bookkeeper.require_room()
         ledger.add(entry)
 
@@ -167,7 +170,9 @@ class Run:
             warnings.warn("diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=4)
         sampler.ranks.copy_first([*module.parameters(), *module.buffers()])
         optimizer.zero_grad(set_to_none=True)
-        coefficients = band_design.coefficients(sampler.sampling.bands, steps).tolist()
+        coefficients = options.bands
+        if not isinstance(coefficients, list | tuple):
+            coefficients = band_design.coefficients(sampler.sampling.bands).tolist()
         mechanism = Mechanism(sampler, clipping, bookkeeper.charge, coefficients, statistics)
         denoiser = Filter(disk, optimizer) if disk and disk.kappa < 1 else None
         return cls(
@@ -194,6 +199,12 @@ class Run:
         self.bookkeeper.catch_up()
         if self.sampler.ranks.size > 1:
             self.ledger.merge(Ledger.from_dict(self.sampler.ranks.gather(self.ledger.to_dict())[0]))
+
+    def continues(self, entries: set[str]) -> None:
+        """A checkpoint with these entries has been loaded. The report lists them before this run's."""
+        self.bookkeeper.loaded |= entries
+        if not self.entry.steps:
+            self.ledger.entries[self.entry.id] = self.ledger.entries.pop(self.entry.id)
 
     def steps_left(self) -> int:
         """Of the plan. One that was cut short in a shuffled epoch or a banded round has paid for all of it."""

@@ -177,7 +177,9 @@ class PrivateSteps:
             if repeatability.is_due(run.entry.steps):
                 batch = repeatability.watched(batch, loss, run.sampler, secret)
             run.means.start_step(loss.losses)
-            batch = run.means.measuring(batch, run.module, parameters, secret)
+            batch = repeatability.WatchedMeans(run.means, run.module).measuring(
+                batch, parameters, run.entry.steps, secret
+            )
             release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm, self._loaded)
             means, total = private_gradient(run.mechanism, loss, batch, release)
         self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
@@ -254,6 +256,7 @@ class PrivateSteps:
             state.warn_of_no_ledger()
             return
         self._entries |= resuming.entries_of(stored)
+        run.continues(resuming.entries_of(stored))
         run.catch_up()
         if not run.entry.steps:
             plan = resuming.plan(self._budget, run.sampler, self._account, stored)

@@ -13,7 +13,7 @@ LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymi
 ACCOUNTS = ("ledger", "budget")
 # Settings that change nothing, and that older configs lack. Leaving them out keeps stored runs under their hashes.
 _IDLE = [("average", 0), ("bands", 1), ("standardise", False), ("gains", None), ("edges", False), ("basis", "auto")]
-_IDLE += [("automatic", False), ("automatic", None)]
+_IDLE += [("automatic", False), ("automatic", None), ("keep_step_length", None)]
 _IDLE += [("task", name) for name in (None, "classification", "language_model", "text")]
 _FIRST_HOMES = {f"privarena.{new}": f"privarena.{old}" for old, homes in MODULES.items() for new in homes[::-1]}
 _FIRST_HOMES["privarena.tasks.text"] = "privarena.text.defenses"

@@ -74,7 +74,7 @@ def canary_audit(
     model's own forward pass aren't tested.
 
     With banded noise, a trial is a round of `bands` steps, in which each record is drawn once. The attack undoes the
-    correlation, and is told at which step the record came. Give `bands` as a keyword of the `partial`, as a number.
+    correlation, and is told at which step the record came. Give `bands` as a keyword of the `partial`.
     An adaptive bound is put back after each step.
 
     Args:
@@ -92,7 +92,10 @@ def canary_audit(
     if not names:
         raise PrivacyError("The model has no trainable parameter to audit.")
     targets = {name: [name] for name in names} | {_ALL: names}
-    bands = require_count("bands", getattr(make_private or private_steps, "keywords", {}).get("bands") or 1)
+    given = getattr(make_private or private_steps, "keywords", {}).get("bands") or 1
+    if given == "auto":
+        raise PrivacyError("An audit has a plan of its own, so give it the run's: bands=steps.band_coefficients.")
+    bands = len(given) if isinstance(given, list | tuple) else require_count("bands", given)
     even, coins = require_count("steps", steps) // bands // len(targets), np.random.default_rng(seed)
     schedule = []
     for name, parts in targets.items():

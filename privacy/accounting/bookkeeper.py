@@ -25,9 +25,13 @@ class Plan:
 
 class Bookkeeper:
     """Under a file's budget, the whole plan is reserved at the first step, so that two runs can't both start on room
-    that only one can have. A reservation lapses when its process ends; the steps that were taken stay."""
+    that only one can have. A reservation lapses when its process ends; the steps that were taken stay.
 
-    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, store: Store | None) -> None:
+    `length` is this run's own, in uses. `loaded` gets the ids of the entries whose checkpoint it continues.
+    """
+
+    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, store: Store | None, length: int = 0) -> None:
+        self._length, self.loaded = length, set[str]()
         self._ledger, self._entry, self.plan, self._store = ledger, entry, plan, store
         self._own, self._reserved, self._others = Allowance(entry), Allowance(entry), -1
         self._alive: FileLock | None = None
@@ -42,7 +46,8 @@ class Bookkeeper:
         with self._store.editing() as contents:
             contents.ledger.require_compatible(entry.neighbours)
             like = (one for one in contents.ledger.used if isinstance(one, Entry) and one.sampling == entry.sampling)
-            resumable = any(one.segments[0].noise_multiplier == noise and one.uses() != planned.times for one in like)
+            like = (one for one in like if one.unused() or one.uses() != planned.times)
+            resumable = any(one.segments[0].noise_multiplier == noise for one in like)
             if not resumable and not self._store.fits(contents, entry.id, [planned]):
                 raise self._store.refusal(contents, "This run")
 
@@ -52,7 +57,7 @@ class Bookkeeper:
         if self._entry.clipping == "adaptive" and self._entry.segments:  # or every step would be a segment of its own
             step = replace(step, max_grad_norm=self._entry.segments[0].max_grad_norm)
         if self._store is None:
-            self._commit()
+            self._commit(step)
             self._keep_target(step)
         else:
             with self._store.editing() as contents:
@@ -62,7 +67,7 @@ class Bookkeeper:
                         "Another process has stepped a copy of this optimizer. Call make_private in each."
                     )
                 contents.exchange(self._ledger)
-                self._commit()
+                self._commit(step)
                 self._keep_target(step)
                 self._reserve(contents, step)
                 (charged := self._entry.copy()).charge(step)
@@ -86,15 +91,25 @@ class Bookkeeper:
             self._entry.checks[assumption] = status
             self.catch_up()
 
-    def _commit(self) -> None:
-        """A run whose plan is just what another had left is taken to resume it."""
-        if (entry := self._entry).segments:
+    def _commit(self, step: Segment) -> None:
+        """A run takes over the commitment of one that it continues, if it goes on with the same mechanism."""
+        entry, noise = self._entry, step.noise_multiplier
+        if entry.segments:
+            if entry.commitment and entry.commitment.uses and noise != entry.segments[0].noise_multiplier:
+                raise PrivacyError(
+                    "With noisy_means, the whole plan is charged at its first noise multiplier, which can't change. "
+                    "Leave out the noise scheduler, or the means."
+                )
             return
-        left = self._left()
-        alike = (one for one in self._ledger.unfinished() if one.sampling == entry.sampling and one.unused() == left)
-        resumes = [one.id for one in alike if one.segments[0].noise_multiplier == self.plan.noise_multiplier]
-        if entry.commitment or resumes:
-            entry.commitment = Commitment(left, resumes[:1])
+        loaded = [one for one in self._ledger.used if one.id in self.loaded and isinstance(one, Entry)]
+        resumed = [
+            one
+            for one in self._ledger.unfinished()
+            if one.id in self.loaded and (one.sampling, one.segments[0].noise_multiplier) == (entry.sampling, noise)
+        ]
+        if entry.commitment or resumed:
+            left = max(self._length - sum(one.uses() for one in loaded), sum(one.unused() for one in resumed))
+            entry.commitment = Commitment(left, [one.id for one in resumed])
 
     def _left(self, *pending: Segment) -> int:
         earlier = sum(event.times for event in self._ledger.events(without=self._entry))
@@ -104,8 +119,13 @@ class Bookkeeper:
         target, others = self.plan.target, self._ledger.steps - self._entry.steps
         if target is None or (self._own.covers(step) and others == self._others):
             return
-        earlier = self._ledger.events(without=self._entry)
-        if not self._own.extend(step, self._left(step), lambda own: target.excess([*earlier, *own]) <= 0):
+        mine = {self._entry.id, *(self._entry.commitment.resumes if self._entry.commitment else ())}
+        earlier = [*self._ledger.events(without=self._entry), *self._ledger.unused(but=mine)]
+        is_whole = self._entry.commitment is not None
+        ahead = (
+            max(0, self._entry.commitment.uses - self._entry.uses(step)) if self._entry.commitment else self._left(step)
+        )
+        if not self._own.extend(step, ahead, lambda own: target.excess([*earlier, *own]) <= 0, whole=is_whole):
             raise BudgetExceededError(
                 f"This step would bring ε past the privacy budget of target_epsilon={target.limit:g} (δ = "
                 f"{target.at:g}), so it was not taken. The plan is for its length at constant noise: "
@@ -126,6 +146,7 @@ class Bookkeeper:
         # A reservation that is gone from the file may have been given to another run.
         if not (reserved.covers(step) and entry.id in contents.reserved):
             ahead = self._left(step) if self.plan.uses else max(8, entry.uses() // 4)
+            ahead = max(ahead, entry.commitment.uses - entry.uses(step)) if entry.commitment else ahead
             whole = bool(self.plan.uses and not entry.segments)
             if not reserved.extend(step, ahead, fits, whole=whole):
                 raise store.refusal(contents, "This run" if whole else "This step")

@@ -268,7 +268,7 @@ class Ledger:
         return [one for one in entries if one.unused() and one.id not in resumed and one.id not in but]
 
     def unused(self, *, but: Collection[str] = ()) -> list[Event]:
-        return [one.sampling.event(one.segments[-1].noise_multiplier, one.unused()) for one in self.unfinished(but=but)]
+        return [one.sampling.event(one.segments[0].noise_multiplier, one.unused()) for one in self.unfinished(but=but)]
 
     def charged(self) -> list[Event]:
         """What ε is stated for: the events that took place, and those that a run is committed to."""

@@ -84,6 +84,7 @@ class Mechanism:
             terms = repr((sigma, for_gradient, bound, position.epoch, position.batch, position.turn, weights))
             means = self._add_noise_across_ranks(total, step, std, source, terms)
         if self.statistics:
+            source = sampler.randomness.statistics()
             sums = noisy_sums(self.statistics, total, sigma, source, sampler.ranks, step.parameters[0].device)
             for statistic, noisy in zip(self.statistics, sums, strict=True):
                 statistic.receive(noisy / sampling.batch_size)

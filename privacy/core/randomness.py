@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_SAMPLING, _NOISE, _GROUPS, _MASKS = range(4)
+_SAMPLING, _NOISE, _GROUPS, _MASKS, _STATISTICS = range(5)
 _TWISTER = slice(3, 627)  # where torch's CPU state, read as int64, has its Mersenne Twister's words
 TORCH_WORDS, PYTHON_WORDS = 314, 8  # of 64 bits, that seeding takes
 
@@ -69,6 +69,9 @@ class Randomness:
 
     def noise(self) -> Source:
         return self._source(_NOISE)
+
+    def statistics(self) -> Source:
+        return self._source(_STATISTICS)
 
     def masks(self, rank: int, *key: int) -> Source:
         """For the draws of users' code: dropout masks and augmentations."""

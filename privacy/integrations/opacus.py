@@ -17,5 +17,6 @@ class AccountantView:
     @property
     def history(self) -> list[tuple[float, float, int]]:
         """(σ, sample rate, uses), as they are accounted."""
-        events = (event for entry in self._ledger().used for event in entry.events())
+        ledger = self._ledger()
+        events = [*(event for entry in ledger.used for event in entry.events()), *ledger.unused()]
         return ReadOnlyHistory((event.noise_multiplier, event.sample_rate, event.times) for event in events)

@@ -29,7 +29,7 @@ class AutomaticAdam(torch.optim.Adam):
     def __init__(self, module: nn.Module, steps: int, bands: int) -> None:
         rate = _WALK / math.sqrt(steps) * band_design.shortening(bands, steps) ** _BANDS_POWER
         layers = _layers(module)
-        factors = zip(layers, _factors(layers), strict=True)
+        factors = zip(layers, _factors(module, layers), strict=True)
         groups = [{"params": layer, "lr": float(f"{rate * factor:.3g}")} for layer, factor in factors]
         super().__init__(groups, rate, betas=(_MOMENTUM, 0.999))
         self.is_last_step = False
@@ -54,7 +54,7 @@ class AutomaticAdam(torch.optim.Adam):
     @property
     def description(self) -> str:
         least, most = (pick(group["lr"] for group in self.param_groups) for pick in (min, max))
-        rates = f"a constant rate of {least:g}" if least == most else f"constant rates of {least:g} to {most:g}"
+        rates = f"a rate of {least:g}" if least == most else f"rates of {least:g} to {most:g}"
         return f"Adam with β₁ = {_MOMENTUM}, {rates}, and weight averaging"
 
 
@@ -74,19 +74,22 @@ def _layers(module: nn.Module) -> list[list[Tensor]]:
 
 
 @torch.no_grad()
-def _factors(layers: list[list[Tensor]]) -> list[float]:
-    """On each layer's rate. In a pretrained model, a new head and adapters still count as fresh, and so does any
-    matrix that is too small to test."""
+def _factors(module: nn.Module, layers: list[list[Tensor]]) -> list[float]:
+    """On each layer's rate. In a pretrained model, a new head and adapters still count as fresh, and so does a
+    matrix that is too small to test, unless it is larger than any usual initialisation."""
     weights = [layer[0] for layer in layers]
     trained = [_is_trained(weight) for weight in weights]
     widths = [min(one.flatten(1).shape) for one, found in zip(weights, trained, strict=True) if found]
     is_pretrained = len(widths) > trained.count(False)
 
+    linear = {one.weight for one in module.modules() if isinstance(one, nn.Linear)}
+
     def factor(weight: Tensor, is_trained: bool | None) -> float:
-        if is_pretrained and (is_trained or (is_trained is None and weight.ndim != 2)):
-            return _PRETRAINED * min(1, _PRETRAINED_WIDTH / sorted(widths)[len(widths) // 2])
         scale = float(weight.float().square().mean().sqrt()) if weight.ndim > 1 else 0.0
-        return (scale / _USUAL_SCALE) ** _SCALE_POWER if 1e-4 < scale < math.inf else 1.0
+        most = 1.2 * math.sqrt(2 / max(1, weight.shape[1])) if weight in linear else math.inf  # He's, and a margin
+        if is_pretrained and (is_trained or scale > most or (is_trained is None and weight.ndim != 2)):
+            return _PRETRAINED * min(1, _PRETRAINED_WIDTH / sorted(widths)[len(widths) // 2])
+        return (min(scale, most) / _USUAL_SCALE) ** _SCALE_POWER if 1e-4 < scale < math.inf else 1.0
 
     return [factor(*one) for one in zip(weights, trained, strict=True)]
 

@@ -14,6 +14,7 @@ from privacy.core import banded_noise
 Array = NDArray[np.float64]
 MOST_BANDS = 64  # that are chosen
 _MOST_HELD = 2**27  # values of past noise, where the count is chosen
+_MOST_OPTIMISED = 1024
 _LONGEST = 20_000  # steps that are optimised for. Coefficients for these are as good for more.
 
 
@@ -25,7 +26,7 @@ def coefficients(bands: int, steps: int = 0) -> Array:
     so many steps (McKenna 2024, arXiv 2405.15913).
     """
     terms = banded_noise.coefficients(bands).numpy()
-    if bands > 1 and (steps := min(steps, _LONGEST)) >= bands:
+    if 1 < bands <= _MOST_OPTIMISED and (steps := min(steps, _LONGEST)) >= bands:
         with np.errstate(all="ignore"):  # a trial point may have an inverse that overflows
             found = minimize(_log_error, terms, (steps,), "L-BFGS-B", jac=True, options={"maxiter": 100})
         terms = found.x if found.fun < _log_error(terms, steps)[0] else terms

@@ -100,6 +100,9 @@ def assumptions(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any
         found.append(Assumption(claim, status, detail))
     if any(entry.basis == Basis.CONSTRUCTION for entry in watched):
         found.append(Assumption(_STATELESS[0], "unchecked", _STATELESS[1]))
+    if any(entry.commitment for entry in watched):
+        detail = "It must read nothing but the model and its one record. A few steps were tested for that."
+        found.append(Assumption("A noisy mean's function keeps records apart", "unchecked", detail))
     if tuned:
         detail = "The other runs and their number must stay secret, and the score that picks the best must be public."
         found.append(Assumption("Only the best run is released", "unchecked", detail))
@@ -163,7 +166,14 @@ def _audited(entries: list[Entry], audits: list[dict[str, Any]]) -> tuple[str, s
         return alike and 0.99 * min(noises) <= noise <= 1.01 * max(noises) and audit["mu"] * noise > 0.5
 
     if entries and all(any(vouches(audit, entry) for audit in audits) for entry in entries):
-        return "checked", "With the same settings, canary gradients on each parameter leaked no more than is allowed."
+        if any(entry.commitment for entry in entries):
+            return "unchecked", "Canary gradients leaked no more than is allowed, but noisy means aren't audited."
+        detail = "With the same settings, canary gradients on each parameter leaked no more than is allowed."
+        is_adaptive = any(entry.clipping == "adaptive" for entry in entries)
+        return "checked", detail + " That tests the gradient, and not the count that moves the bound." * is_adaptive
     if any(audit["kind"] == "canary" for audit in audits):
-        return "unchecked", "The canary audit had other settings than a run here, or too few steps to tell."
+        return (
+            "unchecked",
+            "The canary audit had another noise, clipping, denoiser or bands, or too few steps to tell.",
+        )
     return "unchecked", "No canary audit was run."

@@ -55,7 +55,9 @@ class Report:
         if not all(map(math.isfinite, self._utility.values())):
             raise PrivacyError("Each utility must be a finite number.")
         if analysis.group_size > 1 and any(isinstance(one, Entry) and one.sampling.bands > 1 for one in ledger.used):
-            raise PrivacyError("No proved bound is known here for a group under banded noise. Leave group_size out.")
+            raise PrivacyError(
+                "No bound is proved here for a group under banded noise. Leave group_size out, or train with bands=1."
+            )
         self._events, self.basis = self._ledger.charged(), self._ledger.basis.value
         bound = accountant.epsilon(self._events, delta, self._analysis)
         self.accountant, claimed = bound.accountant, round_up(bound.epsilon) if bound.epsilon < math.inf else None
@@ -196,8 +198,12 @@ class Report:
                 "ε includes planned steps that weren't taken: a run that releases noisy means may be stopped because "
                 "of them, and such a stop saves nothing."
             )
-        if any(isinstance(entry, Entry) and entry.commitment and not entry.commitment.uses for entry in entries):
-            found.append("A run released noisy means and had no plan. ε holds only if its length was fixed in advance.")
+        if any(
+            isinstance(entry, Entry) and entry.commitment and entry.uses() > entry.commitment.uses for entry in entries
+        ):
+            found.append(
+                "A run released noisy means with no plan, or past it. ε holds only if its length was fixed in advance."
+            )
         size = max((entry.dataset_size or 0 for entry in entries), default=0)
         if self.delta * size >= 1:
             found.append(f"δ is not below 1/{size}, one over the number of records, so it lets whole records leak.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from privacy import admission
+from privacy import admission, repeatability, resuming
 from privacy.core.clipping import ClippedTotal
 from privacy.core.fetch import fetch
 from privacy.core.mechanism import Release
@@ -59,7 +59,7 @@ class PrivateOptimizer(Optimizer):
         self._schedule = state.Schedule(
             self, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm, run.adaptive_bound
         )
-        self._schedule.resume(state.adopt(original, run.ledger, run.denoiser))
+        self._resume(state.adopt(original, run.ledger, run.denoiser))
         observations.entries.append(
             (run.entry, Observed(doubts={Doubt.INDEXED} if run.data_lies_outside_records else set()))
         )
@@ -69,6 +69,7 @@ class PrivateOptimizer(Optimizer):
         self._recorder.point = run.denoiser.look_ahead if run.denoiser else self._recorder.point
         self._recorder.void = self._recorder.planner.on_late_mixing = self._void
         self._spot_check = SpotCheck(run, self._recorder, loader, observations)
+        self._watch = repeatability.WatchedMeans(run.means, run.module)
         self.diagnostics: Diagnostics | None = None
         self._pending: _PendingStep | None = None
         self._loaded = True  # the ranks have yet to compare their weights
@@ -134,10 +135,14 @@ class PrivateOptimizer(Optimizer):
         return state.pack(self.original_optimizer, self._run.ledger, self._filter, schedule=self._schedule.stored())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._schedule.resume(state.load(self.original_optimizer, state_dict, self._run.ledger, self._filter))
+        self._resume(state.load(self.original_optimizer, state_dict, self._run.ledger, self._filter))
         self._pending, self._loaded = None, True
         self._run.finish_if_over(self._run.steps_left)
         self._recorder.weights.forget()
+
+    def _resume(self, stored: dict[str, Any]) -> None:
+        self._schedule.resume(stored)
+        self._run.continues(resuming.entries_of(stored))
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -217,6 +222,9 @@ class PrivateOptimizer(Optimizer):
             return
         self._take(step, recording, trainable)
         self._recorder.weights.remember()
+        if self._run.means:
+            with self._recorder.suspended():
+                self._watch.look_again_later()
         self._spot_check.after_step()
 
     def _measure(self, recording: Recording, trainable: list[Tensor]) -> None:
@@ -230,12 +238,14 @@ class PrivateOptimizer(Optimizer):
             secret = run.sampler.randomness.masks(run.sampler.ranks.rank, draw.place.turn, draw.place.part)
             try:
                 with self._recorder.suspended():
-                    run.means.measure(
-                        fetch(loader.dataset, loader.collate_fn, units, secret), run.module, trainable, secret
-                    )
+                    stacks = fetch(loader.dataset, loader.collate_fn, units, secret)
+                    for _ in self._watch.measuring([(stacks, True)], trainable, run.entry.steps, secret):
+                        pass
             except Exception as error:
                 if isinstance(error, StateWrittenError) and not error.undone:
                     self._void(is_contaminated=True)
+                elif isinstance(error, repeatability.StatefulLossError):
+                    self._void("loss")
                 else:
                     run.mechanism.refuse(trainable)
                 raise

@@ -17,6 +17,7 @@ from privacy.accounting import accountant
 from privacy.accounting.ledger import Basis
 from privacy.errors import require_choice
 from privacy.files import read_json, require_space
+from privacy.optim import band_design
 from privarena.api import LANGUAGE_MODEL, Outcome, Samples, SharedGradient
 from privarena.defenses import checkpoints
 from privarena.defenses.guarantees import Guaranteed, proved
@@ -41,6 +42,7 @@ class PrivateTraining(Guaranteed, Training):
     clipping: str = "flat"
     kappa: float = 1.0
     gamma: float | None = None
+    keep_step_length: bool | None = None
     bands: int = 1
     basis: str = "auto"
     automatic: bool | None = False
@@ -50,7 +52,9 @@ class PrivateTraining(Guaranteed, Training):
         require_choice("defense.basis", self.basis, ["auto", *(basis.value for basis in Basis)])
         if not isinstance(self.automatic, bool | None):
             raise UsageError(f"defense.automatic must be true, false or null; got {self.automatic!r}.")
-        if self.automatic and (self.average or self.gamma or self.bands != 1 or self.clipping != "flat"):
+        if self.automatic and (
+            self.average or self.gamma or self.bands not in (None, 1) or self.clipping not in (None, "flat")
+        ):
             raise UsageError("defense.automatic=true chooses average, gamma, bands and clipping. Leave those out.")
         if task.source and task.source.unprotected:
             raise UsageError(task.source.unprotected)
@@ -82,7 +86,9 @@ class PrivateTraining(Guaranteed, Training):
     def load(self, task: ModelTask, folder: Path, kind: str) -> nn.Module | SharedGradient | Samples:
         if not isinstance(found := super().load(task, folder, kind), SharedGradient):
             return found
-        bands = _entry(folder)["sampling"].get("bands", 1) if self.noise_multiplier is None else self.bands
+        bands: Any = self.bands or 1
+        if self.noise_multiplier is None:
+            bands = band_design.coefficients(_entry(folder)["sampling"].get("bands", 1), self._length(task)).tolist()
         clipping = "adaptive" if self.automatic else self.clipping
         return replace(found, across_steps={"bands": bands, "clipping": clipping})
 
@@ -100,6 +106,10 @@ class PrivateTraining(Guaranteed, Training):
         one_step = {"clipping": "flat"} if self.automatic or self.clipping == "adaptive" else {}
         return self._options("audit") | fixed | one_step | {"noise_multiplier": noise}
 
+    def _check_optimizer(self, model: nn.Module) -> None:
+        if not self.automatic:
+            super()._check_optimizer(model)
+
     def _engine(self, file: LedgerFile | None) -> PrivacyEngine:
         return PrivacyEngine(secure_mode=self.secure_mode, ledger=file)
 
@@ -108,7 +118,9 @@ class PrivateTraining(Guaranteed, Training):
         return self.basis == Basis.TESTING or (self.basis == "auto" and has_graphs)
 
     def _options(self, purpose: str) -> dict[str, Any]:
-        denoiser = DiSK(self.kappa, self.gamma, keep_step_length=bool(self.automatic))
+        denoiser = DiSK(
+            self.kappa, self.gamma, self.automatic is True if self.keep_step_length is None else self.keep_step_length
+        )
         shared = {"denoiser": denoiser if denoiser.kappa < 1 else None, "insecure_noise_seed": self.noise_seed(purpose)}
         return shared | ({} if self.automatic else {"max_grad_norm": self.max_grad_norm, "clipping": self.clipping})
 
@@ -149,7 +161,7 @@ class PrivateTraining(Guaranteed, Training):
             left = length - engine._ledger.steps
             if engine._file and not saved:
                 engine._file._store.require_room(
-                    [private.sampling.event(self.noise_multiplier, math.ceil(left / self.bands))]
+                    [private.sampling.event(self.noise_multiplier, math.ceil(left / private.sampling.bands))]
                 )
         batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(private)), left)
         return Loop(model, optimizer, self._steps(model, optimizer, batches, task), length - left)

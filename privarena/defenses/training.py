@@ -50,15 +50,17 @@ class Training(Defense):
     average: float = 0.0
 
     def check(self, task: ModelTask) -> None:
-        if require_positive("defense.average", self.average, or_zero=True) > 0.5:
-            raise UsageError(f"defense.average is a share of the steps, 0.5 at most; got {self.average}.")
         require_count("epochs", self.epochs)
         Sampling("shuffle", len(task.data.train), self.batch_size)
-        model = task.new_model()
+        self._check_optimizer(model := task.new_model())
+        objective_of(task).check(model, task)
+
+    def _check_optimizer(self, model: nn.Module) -> None:
+        if require_positive("defense.average", self.average, or_zero=True) > 0.5:
+            raise UsageError(f"defense.average is a share of the steps, 0.5 at most; got {self.average}.")
         if not callable(self.optimizer):
             raise UsageError("Choose an optimizer by its class, as in defense.optimizer._target_=torch.optim.SGD.")
         self.optimizer(model.parameters())
-        objective_of(task).check(model, task)
 
     def fit(self, task: ModelTask, folder: Path) -> Outcome:
         model, saved = task.new_model(), checkpoints.read(task.progress)

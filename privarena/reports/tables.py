@@ -57,6 +57,13 @@ def notes(rows: list[Row]) -> list[str]:
         found += result.notes + [note for kind in row.kinds for note in kind.notes(row)]
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]
         found += [f"Off the fast path: {message}" for message in privacy.get("slow_layers", [])]
+    defenses = {row.defense: row.result.config.get("defense", {}) for row in rows if row.result.privacy}
+    by_hand = [name for name, own in defenses.items() if own.get("automatic") is False]
+    if by_hand and any(own.get("automatic") for own in defenses.values()):
+        found.append(
+            f"Not like for like: {by_hand[0]} trained with settings that were given, such as lr or kappa, and other "
+            "private runs with those that the engine chose. Add defense.automatic=false to give all the same."
+        )
     found += [note for kind, own in kinds_of(rows) for note in kind.closing_notes(own)]
     return list(dict.fromkeys(found))
 

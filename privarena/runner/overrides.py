@@ -25,7 +25,7 @@ from privarena.settings import flatten
 from privarena.settings import quote as quote
 
 MOST_JOBS = 10_000
-_CHOICES = ("optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "bands", "average")
+_CHOICES = ("optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "keep_step_length", "bands", "average")
 _PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "data.schema", "ledger")
 
 
@@ -77,6 +77,10 @@ def resolve(config: DictConfig) -> dict[str, Any]:
             plain["defense"] = {
                 key: one for key, one in defense.items() if key != "automatic" and (key, one) != ("basis", "auto")
             }
+    if isinstance(defense := plain.get("defense"), dict) and defense.get("automatic") is True:
+        unused = {"clipping": "flat", "bands": 1, "average": 0}  # another value is refused
+        defense |= {key: None for key, one in unused.items() if defense.get(key) == one}
+        defense |= {"optimizer": None, "max_grad_norm": None}
     return {str(key): value for key, value in plain.items()}
 
 

@@ -22,7 +22,18 @@ FORMAT = 1
 FILE = "tuning.json"
 _MOST_RUNS = 100
 # A defense's settings that are known to change neither its cost nor its report's claims. Any other must be the same.
-_FREE = {"name", "optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "average", "ledger", "budget"}
+_FREE = {
+    "name",
+    "optimizer",
+    "max_grad_norm",
+    "clipping",
+    "kappa",
+    "gamma",
+    "keep_step_length",
+    "average",
+    "ledger",
+    "budget",
+}
 
 
 def settings(candidates: list[Job]) -> Tuning:

@@ -69,6 +69,13 @@ def test_a_batch_whose_turn_has_passed_is_refused():
         loop.step(first)
 
 
+@pytest.mark.parametrize("terms", [[3.0, 1.0, 2.0], [0.01, 0.004]])
+def test_stated_coefficients_are_scaled_so_that_the_charge_holds(terms):
+    loop = Loop.of(silent(), batch_size=3, bands=terms, noise_multiplier=1.0)
+    matrix = linalg.toeplitz(np.pad(terms / np.linalg.norm(terms), (0, 8 - len(terms))), np.zeros(8))
+    assert np.abs(np.cov(matrix @ torch.stack(loop.epochs(2)).numpy()) - np.eye(8)).max() < 0.06
+
+
 def planned():
     return Loop.of(mlp(40), batch_size=8, bands=3, denoiser=DiSK(), target_epsilon=2, target_delta=1e-5, epochs=2)
 

@@ -118,7 +118,7 @@ def test_the_loss_sees_one_record_or_one_user_and_the_loop_sees_none():
     case.loss = lambda model, batch: (sizes.add(len(batch[0])), loss(model, batch))[1]
     step = next(Steps.of(case).steps)
     assert sizes == set(collated) == {1}
-    assert vars(step) == {"number": 1, "epoch": 1, "ends_epoch": True, "diagnostics": None}
+    assert vars(step) == {"number": 1, "epoch": 1, "ends_epoch": True, "diagnostics": None, "means": {}}
     sizes.clear()
     Steps.of(case, user_ids=[0] * 5 + [1] * 4 + [2] * 3, batch_size=3).step()
     assert sizes == {3, 4, 5}

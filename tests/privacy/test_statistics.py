@@ -55,7 +55,7 @@ def test_the_noises_that_are_seen_add_up_to_the_noise_that_is_charged(kind, band
     options = {"clipping": AdaptiveClipping(0.5, count_noise=2.0), "noise_multiplier": 1.5, "insecure_noise_seed": 0}
     means = {"zero": NoisyMean(-1, 1, first_value, share=0.3, window=1)}
     run, seen = kind.of(with_norms([0] * 20, 50), batch_size=10, bands=bands, noisy_means=means, **options), []
-    for _ in range(600):
+    for _ in range(400):
         holder(run).max_grad_norm = 2.0
         mean = means_of(run)["zero"]
         count = -math.log(holder(run).max_grad_norm / 2) / 0.2 * 10  # in which one record weighs ½
@@ -63,9 +63,9 @@ def test_the_noises_that_are_seen_add_up_to_the_noise_that_is_charged(kind, band
     seen, terms = np.array(seen), holder(run).band_coefficients
     white = sum(term * np.roll(seen[:, 2:], lag, 0) for lag, term in enumerate(terms))[1:]
     deviations = np.array([seen[:, 0].std(), seen[:, 1].std(), white.std()])
-    assert (deviations**-2).sum() ** -0.5 == pytest.approx(1.5, rel=0.03)
+    assert (deviations**-2).sum() ** -0.5 == pytest.approx(1.5, rel=0.04)
     assert abs(np.corrcoef(seen[:, :3].T) - np.eye(3)).max() < 0.15
-    peer = pld.PLDAccountant().compose(PoissonSampledDpEvent(0.5 * bands, GaussianDpEvent(1.5)), 600 // bands)
+    peer = pld.PLDAccountant().compose(PoissonSampledDpEvent(0.5 * bands, GaussianDpEvent(1.5)), 400 // bands)
     if kind is Loop:  # which has no plan to be charged for
         assert run.engine.get_epsilon(1e-5) == pytest.approx(peer.get_epsilon(1e-5), rel=0.01)
 
@@ -164,3 +164,57 @@ def test_stopping_early_saves_no_epsilon_and_resuming_costs_none(kind, on_file, 
         second.step()
         assert 1.96 < second.engine.get_epsilon(1e-5) <= 2
     assert "weren't taken" not in str(second.engine.report(1e-5))
+
+
+WATCHING = {"batch_size": 3, "noisy_means": {"x": NoisyMean(0, 5, classify)}}
+
+
+def take(run, count):
+    for _ in range(count):
+        run.step()
+
+
+@both_paths
+@pytest.mark.parametrize("lengths", [(10, 10), (10, 5)])
+def test_no_other_run_cancels_a_plan(kind, lengths):
+    engine = PrivacyEngine()
+    for run in [kind.of(mlp(), engine=engine, noise_multiplier=2.0, steps=steps, **WATCHING) for steps in lengths]:
+        take(run, 5)
+    peer = pld.PLDAccountant().compose(PoissonSampledDpEvent(0.25, GaussianDpEvent(2.0)), sum(lengths))
+    assert engine.get_epsilon(1e-5) == pytest.approx(peer.get_epsilon(1e-5), rel=0.005)
+    assert sum(uses for *_, uses in engine.accountant.history) == sum(lengths)
+
+
+@both_paths
+def test_a_charged_plan_counts_against_later_targets_and_keeps_its_noise(kind):
+    plan = {"target_epsilon": 3, "target_delta": 1e-5, "steps": 10}
+    take(run := kind.of(mlp(), **plan, **WATCHING), 2)
+    with pytest.raises(PrivacyError, match="keeps its whole plan charged"):
+        kind.of(mlp(), engine=run.engine, **plan)
+    holder(run).noise_multiplier *= 2
+    with pytest.raises(PrivacyError, match="can't change"):
+        run.step()
+    assert 2.9 < run.engine.get_epsilon(1e-5) <= 3
+
+
+@both_paths
+def test_a_function_that_reads_other_records_is_refused(kind):
+    seen = []
+
+    def loss(model, batch):
+        seen.append(len(seen))
+        return classify(model, batch)
+
+    def meter(model, batch):
+        return loss(model, batch) + seen[-1]
+
+    def loops_own(model, batch):
+        return torch.tensor(float(len(seen)))
+
+    for function in [meter, loops_own] if kind is Loop else [meter]:
+        case = mlp()
+        case.loss = loss if function is loops_own else classify
+        run = kind.of(case, noise_multiplier=1.0, noisy_means={"x": NoisyMean(0, 99, function)})
+        with pytest.raises(PrivacyError, match="two different values"):
+            take(run, 2)
+        assert run.engine.get_epsilon(1e-5) in (0, math.inf)

@@ -43,7 +43,10 @@ def charged(path="h.json"):
 
 @pytest.mark.parametrize("words", HASHES)
 def test_a_command_has_the_hashes_that_version_0_2_gave_it(words, tmp_path):
-    job = Job(overrides.plan(words.split(), False).configs[0] | {"out": str(tmp_path)}, False)
+    config = overrides.plan(words.split(), False).configs[0]
+    if config["defense"].get("automatic"):  # a new default, which a folder of that version doesn't get
+        config = overrides.plan([*words.split(), "defense.automatic=false"], False).configs[0]
+    job = Job(config | {"out": str(tmp_path)}, False)
     assert [job.id, job.release] == HASHES[words]
 
 
@@ -68,12 +71,12 @@ def test_it_is_done_after_a_default_has_changed_too(cli, old, monkeypatch):
 
     def with_another_default(config):
         resolved = resolve(config)
-        resolved["lr"] = resolved["defense"]["optimizer"]["lr"] = 0.5
+        resolved["lr"] = (resolved["defense"]["optimizer"] or {})["lr"] = 0.5
         return resolved
 
     monkeypatch.setattr(overrides, "resolve", with_another_default)
     done = cli(*OLD, "ledger=ledger.json", "budget=3.5")
-    assert (done.err.count("Already done"), "keep its defaults for defense.optimizer.lr, lr" in done.err) == (2, True)
+    assert (done.err.count("Already done"), "defense.optimizer.lr, lr." in done.err) == (2, True)
     assert cli(*OLD, "ledger=ledger.json", "attack=rmia").status == 0
     assert (len(list(Path("sweep/store").iterdir())), charged("ledger.json")) == (2, old)
 
@@ -273,3 +276,29 @@ def test_a_users_own_config_is_not_taken_for_a_changed_default(cli, old):
         resolve = overrides.resolve
         patch.setattr(overrides, "resolve", lambda config: resolve(config) | {"seed": 5})
         assert "Already done" not in cli(*OLD[:2], "--config-dir", "mine", *OLD[2:]).err
+
+
+@pytest.mark.parametrize("basis", ["construction", "testing"])
+def test_a_run_with_chosen_settings_resumes_after_a_kill(cli, basis):
+    words = [*RUN, "batch_size=50", "ledger=h.json", "budget=3", f"defense.basis={basis}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints, "_OVERHEAD", 0)
+        interrupting(
+            patch, *((PrivateOptimizer, "step") if basis == "testing" else (PrivateSteps, "__next__")), 6, kill
+        )
+        assert cli(*words).status == 130
+    assert cli(*words).status == 0
+    result = json.loads(Path("out/result.json").read_text())
+    assert 2.9 < result["privacy"]["epsilon"] <= 3
+    assert result["utility"]["accuracy"] > result["utility"]["majority_accuracy"]
+
+
+def test_any_setting_that_the_engine_could_choose_turns_its_choices_off():
+    def defense(words):
+        return overrides.plan(words.split(), False).configs[0]["defense"]
+
+    assert [defense(words)["optimizer"] for words in ("", "data=tox21", "defense=dp_sgd epochs=2")] == [None] * 3
+    given = "lr=0.01 kappa=0.7 max_grad_norm=1 defense.bands=1 defense.optimizer.lr=1 +defense.optimizer.eps=1"
+    assert not any(
+        defense(word)["automatic"] for word in [*given.split(), "defense.optimizer._target_=torch.optim.SGD"]
+    )
