@@ -24,6 +24,8 @@ budget: null # that ledger's total ε, at delta
 tuning_runs: null # in a sweep: run a random number of its jobs, this many on average, and release the best
 tuning_distribution: logarithmic
 sweeps: null # in an experiment: several grids, each a line of overrides
+baseline: true # also train a strong model with no privacy, to measure the cost against
+about: { dataset: null, owner: null, purpose: null, date: null } # for the head of the privacy report
 device: cpu
 offline: false # true forbids downloads
 out: outputs/${now:%Y-%m-%d_%H-%M-%S}

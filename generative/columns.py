@@ -17,8 +17,16 @@ from privacy.errors import PrivacyError
 
 MOST_VALUES = 256
 _BINS = 16
+_BLANK = {"", "?", "-", "na", "n/a", "nan", "nat", "null", "<na>"}
+_BLANK |= {f"#{error}" for error in ("n/a", "value!", "ref!", "div/0!", "name?", "num!", "null!", "spill!", "calc!")}
+_PLAIN = re.compile(r"-?\d+(\.\d+)?")
+_UNITS = re.compile(r"[\s'’%$¢-¥\u20a0-\u20c0\uffe0-\uffe6]|^(USD|EUR|GBP|CHF|JPY)|(USD|EUR|GBP|CHF|JPY)$")
 _SIGNS = str.maketrans("−\uff0d\uff0e\uff0c", "--.,")  # with the full-width ones; float() reads such digits itself
 _GROUPED = {",": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?", ".": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"}  # by decimal mark
+
+
+class AmbiguousCellError(PrivacyError):
+    """A cell has two readings, and the schema doesn't say which is meant."""
 
 
 class Column:
@@ -37,7 +45,15 @@ class Column:
         which, distinct = self._distinct(cells)
         return np.array([self._code(text) for text in distinct], np.int64)[which]
 
+    def strays(self, cells: pd.Series) -> tuple[int, int]:
+        """How many cells hold something that isn't read, and how many are outside the bounds."""
+        which, distinct = self._distinct(cells)
+        unread = np.array([self._code(text) == self.size - 1 and not is_blank(text) for text in distinct])
+        return int(unread[which].sum()), 0
+
     def _distinct(self, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
+        if isinstance(coded := cells.array, pd.Categorical):
+            return coded.codes, [*(self._text(one).strip() for one in coded.categories), ""]
         which, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(self._text))
         return which, [text.strip() for text in distinct]
 
@@ -91,7 +107,10 @@ class Number(Column):
     """Numbers or dates, in public bins. The least number gets a bin of its own, as it is often a crowded zero."""
 
     def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
-        super().__init__(name, spec, ["min", "max", "integer", "bins", "places", "decimal", "day_first"])
+        super().__init__(name, spec, ["min", "max", "integer", "bins", "places", "decimal", "day_first", "knots"])
+        if lists := [key for key, one in spec.items() if isinstance(one, list | tuple | Mapping) != (key == "knots")]:
+            for key in (key for key in lists if key != "bins" or isinstance(spec[key], Mapping)):
+                raise PrivacyError(f"The {key} of {name} must be {'a list' if key == 'knots' else 'one value'}.")
         self._given: dict[str, Any] = {
             key: [*map(str, one)] if isinstance(one, list | tuple) else str(one) for key, one in spec.items()
         }
@@ -128,6 +147,9 @@ class Number(Column):
             )
         self._starts = self._starts[self._starts <= high]
         self.size = len(self._starts) + 1
+        self.bounds, self.knots = (low, high), np.unique([self._bound(one) for one in spec.get("knots", ())])
+        if len(self.knots) == 1 or len(self.knots) > MOST_VALUES:
+            raise PrivacyError(f"The knots of {name} must be 2 to {MOST_VALUES} different values.")
 
     def _bound(self, value: Any) -> float:
         with suppress(ValueError):
@@ -140,7 +162,13 @@ class Number(Column):
     def values(self, cells: pd.Series) -> np.ndarray:
         """NaN where a cell is missing. A date is its day's number."""
         which, distinct = self._distinct(cells)
-        return np.array([self._value(text) for text in distinct], float)[which]
+        return np.array([self.value(text) for text in distinct], float)[which]
+
+    def strays(self, cells: pd.Series) -> tuple[int, int]:
+        which, distinct = self._distinct(cells)
+        values = np.array([self.value(text) for text in distinct], float)
+        unread = np.array([value != value and not is_blank(text) for value, text in zip(values, distinct, strict=True)])
+        return int(unread[which].sum()), int(((values < self.bounds[0]) | (values > self.bounds[1]))[which].sum())
 
     def scaled(self, cells: pd.Series) -> np.ndarray:
         """From -1 at the min to 1 at the max, and 0 where a cell is missing."""
@@ -156,18 +184,28 @@ class Number(Column):
         }
 
     def _code(self, text: str) -> int:
-        value = self._value(text)
+        value = self.value(text)
         return self.size - 1 if math.isnan(value) else max(int(self._starts.searchsorted(value, "right")) - 1, 0)
 
-    def _value(self, text: str) -> float:
+    def value(self, text: str) -> float:
         readings = self._dates(text) if self.is_date else self._numbers(text)
-        likely = {
-            one for one in readings if self._starts[0] <= one <= self._high and (one % 1 == 0 or not self._is_whole)
-        }
-        if len(readings := likely or readings) > 1:
-            remedy = "day_first: true or false" if self.is_date else "decimal: '.' or ','"
-            kind = "a day and a month that could be swapped" if self.is_date else "a mark that could be for thousands"
-            raise PrivacyError(f"A cell of {self.name} has {kind}. Give that column {remedy} in the schema.")
+        if len(readings) > 1:
+            low, high = self.bounds
+            likely = {one for one in readings if low <= one <= high and (one % 1 == 0 or not self._is_whole)}
+            if not likely and self.is_date and max(readings) - min(readings) > 366:  # the nearer century
+                nearest = min(readings, key=lambda one: max(low - one, one - high))
+                likely = {one for one in readings if abs(one - nearest) <= 366}
+            readings = likely or readings
+        if len(readings) > 1:
+            first, *_, last = (date.fromordinal(int(one)) if self.is_date else f"{one:g}" for one in sorted(readings))
+            kind, remedy = "a mark that could be for thousands", "decimal: '.' or ','"
+            if self.is_date and max(readings) - min(readings) > 366:
+                kind, remedy = "a year that could be in either century", "bounds within a hundred years"
+            elif self.is_date:
+                kind, remedy = "a day and a month that could be swapped", "day_first: true or false"
+            raise AmbiguousCellError(
+                f"A cell of {self.name} has {kind}: it is {first} or {last}. Give that column {remedy} in the schema."
+            )
         return readings.pop() if readings else math.nan
 
     def _text(self, cell: Any) -> str:
@@ -175,21 +213,32 @@ class Number(Column):
         return f"{cell:.17e}".replace(".", self._marks[0]) if is_fraction else super()._text(cell)
 
     def _numbers(self, text: str) -> set[float]:
-        text, found = re.sub(r"[\s'’$€£%]", "", text).translate(_SIGNS), set()
+        if "." in self._marks and (is_plain := _PLAIN.fullmatch(text)) and not (self._is_whole and is_plain[1]):
+            return {float(text)}  # as programs write numbers
+        scale = 100 if "%" in text and max(map(abs, self.bounds)) <= 1 and not len(self.knots) else 1
+        has_currency = any(unicodedata.category(sign) == "Sc" and sign not in "$£" for sign in text)
+        text, found = _UNITS.sub("", text).translate(_SIGNS), set()
         text = f"-{text[1:-1]}" if re.fullmatch(r"\(.+\)", text) else text
         for mark in self._marks:
             other = "," if mark == "." else "."
             with suppress(ValueError):
                 if other not in text or re.fullmatch(_GROUPED[mark], text):
                     found.add(float(text.replace(other, "").replace(mark, ".")))
-        if "," not in text and len(found) > 1 and not self._is_whole:  # as programs write numbers
-            return {float(text)}
-        return {one for one in found if not math.isnan(one)}
+        if "," not in text and len(found) > 1 and not (self._is_whole or has_currency):
+            found = {float(text)}
+        return {one / scale for one in found if not math.isnan(one)}
 
     def _dates(self, text: str) -> set[float]:
         found: set[float] = set()
+        with suppress(ValueError):
+            if re.match(r"\d{4}-\d\d-\d\d", text):
+                return {datetime.fromisoformat(text).toordinal()}
+        if len(text) > 80 or not re.search(r"\d", text):
+            return found
         parts = re.match(r"(\d\d?)[-./](\d\d?)[-./]", text)
         if parts and len(self._day_first) == 1 and int(parts[1 + self._day_first[0]]) > 12:  # dateutil would swap them
+            if len(self.knots):  # a learned order, which the user never stated
+                return found
             raise PrivacyError(f"A cell of {self.name} has a month above 12. Check that column's day_first.")
         for day_first in [False] if re.match(r"\d{4}", text) else self._day_first:
             with suppress(ValueError, OverflowError):
@@ -199,6 +248,12 @@ class Number(Column):
                     for n in (1, 3)
                 }
                 found |= days if len(days) == 1 else set()
+        for day in [date.fromordinal(int(one)) for one in found]:
+            if f"{day.year:04}" not in text:  # dateutil's century depends on today's date
+                found.discard(day.toordinal())
+                for century in (1800, 1900, 2000):
+                    with suppress(ValueError):
+                        found.add(day.replace(year=century + day.year % 100).toordinal())
         return found
 
     def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
@@ -232,6 +287,11 @@ def _flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
     if (text := str(spec.get(key, False)).lower()) not in ("true", "false", "yes", "no"):
         raise PrivacyError(f"The {key} of {name} must be true or false.")
     return text in ("true", "yes")
+
+
+def is_blank(text: str) -> bool:
+    """Whether a cell is empty, or is how a program or a spreadsheet writes that."""
+    return text.strip().casefold() in _BLANK
 
 
 def spelling(text: str) -> str:

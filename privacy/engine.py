@@ -283,6 +283,10 @@ class PrivacyEngine:
         audits: Sequence[Audit] = (),
         utility: Mapping[str, float] | None = None,
         alone: bool = False,
+        dataset: str | None = None,
+        owner: str | None = None,
+        purpose: str | None = None,
+        date: Any = None,
     ) -> Report:
         """The privacy statement for every step so far. Print it, or `save` it as .html, .md or .json.
 
@@ -292,10 +296,12 @@ class PrivacyEngine:
             audits: results from `attacks.audit`, to stand beside the claim. One that refutes it leaves no ε.
             utility: figures to list, such as the accuracy in each subgroup.
             alone: leave out what else the ledger file holds.
+            dataset, owner, purpose, date: for a reviewer, at the head of the report.
         """
         whole = self._whole()
         analysis = Analysis.of(self._analysis.method, neighbours, group_size)
-        return Report(self._ledger if alone else whole, delta, analysis, audits, utility)
+        about = {"dataset": dataset, "owner": owner, "purpose": purpose, "date": date}
+        return Report(self._ledger if alone else whole, delta, analysis, audits, utility, about=about)
 
     def _whole(self) -> Ledger:
         if self._file is None:

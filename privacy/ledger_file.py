@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -92,5 +93,11 @@ class LedgerFile:
         group_size: int = 1,
         audits: Sequence[Audit] = (),
         utility: Mapping[str, float] | None = None,
+        dataset: str | None = None,
+        owner: str | None = None,
+        purpose: str | None = None,
+        date: Any = None,
     ) -> Report:
-        return Report(self._store.read().ledger, delta, Analysis.of("pld", neighbours, group_size), audits, utility)
+        about = {"dataset": dataset, "owner": owner, "purpose": purpose, "date": date}
+        analysis = Analysis.of("pld", neighbours, group_size)
+        return Report(self._store.read().ledger, delta, analysis, audits, utility, about=about)

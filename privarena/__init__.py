@@ -1,5 +1,6 @@
 """The application: it pairs a defense with an attack on a data set, and reports the result."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from privarena import _moved as _moved
@@ -7,13 +8,13 @@ from privarena.errors import UsageError
 
 if TYPE_CHECKING:
     from privarena.commands.python import Sweep, run
+    from privarena.deployment import Model, load
 
-__all__ = ["Sweep", "UsageError", "run"]
+__all__ = ["Model", "Sweep", "UsageError", "load", "run"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'privarena' has no attribute {name!r}")
-    from privarena.commands import python  # on first use, so that --help starts at once
-
-    return getattr(python, name)
+    home = "deployment" if name in ("Model", "load") else "commands.python"
+    return getattr(import_module(f"privarena.{home}"), name)  # on first use, so that --help starts at once

@@ -31,6 +31,7 @@ class Setup:
         new_model: builds `model`, with the same weights each time. Keywords reach its function if it asks for them.
         title: names the job in progress bars.
         store: a confidential folder for caches.
+        model: its config.
     """
 
     source: Any
@@ -40,6 +41,7 @@ class Setup:
     device: "torch.device"
     title: str
     store: Path
+    model: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class Task:
     """
 
     holds: ClassVar[str] = "data of another kind"  # completes "data=NAME holds …", for parts that don't fit
+    measure: ClassVar[str | None] = None  # the utility by which releases are ranked; higher is better
     release: str = ""
     progress: Path | None = None
     release_of: Callable[[str], "Stored"] | None = None
@@ -64,6 +67,14 @@ class Task:
     def undefended(self, training: "Defense") -> "Defense | None":
         """What `defense=none` is here, if anything. `training` is ordinary training with the config's settings."""
         return None
+
+    def baseline(self, epochs: int) -> dict[str, Any] | None:
+        """The `name` and the utility of a strong result with no privacy, against which the cost is measured."""
+        return None
+
+    def as_released(self, folder: Path) -> "Task":
+        """The task as the release in `folder` sees it, where a release settles how records are encoded."""
+        return self
 
     def with_training_data(self, data: Any) -> "Task | None":
         """This task with an attacker's `data` in place of the private data, or with none at all for None. Without

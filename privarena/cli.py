@@ -30,6 +30,7 @@ _SYNTHESIZE = """\
 keys:
   needed    input=FILE or DIR  epsilon=E  out=DIR
   tables    schema=FILE.yaml  label=COLUMN  group=COLUMN  id=COLUMN (protects each person, not each row)
+            file_encoding=cp1252
   images    classes=A,B,C or a count;  for arrays, groups=A,B and pixels=LOW,HIGH
             for folders, size=28x28 (grey, the default) or 32x32x3
   fairness  fairness=balance | decouple | none  reference=FILE or DIR (public and even, if the groups are unknown)
@@ -37,8 +38,8 @@ keys:
   output    rows=10000
   privacy   delta=1e-5  ledger=FILE  budget=E  secure_mode=true  insecure_noise_seed=N
 
-A table is CSV or Parquet. Images are an .npz or .npy file, or a folder for each class. Every setting must be public.
-A schema states the columns to keep: columns: {age: {min: 17, max: 90, integer: true}, sex: {values: [F, M]}}
+A table is CSV, Parquet or Excel. Images are an .npz or .npy file, or a folder for each class. All settings must be
+public. A schema lists the columns to keep: columns: {age: {min: 17, max: 90, integer: true}, sex: {values: [F, M]}}
 
 examples:
   privarena synthesize input=people.csv schema=schema.yaml label=income group=sex epsilon=1 out=outputs/people
@@ -46,8 +47,9 @@ examples:
 
 _ANONYMIZE = """\
 keys:
-  needed    input=FILE (.txt, .csv, .tsv or .jsonl)  out=DIR
+  needed    input=FILE (.txt, .jsonl or a table)  out=DIR
   fields    text=text  author=author  together=true | false (all texts are one author's, or each stands alone)
+            file_encoding=cp1252 (UTF-8 by default)
   to hide   attributes=age,sex,location,birthplace,education,occupation,income,relationship  or FILE.yaml
   method    defense=adversarial | rewrite | presidio  rounds=3  least_rouge=0.8 (0.5 with a server)  pipeline=SPACY
   model     model=NAME  device=cpu  context=8192  writes=true (a local model of 8B or more, which can rewrite)
@@ -60,10 +62,22 @@ examples:
   privarena anonymize input=posts.jsonl attributes=location,occupation out=outputs/posts
   privarena anonymize input=diary.txt url=http://localhost:11434/v1 model=llama3.1:8b out=outputs/diary"""
 
+_PREDICT = """\
+keys:
+  needed    release=DIR (a run's release folder)  input=FILE (a table, or an .npz of arrays)  out=DIR
+  tables    keep=ID,NAME copies these columns into the result  file_encoding=cp1252
+
+A missing column is an error. A value that the release doesn't know counts as missing, and a warning counts those.
+
+example:
+  privarena predict release=outputs/my/release input=new.csv keep=id out=outputs/new"""
+
 _REPORT = """\
 keys:
   limits    max_epsilon=E  max_success=S (from 0, chance, to 1, certainty) name the best defense within them
-  gate      gate=any exits with 1 unless some defense is within the limits; gate=all, unless every one is
+  choice    by=roc_auc | balanced_accuracy | accuracy | r2 (by default, the one that suits the task)
+  gate      gate=any exits with 1 unless a useful defense is within the limits;
+            gate=all, unless every one is
   own data  assume_public=true accepts an ε that rests on ranges or classes that were read off the data
 
 example:
@@ -100,6 +114,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from privarena.commands import anonymize
 
             return anonymize.run(arguments.settings + rest)
+        if arguments.command == "predict":
+            from privarena.commands import predict
+
+            return predict.run(arguments.settings + rest)
         from privarena.commands import report
 
         return report.run(arguments.folder, arguments.settings + rest)
@@ -133,6 +151,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", "--multirun", action="store_true", help="sweep, as in epsilon=1,3,8")
     run.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
     run.add_argument("-c", "--cfg", action="store_true", help="print the settings, and run nothing")
+    add(
+        "predict",
+        "use a released model on new rows",
+        "Write predictions.csv, with the prediction and each class's probability for every row.",
+        _PREDICT,
+    )
     add(
         "account",
         "plan a guarantee, or report on and check one, without training",
@@ -171,6 +195,8 @@ def _choices() -> str:
         "  epsilon=3 delta=1e-5 seed=0 epochs=N batch_size=N data.root=DIR out=DIR",
         "  hydra/launcher=joblib | ray | submitit_local | submitit_slurm  hydra/sweeper=optuna",
         "  data=table data.file=FILE data.label=COLUMN data.drop=[A,B] data.schema=FILE.yaml (see synthesize --help)",
+        "  data.task=regression data.group=COLUMN data.classes=[A,B] defense.class_weight=balanced",
+        "  about.dataset=TEXT about.owner=TEXT about.purpose=TEXT about.date=TEXT (for the privacy report)",
         "\nexample:\n  privarena run -m defense=none,disk epsilon=1,8 out=outputs/first",
         "  privarena run -m data=table data.file=my.csv data.label=churn defense=none,disk attack=rmia out=outputs/my",
     ]

@@ -40,10 +40,17 @@ class Result:
     sections: list[dict[str, Any]] = field(default_factory=list)
     refuted: bool = False  # an audit has refuted the release's claim
     release_kind: str = ""  # the defense's `presented_as`
+    measure: str | None = None  # the utility that suits the task
+    baseline: dict[str, Any] = field(default_factory=dict)  # the name and the utility of a strong model with no privacy
 
     def __repr__(self) -> str:
         parts = " ".join(f"{group}={self.name(group)}" for group in GROUPS)
         return f"Result({parts}: {self.verdict or self.status})"
+
+    @property
+    def validation(self) -> float:
+        """The figure by which tuning picks."""
+        return self.utility.get(f"validation_{self.measure or 'accuracy'}", self.utility.get("validation_accuracy", 0))
 
     def name(self, group: str) -> str:
         return name_of(self.config.get(group) or {})

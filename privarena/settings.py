@@ -9,11 +9,12 @@ from privarena._moved import MODULES
 
 GROUPS = ("data", "model", "defense", "attack")
 # Where things are kept, and what they are charged to. Neither changes a result.
-LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema")
+LOCATIONS = ("out", "root", "url", "offline", "file", "nodes", "edges", "anonymized", "schema", "baseline", "about")
 ACCOUNTS = ("ledger", "budget")
 # Settings that change nothing, and that older configs lack. Leaving them out keeps stored runs under their hashes.
 _IDLE = [("average", 0), ("bands", 1), ("standardise", False), ("gains", None), ("edges", False), ("basis", "auto")]
 _IDLE += [("automatic", False), ("automatic", None), ("keep_step_length", None)]
+_IDLE += [("file_encoding", None), ("schema_share", "auto"), ("calibrate", True), ("class_weight", None)]
 _IDLE += [("task", name) for name in (None, "classification", "language_model", "text")]
 _FIRST_HOMES = {f"privarena.{new}": f"privarena.{old}" for old, homes in MODULES.items() for new in homes[::-1]}
 _FIRST_HOMES["privarena.tasks.text"] = "privarena.text.defenses"
@@ -25,6 +26,8 @@ def essence(value: Any) -> Any:
     if not isinstance(value, dict):
         return int(value) if isinstance(value, float) and value.is_integer() else value
     kept = {key: essence(one) for key, one in value.items() if (key, one) not in _IDLE}
+    if value.get("_target_") == "privarena.data.encoding.table" and kept.get("classes", ()) is None:
+        del kept["classes"]
     if isinstance(target := kept.get("_target_"), str):
         module, _, name = target.rpartition(".")
         kept["_target_"] = f"{_FIRST_HOMES.get(module, module)}.{name}".replace(

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import binomtest, rankdata
+from scipy.optimize import brentq
+from scipy.stats import binom, binomtest, norm, rankdata
 
 _FPRS = (0.001, 0.01, 0.1)
+_TAIL = 0.0125  # four of them make 5%
 _CURVE = np.concatenate([[0], np.geomspace(1e-4, 0.1, 31)[:-1], np.linspace(0.1, 1, 37)])
 
 
@@ -15,9 +17,11 @@ class MembershipScore:
     """Chance is an AUC of 0.5, and a true-positive rate equal to the false-positive rate.
 
     Attributes:
-        auc_interval: 95%, by DeLong's variance. It covers the choice of candidates, not of the training run.
+        auc_interval: 95%, the wider of DeLong's and Newcombe's at each end. It covers the choice of candidates, not of
+            the training run.
         tpr_at_fpr: at the best threshold within each false-positive rate; None with under 10 / rate non-members.
-        tpr_interval: 95%, by Clopper and Pearson, for each of those rates at its threshold.
+        tpr_interval: 95% or more, for the true-positive rate at exactly each false-positive rate. It allows for the
+            error in the threshold as well as that among the members.
         roc: [false-positive rate, true-positive rate] pairs that some threshold reaches.
     """
 
@@ -51,16 +55,35 @@ def score_membership(scores: ArrayLike, is_member: ArrayLike) -> MembershipScore
         threshold = outside[-allowed - 1]  # guess "member" strictly above it, so ties stay together
         return [float((outside > threshold).mean()), float((inside > threshold).mean())]
 
-    def interval(rate: float) -> list[float]:
-        return [float(end) for end in binomtest(round(rate * len(inside)), len(inside)).proportion_ci()]
+    def interval(fpr: float) -> list[float]:
+        """Two order statistics bracket the true threshold, and Clopper and Pearson bound the rate at each."""
+        fewest, most = (int(binom.ppf(tail, len(outside), fpr)) for tail in (_TAIL, 1 - _TAIL))
+        low = int((inside > outside[-fewest]).sum()) if fewest else 0
+        high = int((inside > outside[-most - 1]).sum()) if most < len(outside) else len(inside)
+        ends = (binomtest(count, len(inside)).proportion_ci(1 - 2 * _TAIL) for count in (low, high))
+        return [float(both[side]) for side, both in enumerate(ends)]
 
+    low, high = auc_interval(auc, len(inside), len(outside))
     rates = {str(fpr): point(fpr)[1] if len(outside) * fpr >= 10 else None for fpr in _FPRS}
     return MembershipScore(
         auc=auc,
-        auc_interval=[max(0.0, auc - margin), min(1.0, auc + margin)],
+        auc_interval=[max(0.0, min(low, auc - margin)), min(1.0, max(high, auc + margin))],
         tpr_at_fpr=rates,
-        tpr_interval={fpr: None if rate is None else interval(rate) for fpr, rate in rates.items()},
+        tpr_interval={fpr: None if rate is None else interval(float(fpr)) for fpr, rate in rates.items()},
         roc=[list(pair) for pair in dict.fromkeys(tuple(point(limit)) for limit in _CURVE)],
         members=len(inside),
         non_members=len(outside),
     )
+
+
+def auc_interval(auc: float, members: int, non_members: int, significance: float = 0.05) -> list[float]:
+    """Newcombe's score interval (Statistics in Medicine 25, 2006), which stays wide where few records give an AUC of
+    1."""
+    z, size = float(norm.isf(significance / 2)), (members + non_members) / 2 - 1
+
+    def excess(true: float) -> float:
+        variance = true * (1 - true) * (1 + size * ((1 - true) / (2 - true) + true / (1 + true)))
+        return (auc - true) ** 2 - z**2 * variance / (members * non_members)
+
+    inner = min(max(auc, 1e-9), 1 - 1e-9)
+    return [float(brentq(excess, inner, end)) if excess(inner) < 0 < excess(end) else end for end in (0.0, 1.0)]

@@ -11,6 +11,7 @@ data:
   task: language_model
   file: null # a text file with a record on each line, or a table
   column: null # of a table
+  file_encoding: null
   root: null
   tokenizer: ${oc.select:model.id,distilbert/distilgpt2}
   offline: ${offline}

@@ -13,6 +13,7 @@ data:
   column: smiles
   label: null # a column; with none, the label is computed from the molecule
   classes: [0, 1] # the label's values
+  file_encoding: null
   root: null
   train_size: null
   test_size: 20

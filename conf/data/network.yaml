@@ -17,6 +17,7 @@ data:
   attributes: null # all the other columns; a private defense needs their values, as in {town: [Graz, Linz]}
   words: {} # columns that list the places of ones, each with its width
   sizes: [10, 40] # the fewest and the most nodes of a client's subgraph
+  file_encoding: null
   root: null
   train_size: null
   test_size: 20

@@ -8,10 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 from privacy.accounting import pld, rdp
-from privacy.accounting.events import PLAIN, Analysis, Event, combine
+from privacy.accounting.events import PLAIN, THRESHOLD, Analysis, Event, combine
 from privacy.accounting.ledger import Ledger
 from privacy.accounting.pld import Array
-from privacy.errors import require_probability
+from privacy.errors import PrivacyError, require_probability
 
 _Events = tuple[Event, ...]
 LEAST_NOISE = 1e-6  # less counts as none
@@ -28,7 +28,10 @@ class Bound:
 
 def epsilon(events: Iterable[Event], delta: float, analysis: Analysis = PLAIN) -> Bound:
     """The smaller of the PLD and RDP bounds, over both directions of the neighbour relation."""
-    return _epsilon(_simplify(events, analysis), require_probability("delta", delta), analysis)
+    events = list(events)
+    if (left := require_probability("delta", delta) - _threshold_delta(events, analysis)) <= 0:
+        return Bound(math.inf, "none: thresholds have used up δ")
+    return _epsilon(_simplify(events, analysis), left, analysis)
 
 
 def spent(ledger: Ledger, delta: float, analysis: Analysis = PLAIN) -> float:
@@ -39,7 +42,23 @@ def spent(ledger: Ledger, delta: float, analysis: Analysis = PLAIN) -> float:
 
 def deltas(events: Iterable[Event], epsilons: Array, analysis: Analysis = PLAIN) -> Array:
     """An upper bound on δ at each of `epsilons`."""
-    simple = _simplify(events, analysis)
+    events = list(events)
+    return np.minimum(_deltas(_simplify(events, analysis), epsilons, analysis) + _threshold_delta(events, analysis), 1)
+
+
+def _threshold_delta(events: Iterable[Event], analysis: Analysis) -> float:
+    """Keeping the values whose noisy count passes a threshold is the Gaussian mechanism on the values that both
+    neighbours have, beside a (0, δ)-private one on a value that only one has. That δ adds to the rest's."""
+    total = sum(event.noise_multiplier * event.times for event in events if event.mechanism == THRESHOLD)
+    if total and (analysis.group_size > 1 or analysis.tuning):
+        raise PrivacyError(
+            "Categories were learned with a threshold, for which no bound is proved here for a group or under "
+            "randomized tuning. State them in a schema."
+        )
+    return total * (1 + analysis.replace)
+
+
+def _deltas(simple: _Events, epsilons: Array, analysis: Analysis) -> Array:
     if simple in ((), _NOISELESS):
         return np.full_like(epsilons, len(simple))
     if (grid := _grid(simple, analysis)) is None:
@@ -63,7 +82,7 @@ def trajectory(stages: Sequence[Sequence[Event]], delta: float, analysis: Analys
         else:
             part = pld.composed(_simplify(stage, analysis, resolution), 2 * grid, among_many=True)
             total = part if total is None else total.compose(part)
-        found.append(pld.Profile(total).epsilon(delta))
+        found.append(pld.Profile(total).epsilon(delta - _threshold_delta(everything, analysis)))
     return [min(value, final.epsilon) for value in found] + [final.epsilon]
 
 
@@ -86,7 +105,7 @@ def _grid(events: _Events, analysis: Analysis) -> float | None:
 
 def _simplify(events: Iterable[Event], analysis: Analysis, resolution: int | None = None) -> _Events:
     """Fold the unsampled Gaussians into one, which is exact. Round too many mechanisms to fewer, costlier ones."""
-    merged = combine(events)
+    merged = combine(event for event in events if event.mechanism != THRESHOLD)
     if any(event.noise_multiplier < LEAST_NOISE for event in merged):
         return _NOISELESS
     merged = [analysis.apply(event) for event in _rounded(merged, resolution or _resolution(merged))]
@@ -101,6 +120,7 @@ def _folds(event: Event) -> bool:
 def _resolution(events: list[Event]) -> int | None:
     """Levels in each doubling of σ and of the rate; None where nothing needs rounding."""
     distinct = [event for event in combine(events) if not _folds(event) and event.noise_multiplier > 0]
+    distinct = [event for event in distinct if event.mechanism != THRESHOLD]
     if len(distinct) <= _MOST_MECHANISMS:
         return None
     fitting = (levels for levels in (256, 64, 32, 16, 8, 4, 2) if len(_rounded(distinct, levels)) <= _MOST_MECHANISMS)

@@ -11,6 +11,7 @@ import numpy as np
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 
 MOST_GROUP = 64
+THRESHOLD = "threshold"
 SHAPES = {"logarithmic": 0.0, "geometric": 1.0, "poisson": math.inf}
 
 
@@ -19,6 +20,8 @@ class Event(NamedTuple):
 
     `noise_multiplier` is the noise's scale over the sensitivity: L2 for "gaussian", and L1 for "laplace", which is
     never sampled. The last two fields are set by `Analysis`, and only on sampled events.
+
+    For `THRESHOLD`, `noise_multiplier` holds the probability that a value which one record alone has is released.
     """
 
     sample_rate: float

@@ -8,12 +8,13 @@ from enum import StrEnum
 from typing import Any
 
 from privacy._moved import forwarder
-from privacy.accounting.events import Event, combine
-from privacy.errors import PrivacyError, require_choice, require_count, require_positive
+from privacy.accounting.events import THRESHOLD, Event, combine
+from privacy.errors import PrivacyError, require_choice, require_count, require_positive, require_probability
 
 FORMAT = 1
 NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out", "banded": "add_remove"}
-_OPTIONAL = {"settings", "commitment"}  # of a training entry's fields
+STATISTICS = "statistics"
+_OPTIONAL = {"settings", "commitment", "delta"}  # of an entry's fields
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
 
 
@@ -167,11 +168,12 @@ class DeclaredEntry:
     """Mechanisms that no engine watched: a plan, an Opacus history, or a release that its maker described.
 
     `schedule` holds [noise multiplier, uses] pairs. A use is one Poisson step, one release, or one epoch of
-    `steps_per_use` shuffled batches.
+    `steps_per_use` shuffled batches. "statistics" are noisy counts that this package takes of the training records,
+    such as those behind a learned schema. `delta` is the part of δ that their thresholds use.
     """
 
     name: str
-    origin: str  # "plan", "opacus" or "release"
+    origin: str  # "plan", "opacus", "release" or "statistics"
     schedule: list[list[Any]]
     sample_rate: float = 1.0
     mechanism: str = "gaussian"
@@ -180,9 +182,12 @@ class DeclaredEntry:
     dataset_size: int | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     noise: str | None = None  # as an `Entry`'s, where an aggregator drew it
+    delta: float = 0.0
 
     def __post_init__(self) -> None:
-        require_choice("origin", self.origin, ["plan", "opacus", "release"])
+        require_choice("origin", self.origin, ["plan", "opacus", "release", STATISTICS])
+        if self.delta:
+            require_probability("The δ of a threshold", self.delta)
         require_choice("mechanism", self.mechanism, ["gaussian", "laplace"] if self.sample_rate == 1 else ["gaussian"])
         require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one", BY_PERSON])
         require_count("steps_per_use", self.steps_per_use)
@@ -201,7 +206,12 @@ class DeclaredEntry:
         return self.steps_per_use * sum(uses for _, uses in self.schedule)
 
     def events(self) -> list[Event]:
-        return [Event(self.sample_rate, noise, uses, self.mechanism) for noise, uses in self.schedule]
+        noisy = [Event(self.sample_rate, noise, uses, self.mechanism) for noise, uses in self.schedule]
+        return noisy + [Event(1.0, self.delta, 1, THRESHOLD)] * bool(self.delta)
+
+
+def is_statistics(entry: Entry | DeclaredEntry) -> bool:
+    return isinstance(entry, DeclaredEntry) and entry.origin == STATISTICS
 
 
 class Ledger:
@@ -231,7 +241,11 @@ class Ledger:
 
     @property
     def basis(self) -> Basis:
-        bases = {entry.basis if isinstance(entry, Entry) else Basis.TESTING for entry in self.used}
+        bases = {
+            entry.basis if isinstance(entry, Entry) else Basis.TESTING
+            for entry in self.used
+            if not is_statistics(entry)
+        }
         return Basis.CONSTRUCTION if bases == {Basis.CONSTRUCTION} else Basis.TESTING
 
     def require_compatible(self, neighbours: str) -> None:
@@ -297,7 +311,7 @@ class Ledger:
 
 def stored_form(entry: Entry | DeclaredEntry) -> dict[str, Any]:
     if isinstance(entry, DeclaredEntry):
-        return {"kind": "stated", **asdict(entry)}
+        return {"kind": "stated", **{key: one for key, one in asdict(entry).items() if one or key != "delta"}}
     segments = [dict(vars(segment)) for segment in entry.segments]  # asdict is slow on a long schedule
     return {
         "kind": "training",

@@ -11,6 +11,7 @@ from privacy.core.clipping import ClippedTotal
 from privacy.errors import PrivacyError, require_positive, require_probability
 
 _DEFAULT_SHARE = 0.05  # the most of a step's budget that the count takes by default
+_STRIDE = 4.0  # of the search for a floor
 _SOFTNESS = 0.05  # a norm within this share of the bound casts part of a vote, so that rounding can't flip one
 
 
@@ -29,9 +30,8 @@ class AdaptiveClipping:
             of the batch size. Where that would take over 5% of the budget, it is more, and the bound moves more slowly.
         min_bound: Opacus's `min_clipbound`.
         max_bound: Opacus's `max_clipbound`.
-        hold_at: once the bound has come down to the quantile or is below it, it stays at that level or above, or at
-            `hold_at` if that is less. The norms of records that are learnt fall to nearly 0, and a bound that followed
-            them would weigh a rare class down.
+        hold_at: a floor for the bound. The norms of records that are learnt fall to nearly 0, and a bound that followed
+            them would weigh a rare class down. If the first norms are smaller than this, the floor is lowered to them.
     """
 
     quantile: float = 0.5
@@ -80,8 +80,11 @@ class AdaptiveBound:
 
     def receive(self, mean: float) -> None:
         settings, bound = self._settings, self.holder.max_grad_norm
-        if settings.hold_at and not self.floor and mean <= 0:
-            self.floor = min(bound, settings.hold_at)
-        rate = settings.learning_rate * self._wanted / self.noise_multiplier(self.holder.noise_multiplier)
-        moved = bound * math.exp(min(max(-rate * self._reach * mean, -20), 20))
+        speed = self._wanted / self.noise_multiplier(self.holder.noise_multiplier)
+        moved = bound * math.exp(min(max(-settings.learning_rate * speed * self._reach * mean, -20), 20))
+        if settings.hold_at and not self.floor:
+            if mean > 0:  # the search must outrun the norms, which fall as the model learns
+                moved = bound / _STRIDE**speed
+            else:
+                self.floor = min(bound * _STRIDE**speed, settings.hold_at)
         self.holder.max_grad_norm = min(max(moved, settings.min_bound, self.floor), settings.max_bound)

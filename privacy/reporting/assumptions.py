@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry
+from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry, is_statistics
 
 AUDITED = "Clipping and noise are as stated"
 _FRESH, _CRYPTOGRAPHIC = "Noise is fresh and its seed secret", "The generator is cryptographic"
@@ -73,13 +73,16 @@ def assumptions(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any
     if not entries:
         return []
     watched = [entry for entry in entries if isinstance(entry, Entry)]
-    origins = [entry.origin for entry in entries if isinstance(entry, DeclaredEntry)]
+    origins = [entry.origin for entry in entries if isinstance(entry, DeclaredEntry) and not is_statistics(entry)]
+    noisy = [*watched, *filter(is_statistics, entries)]
     checks = {
         **{claim: _observed(watched, name) for name, claim in _CLAIMS.items()},
-        _FRESH: _noise(watched),
-        _CRYPTOGRAPHIC: _generator(watched),
+        _FRESH: _noise(noisy),
+        _CRYPTOGRAPHIC: _generator(noisy),
         AUDITED: _audited(watched, audits),
     }
+    if checks[AUDITED][0] == "checked" and len(noisy) > len(watched):
+        checks[AUDITED] = "checked", f"{checks[AUDITED][1]} The noisy counts beside the training weren't audited."
     drawn = [entry for entry in entries if entry.noise]
     if not watched and drawn == entries:  # an aggregator's releases, which have no sampling, model or loss
         return [

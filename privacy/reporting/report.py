@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -28,6 +28,14 @@ _DELTAS = (1e-9, 1e-7, 1e-5, 1e-3, 1e-2)
 _STAGES = 8
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """The `releases` of the same data among which one may have been picked, and all that they ran."""
+
+    releases: int
+    events: Sequence[Event]
+
+
 class Report:
     """A privacy statement. `epsilon` is rounded up, and is None where there is no guarantee.
 
@@ -45,7 +53,11 @@ class Report:
         utility: Mapping[str, float] | None = None,
         uncovered: Sequence[str] = (),
         files: Mapping[str, str] | None = None,
+        about: Mapping[str, Any] | None = None,
+        sweep: Sweep | None = None,
     ) -> None:
+        self._about = {str(key): str(text) for key, text in (about or {}).items() if text is not None}
+        self._sweep = sweep
         self._files = {str(name): str(digest) for name, digest in (files or {}).items()}
         self._uncovered = [str(one) for one in uncovered]
         self.delta = require_probability("delta", delta)
@@ -82,7 +94,9 @@ class Report:
             analysis = Analysis(**given | {"tuning": given["tuning"] and Tuning(**given["tuning"])})
             evidence = [*map(audits.from_findings, stored["audits"])]
             notes = (stored["utility"], stored.get("uncovered", ()), stored.get("files"))
-            return cls(ledger, stored["delta"], analysis, evidence, *notes)
+            picked = stored.get("picked")
+            sweep = picked and Sweep(picked["releases"], [Event(*one) for one in picked["events"]])
+            return cls(ledger, stored["delta"], analysis, evidence, *notes, stored.get("about"), sweep)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise PrivacyError(f"{name} can't be read as a privacy report: {cause}.") from error
@@ -94,12 +108,15 @@ class Report:
         tuning: Tuning | None = None,
         uncovered: Sequence[str] = (),
         files: Mapping[str, str] | None = None,
+        about: Mapping[str, Any] | None = None,
+        sweep: Sweep | None = None,
     ) -> "Report":
         """The report of the same ledger, with these audits, this utility and this tuning. `uncovered` adds to what
         was read off the data without noise, and `files` gives the SHA-256 of each file that it is about."""
         analysis = replace(self._analysis, tuning=tuning)
         uncovered = [*self._uncovered, *uncovered]
-        return Report(self._ledger, self.delta, analysis, evidence, utility, uncovered, files or self._files)
+        notes = files or self._files, self._about | dict(about or {}), sweep or self._sweep
+        return Report(self._ledger, self.delta, analysis, evidence, utility, uncovered, *notes)
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self._json)
@@ -143,12 +160,26 @@ class Report:
             "utility": self._utility,
             **({"uncovered": self._uncovered} if self._uncovered else {}),
             **({"files": self._files} if self._files else {}),
+            **({"about": self._about} if self._about else {}),
+            **({"picked": self._picked} if self._picked else {}),
             "analysis": asdict(self._analysis),
             "versions": {name: version(name) for name in ("privarena", "dp-accounting")},
             "ledger": self._ledger.to_dict(),
         }
         whole = {"format": FORMAT, "summary": statement.summary(figures), **figures}
         return json.dumps(whole, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+    @cached_property
+    def _picked(self) -> dict[str, Any] | None:
+        if self._sweep is None:
+            return None
+        total = accountant.epsilon(self._sweep.events, self.delta, self._analysis).epsilon
+        events = [list(event[:4]) for event in self._sweep.events]
+        return {
+            "releases": self._sweep.releases,
+            "epsilon": round_up(total) if total < math.inf else None,
+            "events": events,
+        }
 
     @staticmethod
     def _attack(risk: Risk) -> dict[str, Any]:
@@ -163,7 +194,8 @@ class Report:
 
     def _by_delta(self) -> list[list[float]]:
         points = sorted({*_DELTAS, self.delta})
-        return [[delta, round_up(accountant.epsilon(self._events, delta, self._analysis).epsilon)] for delta in points]
+        found = [(delta, accountant.epsilon(self._events, delta, self._analysis).epsilon) for delta in points]
+        return [[delta, round_up(epsilon)] for delta, epsilon in found if epsilon < math.inf]
 
     def _by_steps(self) -> list[list[float]]:
         """In the ledger's order. A shuffled epoch's cost is shown at its end, and tuning's for whole runs alone."""
@@ -189,6 +221,13 @@ class Report:
             found.append(
                 f"ε holds only if the following is public, as it was read off the data without noise: "
                 f"{'; '.join(self._uncovered)}."
+            )
+        if picked := self._picked:
+            total = "there is no ε at this δ" if picked["epsilon"] is None else f"the cost is ε = {picked['epsilon']:g}"
+            found.append(
+                f"This is one of {picked['releases']} private releases that a sweep made of the same data. If it was "
+                f"picked by their results, or another is published too, {total}. No ε covers the validation records "
+                "by which it was picked."
             )
         if seeded := sum(entry.noise == "seeded" for entry in entries):
             shared = " If two of these runs began from the same seed, it is void against everyone." * (seeded > 1)

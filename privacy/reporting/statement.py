@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry, Ledger
+from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry, Ledger, is_statistics
 from privacy.accounting.rounding import round_up, shown
 from privacy.reporting.assumptions import AUDITED, wording
 from privacy.reporting.chart import Chart
@@ -19,6 +19,7 @@ _TERMS = [
     ("AUC", "How often an attack ranks a member above a non-member. Guessing gives 0.5."),
     ("μ", "A member is as hard to spot as a shift of μ in unit Gaussian noise. Regret is this picture's error."),
 ]
+_ABOUT = {"dataset": "Data set", "owner": "Owner", "purpose": "Purpose", "date": "Date"}
 _MOST_ENTRIES, _MOST_SEGMENTS = 20, 6
 
 
@@ -68,7 +69,9 @@ def document(figures: Figures) -> Document:
     proved = figures["epsilon"] is not None
     headline = f"ε = {shown(figures['epsilon'])} at δ = {figures['delta']:g}" if proved else "No privacy guarantee"
     entries = Ledger.from_dict(figures["ledger"]).used
-    sections = [_guarantee(figures)] if proved else []
+    about = [(_ABOUT.get(key, key), text) for key, text in figures.get("about", {}).items()]
+    sections = [Section("About", [*about, ("Made with", f"Privarena {figures['versions']['privarena']}")])]
+    sections += [_guarantee(figures)] if proved else []
     if figures["risk"]:
         sections.append(_meaning(figures["risk"]))
     sections.append(Section("Audits", [row for audit in figures["audits"] for row in _audit(audit)]))
@@ -107,6 +110,9 @@ def _guarantee(figures: Figures) -> Section:
         rows.append(
             ("Includes tuning", f"the best of a {tuning['distribution']} number of runs, {tuning['runs']:g} on average")
         )
+    if picked := figures.get("picked"):
+        total = "no ε" if picked["epsilon"] is None else f"ε = {shown(picked['epsilon'])}"
+        rows.append(("If picked from its sweep", f"{total}, for all {picked['releases']} releases together"))
     charts = []
     if figures["epsilon_by_steps"]:
         by_steps, by_delta = figures["epsilon_by_steps"], figures["epsilon_by_delta"]
@@ -153,10 +159,12 @@ def _scope(figures: Figures) -> Section:
     is_sampled = any(one["kind"] == "training" or one["origin"] != "release" for one in figures["ledger"]["entries"])
     size = "the size of the data set and of each batch; " * (figures["neighbours"].startswith("add_") and is_sampled)
     tuning = "" if figures["analysis"]["tuning"] else "settings chosen by looking at results; "
+    has_counts = any(one.get("origin") == "statistics" for one in figures["ledger"]["entries"])
+    statistics = "other statistics" if has_counts else "statistics"
     return Section("Scope", [
         ("Trust", "Whoever runs the training sees the raw data. Everyone else sees only what is covered."),
         ("Covered", "Every noisy gradient, optimizer state, set of weights and release from the steps above."),
-        ("Not covered", f"Losses, metrics and one-run audits on the private data; statistics used to preprocess it; "
+        ("Not covered", f"Losses, metrics and one-run audits on the private data; {statistics} used to preprocess it; "
          f"how records were cut from one network; {tuning}{size}any other run."),
     ])  # fmt: skip
 
@@ -189,6 +197,9 @@ def _training(entry: Entry) -> _Rows:
 def _stated(entry: DeclaredEntry) -> _Rows:
     noise = ("Noise multiplier", _schedule([(noise, uses * entry.steps_per_use) for noise, uses in entry.schedule]))
     sampling = f"Poisson, at rate {entry.sample_rate:.6g}" if entry.sample_rate < 1 else "none: every record, each time"
+    if is_statistics(entry):
+        threshold = [("Part of δ, for its thresholds", f"{entry.delta:g}")] * bool(entry.delta)
+        return [("Noisy counts", entry.name), noise, *threshold]
     if entry.origin == "release":
         return [
             ("Release", entry.name),

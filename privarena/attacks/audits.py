@@ -5,16 +5,14 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from attacks.audit import canary_audit, one_run_audit
-from attacks.membership import loss_attack
 from privacy.accounting.audits import Audit
 from privacy.errors import require_count, require_probability
 from privarena.api import Attack, AttackResult, Release
-from privarena.data.records import Records
+from privarena.attacks.membership import Candidates, LossAttack
 from privarena.errors import NotApplicableError
-from privarena.tasks.classification import ModelTask
+from privarena.tasks.classification import ModelTask, evidence
 
 
 @dataclass(frozen=True)
@@ -50,12 +48,12 @@ class OneRun(Attack):
         if not len(task.data.planted):
             raise NotApplicableError("attack=one_run needs canaries. Set data.planted to 100 or so.")
 
-    def side_knowledge(self, release: Release, task: ModelTask) -> tuple[Records, torch.device]:
-        return task.data.planted.joined(task.data.planted_out).take(_order(task).tolist()), task.device
+    def side_knowledge(self, release: Release, task: ModelTask) -> Candidates:
+        canaries = task.data.planted.joined(task.data.planted_out).take(_order(task).tolist())
+        return Candidates(canaries, canaries.take([]), len(task.data.train), task.device, evidence(task))
 
-    def guess(self, release: Release, knowledge: tuple[Records, torch.device]) -> np.ndarray:
-        canaries, device = knowledge
-        return loss_attack(canaries.logits(release.content, device), canaries.labels)
+    def guess(self, release: Release, knowledge: Candidates) -> np.ndarray:
+        return LossAttack().guess(release, knowledge)
 
     def score(self, guesses: np.ndarray, task: ModelTask) -> AttackResult:
         is_member = _order(task) < len(task.data.planted)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from attacks.membership import lira_attack, loss_attack, rmia_attack, score_membership
 from privacy.errors import require_count, require_positive
@@ -13,7 +15,7 @@ from privarena.api import Attack, AttackResult, Release
 from privarena.attacks.references import References
 from privarena.data.records import Records
 from privarena.errors import UsageError
-from privarena.tasks.classification import ModelTask
+from privarena.tasks.classification import Classification, ModelTask, evidence
 
 _MOST = 10_000  # members, and as many non-members
 
@@ -26,6 +28,7 @@ class Candidates:
     others: Records
     training_size: int
     device: torch.device
+    evidence: Callable[..., tuple[Tensor, Tensor]] = Classification().evidence  # from outputs and labels
 
 
 class MembershipAttack(Attack):
@@ -38,7 +41,11 @@ class MembershipAttack(Attack):
         parts, data = _parts(task, self.most), task.data
         records = parts[0].joined(parts[1]).joined(parts[2]).joined(parts[3])
         return Candidates(
-            records.take(_order(task, len(records)).tolist()), self._others(task), len(data.train), task.device
+            records.take(_order(task, len(records)).tolist()),
+            self._others(task),
+            len(data.train),
+            task.device,
+            evidence(task),
         )
 
     def score(self, guesses: Any, task: ModelTask) -> AttackResult:
@@ -52,7 +59,7 @@ class MembershipAttack(Attack):
                 metrics[name] = asdict(score_membership(both, np.arange(len(both)) < len(inside)))
         ordinary, names = parts[0].joined(parts[1]), task.source.names if task.source else {}
         for kind, values in (("class", ordinary.labels), ("group", ordinary.groups)):
-            if values is not None:
+            if values is not None and not values.is_floating_point():
                 metrics[f"by_{kind}"] = _split(
                     np.concatenate(scores[:2]), len(parts[0]), values.numpy(), names.get(kind)
                 )
@@ -66,7 +73,9 @@ class MembershipAttack(Attack):
 
 class LossAttack(MembershipAttack):
     def guess(self, release: Release, knowledge: Candidates) -> np.ndarray:
-        return loss_attack(knowledge.records.logits(release.content, knowledge.device), knowledge.records.labels)
+        return loss_attack(
+            *knowledge.evidence(knowledge.records.logits(release.content, knowledge.device), knowledge.records.labels)
+        )
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,7 @@ class Lira(MembershipAttack):
 
     needs_remake: ClassVar[bool] = True
     fewest: ClassVar[int] = 4
+    takes_signed: ClassVar[bool] = True  # residuals, in a regression
     references: int
     online: bool
 
@@ -86,7 +96,9 @@ class Lira(MembershipAttack):
         assert release.remake is not None
         records, references = knowledge.records, References(release.remake, knowledge.training_size)
         logits = records.logits(release.content, knowledge.device)
-        return self._scores(logits, records.labels, *references(records, knowledge.others, self.references))
+        others, inside = references(records, knowledge.others, self.references)
+        read = partial(knowledge.evidence, labels=records.labels, signed=self.online and self.takes_signed)
+        return self._scores(*read(logits), read(others)[0], inside)
 
     def _others(self, task: ModelTask) -> Records:
         members = task.data.ordinary
@@ -101,6 +113,7 @@ class Rmia(Lira):
     """Its population is the candidates themselves."""
 
     fewest: ClassVar[int] = 2
+    takes_signed: ClassVar[bool] = False
     slope: float | None = None
 
     def check(self, task: ModelTask) -> None:

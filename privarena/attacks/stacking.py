@@ -18,7 +18,9 @@ _MOST_WORK = 10**7  # parameters × batch size, above which a CPU is busy enough
 
 def pays(defense: object, task: ModelTask) -> bool:
     """Decided by sizes and never by a clock, so that a run gives the same figures each time."""
-    if type(defense) is not Training or defense.average or not isinstance(task.data.train.features, Tensor):
+    if type(defense) is not Training or defense.average or task.data.train.are_graphs:
+        return False
+    if defense.class_weight is not None or task.objective is not None:
         return False
     model = task.new_model().train()
     if any(True for _ in model.buffers()) or type(defense.optimizer(model.parameters())) not in _ENTRYWISE:
@@ -28,7 +30,7 @@ def pays(defense: object, task: ModelTask) -> bool:
     if work > (100 * _MOST_WORK if task.device.type != "cpu" else _MOST_WORK * is_dense):
         return False
     try:
-        _outputs(model, _stack(model, 2), torch.stack([task.data.train.tensor[:2]] * 2).to(task.device))
+        _outputs(model, _stack(model, 2), torch.stack([task.data.train.take(range(2)).tensor] * 2).to(task.device))
     except (RuntimeError, TypeError, ValueError, NotImplementedError):  # such as a branch on a tensor's value
         return False
     return True
@@ -39,12 +41,13 @@ def trained(defense: Training, task: ModelTask, pool: Records, subsets: Sequence
     model, places = task.new_model().train(), torch.stack(list(subsets))
     weights = _stack(model, len(places))
     optimizer = defense.optimizer(weights.values())
+    stored, expand = pool.compact()
     torch.manual_seed(task.seed)
     for _ in range(defense.epochs):
         shuffled = places.gather(1, torch.rand(places.shape).argsort(1))
         for batch in shuffled.split(defense.batch_size, 1):
             optimizer.zero_grad()
-            logits = _outputs(model, weights, pool.tensor[batch].to(task.device))
+            logits = _outputs(model, weights, expand(stored[batch]).to(task.device))
             (
                 len(places) * F.cross_entropy(logits.flatten(0, 1), pool.labels[batch].flatten().to(task.device))
             ).backward()

@@ -26,18 +26,18 @@ _KINDS = {
     arguments.flag: ("together", "allow_remote", "writes"),
     arguments.path: ("input",),
     arguments.folder: ("out",),
-    arguments.word: ("text", "author", "attributes", "defense", "pipeline", "device", *_OWN, *_FINAL),
+    arguments.word: ("text", "author", "attributes", "defense", "pipeline", "device", "file_encoding", *_OWN, *_FINAL),
 }
 
 
 def run(words: Sequence[str]) -> int:
     given = _parse(words)
-    out, document = given["out"], documents.read(given["input"], given.get("text", "text"))
+    out, document = given["out"], documents.read(given["input"], given.get("text", "text"), given.get("file_encoding"))
     groups, attributes = (
         document.authors(given.get("author"), given.get("together")),
         _attributes(given.get("attributes")),
     )
-    target, page = out / f"anonymized{document.path.suffix.lower()}", out / "report.html"
+    target, page = out / f"anonymized{document.suffix}", out / "report.html"
     is_unfinished = (out / "answers.sqlite").exists() and not any(out.glob("anonymized.*"))  # so the page is ours
     for path in (path for path in (target, page) if path.exists() and not is_unfinished):
         raise UsageError(

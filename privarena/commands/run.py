@@ -31,7 +31,9 @@ def execute(
     words: Sequence[str], multirun: bool, config_dir: Path | None, show: bool = False
 ) -> tuple[Path, list[Result]]:
     """Returns the folder, and the results of this command's jobs."""
-    words = overrides.quote_paths([word for word in words if not (show and word == "job")])  # Hydra writes --cfg job
+    words = overrides.quote_paths(
+        [word for word in words if not (show and word == "job")], multirun
+    )  # Hydra writes --cfg job
     if config_dir is not None:
         if not config_dir.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder.")
@@ -55,6 +57,7 @@ def execute(
     from privarena.runner import (
         builder,
         launchers,  # slow to load, so plain mistakes come first
+        picking,
         tuning,
     )
 
@@ -97,20 +100,19 @@ def execute(
         raise
 
     found = [results.read(folder / results.FILE) for folder in folders]
+    picking.restate(out, jobs[0].config.get("about"))
     if plan.is_sweep:
         reports.publish(out)
     else:
         reports.print_table(found)
+        reports.print_cost(found[0])
         print(f"Result: {out / results.FILE}")
     if not tuned and (releases := [folder / "release" for folder in folders if (folder / "release").exists()]):
         where = releases[0] if len(releases) == 1 else out / "runs" / "ID" / "release"
         print(f"For a reviewer: {where}, with privacy.html and privacy.json. ε covers nothing else here.")
     if plan.sweeper != "basic":
-        best = max(found, key=lambda result: result.utility.get("validation_accuracy", 0))
-        print(
-            f"Best of {len(found)} trials, at {best.utility.get('validation_accuracy', 0):.1%} on validation:",
-            best.command,
-        )
+        best = max(found, key=lambda result: result.validation)
+        print(f"Best of {len(found)} trials, at {best.validation:.1%} on validation:", best.command)
     for path in filter(Path.exists, ledgers):
         print(reports.ledger_total(path, jobs[0].config["delta"]))
     return out, found

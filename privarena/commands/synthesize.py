@@ -21,14 +21,14 @@ from privarena.errors import UsageError
 if TYPE_CHECKING:
     from generative import PFGuard
 
-_TABLE, _IMAGES = ("schema", "label", "group", "id"), ("classes", "groups", "size", "pixels")
+_TABLE, _IMAGES = ("schema", "label", "group", "id", "file_encoding"), ("classes", "groups", "size", "pixels")
 _KINDS = {
     arguments.count: ("rows", "teachers", "components", "steps", "seed", "insecure_noise_seed"),
     arguments.number: ("epsilon", "delta", "budget"),
     arguments.path: ("input", "schema", "reference", "ledger"),
     arguments.folder: ("out",),
     arguments.flag: ("secure_mode",),
-    arguments.word: ("label", "group", "id", *_IMAGES, "form", "fairness"),
+    arguments.word: ("label", "group", "id", *_IMAGES, "form", "fairness", "file_encoding"),
 }
 _GENERATOR, _NOT_ASKED = "generator.safetensors", ("out", "ledger", "budget", "rows")
 _WRITTEN = ("synthetic.*", "samples.png", _GENERATOR, "privacy.json", "privacy.html")
@@ -152,21 +152,27 @@ def _table(given: dict[str, Any], rows: int) -> tuple["PFGuard", str]:
     schema = TableSchema(read_columns(given["schema"]), label=given.get("label"), group=given.get("group"))
     if (person := given.get("id")) and folded(person) in map(folded, schema.columns):
         raise UsageError(f"The id column {person} must not be in the schema, or ids would be written.")
-    table, spelled = read_rows(given["input"], [*schema.columns, *filter(None, [person])])
+    table, spelled = read_rows(given["input"], [*schema.columns, *filter(None, [person])], given.get("file_encoding"))
     if table.empty:
         raise UsageError(f"{given['input']} has a header and no rows.")
     for name, codes in schema.encode(table).items():
-        is_odd = (codes == schema.columns[name].size - 1) & table[name].notna() & (table[name] != "")
+        is_odd = (codes == schema.columns[name].size - 1) & (table[name] != "")
         if is_odd.any() and (codes == schema.columns[name].size - 1).all():
             raise UsageError(f"No cell of {name} fits the schema. Check its values or bounds there.")
         if name in (schema.label, schema.group):
             unused = [value for code, value in enumerate(schema.columns[name].labels()[:-1]) if code not in codes]
             require_no_typo(unused, table[name][is_odd].astype(str).unique())
         effect = "their rows are left out" if name in (schema.label, schema.group) else "they count as missing"
-        _note(int(is_odd.sum()), f"some cells of {name} don't fit the schema, so {effect}")
-    reference = read_rows(given["reference"], [one.name for one in schema.others])[0] if "reference" in given else None
+        unread, outside = schema.columns[name].strays(table[name])
+        _note(unread, f"some cells of {name} don't fit the schema, so {effect}")
+        _note(outside, f"some cells of {name} are outside its bounds, so they count as the nearer one")
+    reference = (
+        read_rows(given["reference"], [one.name for one in schema.others], given.get("file_encoding"))[0]
+        if "reference" in given
+        else None
+    )
     generator = _fitted(
-        given, schema, rows, table, ids=table[person].to_numpy() if person else None, reference=reference
+        given, schema, rows, table, ids=table[person].astype(str).to_numpy() if person else None, reference=reference
     )
     drawn: Any = generator.sample(rows, seed=given.get("seed", 0))
     drawn = drawn[[name for name in spelled if name != person]].rename(columns=spelled)

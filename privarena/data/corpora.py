@@ -57,11 +57,12 @@ def own(
     anonymized_text: str | None = None,
     attributes: Any = None,
     authors: int | None = None,
+    file_encoding: str | None = None,
 ) -> Corpus:
     """A field that has an attribute's name holds its label, on any of the author's rows."""
     if file is None:
         raise UsageError("data=texts needs data.file=FILE: CSV or JSON Lines with a text field and labels.")
-    document, known = _read(located(file, root, None, True), text), attributes_of(attributes)
+    document, known = _read(located(file, root, None, True), text, file_encoding), attributes_of(attributes)
     groups, columns = document.authors(author), {one.name: document.column(one.name) for one in known}
     found = []
     for rows in groups:
@@ -81,15 +82,15 @@ def own(
         found.append(Author([document.texts[row] for row in rows], labels))
     given: Any = None
     if anonymized or anonymized_text:
-        other = _read(located(anonymized or file, root, None, True), anonymized_text or text)
+        other = _read(located(anonymized or file, root, None, True), anonymized_text or text, file_encoding)
         _require_same_rows(document, other, author or "author")
         given = [[other.texts[row] for row in rows] for rows in groups]
         given = [None if any(one == documents.WITHHELD for one in texts) else texts for texts in given]
     return Corpus(found, known, given).first(authors)
 
 
-def _read(path: Path, field: str) -> documents.Document:
-    document = documents.read(path, field)
+def _read(path: Path, field: str, encoding: str | None) -> documents.Document:
+    document = documents.read(path, field, encoding)
     for line, text in zip(document.lines, document.texts, strict=True):
         if len(text) > MOST_CHARACTERS:
             raise UsageError(f"The text on line {line} of {path} is past the limit of {MOST_CHARACTERS:,} characters.")

@@ -1,4 +1,4 @@
-"""A user's texts in .txt, CSV or JSON Lines, read so that they can be written back with nothing else changed."""
+"""A user's texts in .txt, a table or JSON Lines, read so that they can be written back with nothing else changed."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from privarena.data.cells import as_text
-from privarena.data.tables import find_header, folded, read_text
+from privarena.data.tables import SUFFIXES, folded, is_data, read_table, read_text
 from privarena.errors import UsageError, suggestion
 
 WITHHELD = "[withheld: could not be anonymized]"
@@ -28,6 +28,11 @@ class Document:
     lines: list[int]
     written: Callable[[Sequence[str]], str]
     titles: int = 0  # lines above a table's header, which aren't written back: nothing has read them
+
+    @property
+    def suffix(self) -> str:
+        """Of the file that `written` gives."""
+        return ".csv" if (own := self.path.suffix.lower()) in SUFFIXES and own != ".tsv" else own
 
     def column(self, name: str) -> list[str]:
         return ["" if (value := row.get(folded(name))) is None else str(value).strip() for row in self.rows]
@@ -50,13 +55,16 @@ class Document:
         return list(groups.values())
 
 
-def read(path: Path, field: str = "text") -> Document:
-    readers = {".txt": _paragraphs, ".csv": _table, ".tsv": _table, ".jsonl": _lines, ".ndjson": _lines}
-    if path.is_file() and path.suffix.lower() not in readers:
-        raise UsageError(f"{path} must end in one of {', '.join(readers)}, which says how to read it.")
-    if "\0" in (contents := read_text(path)):
+def read(path: Path, field: str = "text", encoding: str | None = None) -> Document:
+    readers = {".txt": _paragraphs, ".jsonl": _lines, ".ndjson": _lines}
+    if (suffix := path.suffix.lower()) in SUFFIXES:
+        document = _table(path, field, encoding)
+    elif path.is_file() and suffix not in readers:
+        raise UsageError(f"{path} must end in one of {', '.join([*readers, *SUFFIXES])}, which says how to read it.")
+    elif "\0" in (contents := read_text(path, encoding)):
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    document = readers[path.suffix.lower()](path, contents, field)
+    else:
+        document = readers[suffix](path, contents, field)
     if not any(text.strip() for text in document.texts):
         raise UsageError(f"{path} holds no text.")
     return document
@@ -123,40 +131,22 @@ def _members(line: str) -> Iterator[tuple[str, Any, tuple[int, int]]]:
         place = skip(place)
 
 
-def _table(path: Path, contents: str, field: str) -> Document:
-    start, separator, header = find_header(path, contents, [field], _ADVICE)
-    if (names := list(map(folded, header))).count(folded(field)) > 1:
-        raise UsageError(f"{path} has several columns called {field}.")
-    source, place = io.StringIO(contents), names.index(folded(field))
-    top = [source.readline() for _ in range(start)]
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=f"{separator} " in top[-1], strict=True)
-    table: list[list[str]] = []
-    filled = {}
-    try:
-        line = start + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and list(map(folded, cells[: len(names)])) != names:
-                if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-                    # Part of a text would be in another column, and pass through as it is.
-                    raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
-                filled[len(table)] = line
-            table.append(cells)
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{path} can't be read at line {start + reader.line_num}: {error}. Check its quotes."
-        ) from error
+def _table(path: Path, field: str, encoding: str | None) -> Document:
+    """Whatever its format, it is written back as delimited text."""
+    table = read_table(path, [field], _ADVICE, encoding, verbatim=True)
+    place, cells, filled = table.place(field), table.rows, is_data(table).nonzero()[0].tolist()
 
     def written(new: Sequence[str]) -> str:
         edits, out = dict(zip(filled, new, strict=True)), io.StringIO()
-        csv.writer(out, delimiter=separator, lineterminator="\n").writerows(
-            [*cells[:place], as_text(edits[row]), *cells[place + 1 :]] if row in edits else cells
-            for row, cells in enumerate(table)
-        )
-        return top[-1] + out.getvalue()
+        writer = csv.writer(out, delimiter=table.separator, lineterminator="\n")
+        writer.writerow(table.header)
+        for row, own in enumerate(cells):
+            writer.writerow([*own[:place], as_text(edits[row]), *own[place + 1 :]] if row in edits else own)
+        return out.getvalue()
 
-    rows = [dict(zip(names, table[row], strict=False)) for row in filled]
-    return Document(path, [table[row][place] for row in filled], rows, list(filled.values()), written, start - 1)
+    rows = [dict(zip(map(folded, table.header), cells[row], strict=True)) for row in filled]
+    texts = [cells[row][place] for row in filled]
+    return Document(path, texts, rows, table.lines[filled].tolist(), written, table.titles)
 
 
 def _spliced(contents: str, spans: Sequence[tuple[int, int]], values: Sequence[str]) -> str:

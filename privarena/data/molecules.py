@@ -1,5 +1,6 @@
 """Molecules as graphs of heavy atoms, from files of SMILES."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from privarena.errors import UsageError
 
 MOST_ATOMS = 500
 LOG_P = 2.2
+_SMILES = re.compile(r"\S+( +\|.*\|)?")  # with any extension. RDKit would take more words for a name.
 _FIELDS = {"element": 119, "charge": 7, "degree": 9, "chirality": 3, "hydrogens": 6, "aromatic": 2, "hybridisation": 9}
 SCHEMA = FeatureSchema(_FIELDS, degree="degree")
 _STARTS = torch.tensor([part.start for part in SCHEMA.columns.values()])
@@ -46,7 +48,7 @@ def graph_of(molecule: Any) -> Data:
 def parsed(smiles: str) -> Any:
     """The molecule, or None if RDKit can't read it, or it is empty, too large or has too high a degree."""
     with rdBase.BlockLogs():
-        molecule = Chem.MolFromSmiles(smiles) if len(smiles) <= 20 * MOST_ATOMS and len(smiles.split()) == 1 else None
+        molecule = Chem.MolFromSmiles(smiles) if len(smiles) <= 20 * MOST_ATOMS and _SMILES.fullmatch(smiles) else None
     if molecule is None or not 0 < molecule.GetNumAtoms() <= MOST_ATOMS:
         return None
     return molecule if all(atom.GetDegree() < _FIELDS["degree"] for atom in molecule.GetAtoms()) else None
@@ -60,6 +62,7 @@ def load(
     column: str = "smiles",
     url: str | None = None,
     offline: bool = True,
+    file_encoding: str | None = None,
 ) -> Source:
     """A table with a `column` of SMILES, or a .smi file, whose lines each start with one.
 
@@ -72,13 +75,13 @@ def load(
     if path.suffix.lower() == ".smi":
         if label is not None:
             raise UsageError("A .smi file has no columns. Leave data.label out, or use a CSV file.")
-        lines = enumerate(map(str.split, read_text(path).split("\n")), 1)
+        lines = enumerate(map(str.split, read_text(path, file_encoding).split("\n")), 1)
         rows = [
             (n, words[0], "") for n, words in lines if words and words[0][0] != "#" and folded(words[0]) != "smiles"
         ]
     else:
-        table = read_table(path, [column] if label is None else [column, str(label)])
-        answers = [""] * len(table.rows) if label is None else table.column(str(label))
+        table = read_table(path, [column] if label is None else [column, str(label)], encoding=file_encoding)
+        answers = [""] * len(table.lines) if label is None else table.column(str(label))
         rows, ragged = zip(table.lines, table.column(column), answers, strict=True), table.ragged
     numbers = {spelling(str(name)): number for number, name in enumerate(classes)}
     graphs, labels, unreadable, unlabelled = [], [], list(ragged), []

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from attacks.graph import FeatureSchema
+from generative.columns import is_blank, spelling
 from privacy.errors import require_count
 from privarena.data.files import located
 from privarena.data.records import Records, Source, skipped
@@ -99,6 +100,7 @@ def read(
     words: Mapping[str, int],
     names: Sequence[str],
     classes: Sequence[Any] | None = None,
+    file_encoding: str | None = None,
 ) -> Network:
     """`names` are those of the node file's id column, and of the edge file's two. Edges are taken as undirected.
 
@@ -106,7 +108,7 @@ def read(
     other values share one more place. A column in `words` lists the places of a
     node's ones among that many. Nodes whose label is empty, -1 or not among `classes` are left out.
     """
-    table = read_table(nodes, [names[0], label, *(attributes or []), *words], _COLUMNS)
+    table = read_table(nodes, [names[0], label, *(attributes or []), *words], _COLUMNS, file_encoding)
     if attributes is None:
         attributes = [
             name for name in table.header if name and folded(name) not in map(folded, (names[0], label, *words))
@@ -115,8 +117,8 @@ def read(
         raise UsageError(
             f"{nodes} needs an attribute column, and none that is called degree. List them in data.attributes."
         )
-    ids, answers = table.column(names[0]), list(map(folded, table.column(label)))
-    known = _numbered(sorted(set(answers) - {"", "-1"}) if classes is None else classes)
+    ids, answers = list(map(_id, table.column(names[0]))), list(map(spelling, table.column(label)))
+    known = _numbered(sorted(one for one in set(answers) - {"-1"} if not is_blank(one)) if classes is None else classes)
     kept = [row for row, answer in enumerate(answers) if ids[row] and answer in known]
     if not kept:
         raise UsageError(f"{nodes} holds no node with both a {names[0]} and a {label}.")
@@ -127,12 +129,14 @@ def read(
         place[ids[row]] = len(place)
     columns, fields = [list[int]() for _ in kept], dict[str, int]()
     for name in (*attributes, *words):
-        cells, start = np.array(list(map(folded, table.column(name))), object)[kept], sum(fields.values())
+        cells, start = np.array(list(map(spelling, table.column(name))), object)[kept], sum(fields.values())
         if name in words:
             fields[name] = require_count(f"data.words.{name}", words[name])
             own = [[int(word) if word.isdecimal() else -1 for word in cell.split()] for cell in cells]
         else:
-            values = _numbered(attributes[name] if isinstance(attributes, Mapping) else sorted(set(cells)))
+            values = _numbered(
+                attributes[name] if isinstance(attributes, Mapping) else _in_order(table.column(name), kept)
+            )
             fields[name] = len(values) + isinstance(attributes, Mapping)
             own = [[values.get(cell, len(values))] for cell in cells]
         for row, found, mine in zip(kept, columns, own, strict=True):
@@ -141,8 +145,8 @@ def read(
             found += [start + one for one in mine]
     if sum(fields.values()) > MOST_VALUES:
         raise UsageError(f"{nodes} has over {MOST_VALUES:,} attribute values. List fewer columns in data.attributes.")
-    links, graph, unknown = read_table(edges, names[1:], _COLUMNS), nx.empty_graph(len(kept)), []
-    for line, *ends in zip(links.lines, *map(links.column, names[1:]), strict=True):
+    links, graph, unknown = read_table(edges, names[1:], _COLUMNS, file_encoding), nx.empty_graph(len(kept)), []
+    for line, *ends in zip(links.lines, *(map(_id, links.column(name)) for name in names[1:]), strict=True):
         if not all(end in place for end in ends):
             unknown.append(line)
         elif ends[0] != ends[1]:
@@ -157,8 +161,17 @@ def read(
     return Network(graph, columns, labels, fields, tuple(words), notes, len(known) if classes and is_public else None)
 
 
+def _id(cell: str) -> str:
+    """One empty cell makes pandas write whole numbers as 7.0."""
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
+
+
+def _in_order(cells: list[str], rows: list[int]) -> list[str]:
+    return sorted({folded(cells[row]) for row in rows})
+
+
 def _numbered(values: Sequence[Any]) -> dict[str, int]:
-    return {name: number for number, name in enumerate(dict.fromkeys(folded(str(value)) for value in values))}
+    return {name: number for number, name in enumerate(dict.fromkeys(spelling(str(value)) for value in values))}
 
 
 def load(
@@ -171,13 +184,14 @@ def load(
     words: Mapping[str, int] | None = None,
     columns: Sequence[str] = ("node", "source", "target"),
     classes: Sequence[Any] | None = None,
+    file_encoding: str | None = None,
 ) -> Source:
     if nodes is None or edges is None:
         raise UsageError("Name your two CSV files with data.nodes=FILE data.edges=FILE.")
     if isinstance(attributes, str) or len(columns) != 3:
         raise UsageError("data.attributes must be a list, and data.columns a list of three: [node,source,target].")
     paths = [located(str(name), root, None, True) for name in (nodes, edges)]
-    return read(paths[0], paths[1], str(label), attributes, words or {}, columns, classes).source(sizes)
+    return read(paths[0], paths[1], str(label), attributes, words or {}, columns, classes, file_encoding).source(sizes)
 
 
 def generate(people: int, fields: Mapping[str, int]) -> Network:

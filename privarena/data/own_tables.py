@@ -6,12 +6,14 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import yaml
 from pyarrow import parquet
 
 from privacy.files import replacing
-from privarena.data.files import MOST_BYTES
+from privarena.data.tables import MOST_CELLS as MOST_CELLS
 from privarena.data.tables import folded, parsed_yaml, read_table, read_text
-from privarena.errors import UsageError, suggestion
+from privarena.data.tables import is_parquet as is_parquet
+from privarena.errors import UsageError
 
 NO_SCHEMA = """\
 A table needs schema=FILE.yaml, which states each column's possible values. Reading them off the data would leak it:
@@ -22,7 +24,7 @@ columns:
   sex: {values: [Female, Male]}
 
 Columns that it leaves out are dropped."""
-MOST_CELLS = 100_000_000
+LEARNED = "# Learned with noise"
 _MOST_SCHEMA_BYTES = 1_000_000
 
 
@@ -35,32 +37,17 @@ def read_columns(path: Path) -> dict[str, Any]:
     return stated["columns"]
 
 
-def read_rows(path: Path, names: list[str]) -> tuple[pd.DataFrame, dict[str, str]]:
+def schema_text(columns: dict[str, Any], *, is_private: bool) -> str:
+    """A learned schema, as a file that `read_columns` reads."""
+    origin = f"{LEARNED}, which its release's ε covers" if is_private else "# Read off the data, and as confidential"
+    listed = yaml.safe_dump({"columns": columns}, allow_unicode=True, sort_keys=False, default_flow_style=None)
+    return f"{origin}. Edit it, and give it as data.schema.\n{listed}"
+
+
+def read_rows(path: Path, names: list[str], encoding: str | None = None) -> tuple[pd.DataFrame, dict[str, str]]:
     """The columns `names`; and, in the file's order, how the file spells each."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise UsageError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8'.")
-    if not is_parquet(path):
-        table = read_table(path, names)
-        if table.ragged:
-            raise UsageError(f"Line {table.ragged[0]} of {path} has more cells than its header. Check its quotes.")
-        return pd.DataFrame({name: table.column(name) for name in names}, dtype=object), _spelled(
-            path, table.header, names
-        )
-    try:
-        file = parquet.ParquetFile(path)
-        if file.metadata.num_rows * len(names) > MOST_CELLS or path.stat().st_size > MOST_BYTES:
-            raise UsageError(f"{path} is past the limit of {MOST_CELLS:,} cells or {MOST_BYTES:,} bytes.")
-        spelled = _spelled(path, file.schema_arrow.names, names)
-        rows = file.read(list(spelled.values()))
-        return pd.DataFrame(
-            {name: pd.Series(rows[own].to_pylist(), dtype=object) for name, own in spelled.items()}
-        ), spelled
-    except pa.ArrowException as error:
-        raise UsageError(f"{path} can't be read as Parquet: {error}") from error
-
-
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
+    table = read_table(path, names, encoding=encoding)
+    return table.frame(names), {name: table.header[table.place(name)] for name in sorted(names, key=table.place)}
 
 
 def write_like(original: Path, table: pd.DataFrame, path: Path) -> None:
@@ -75,12 +62,3 @@ def write_like(original: Path, table: pd.DataFrame, path: Path) -> None:
             columns[name] = columns[name].cast(kind)
     with replacing(path) as file:
         parquet.write_table(pa.table(columns), file)
-
-
-def _spelled(path: Path, header: list[str], names: list[str]) -> dict[str, str]:
-    for name in names:
-        if (count := [*map(folded, header)].count(folded(name))) != 1:
-            raise UsageError(
-                f"{path} has {count} columns called {name}.{suggestion(name, header) if not count else ''}"
-            )
-    return {name: own for own in header for name in names if folded(name) == folded(own)}

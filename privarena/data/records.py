@@ -1,8 +1,8 @@
 """Labelled records, whether tensors or graphs, behind one interface."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 if TYPE_CHECKING:
     from attacks.graph import FeatureSchema
     from generative import TableSchema
+    from privarena.data.encoding import RawTable
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,23 @@ class Records(Dataset[Any]):
             return tuple(self.features.shape[1:])
         return None, self.features[0].x.shape[1]
 
+    @property
+    def are_graphs(self) -> bool:
+        return not isinstance(self.features, Tensor)
+
+    def compact(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The features as they are stored, and what turns some rows of that into a model's input."""
+        return self.tensor, lambda rows: rows
+
+    def relabelled(self, labels: Tensor) -> "Records":
+        return replace(self, labels=labels)
+
+    def pieces(self) -> Iterator[tuple[torch.Size, Iterable[Tensor]]]:
+        """For hashing: each tensor's shape, and its rows some at a time."""
+        own = self.features
+        parts = [own] if isinstance(own, Tensor) else [one for graph in own for one in (graph.x, graph.edge_index)]
+        return ((one.shape, [one]) for one in parts)
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -47,7 +65,9 @@ class Records(Dataset[Any]):
         features = own.index_select(0, rows) if isinstance(own, Tensor) else [own[i] for i in chosen]
         return Records(features, self.labels[rows], None if self.groups is None else self.groups[rows])
 
-    __getitems__ = take  # lets a DataLoader fetch a whole batch with one indexing
+    def __getitems__(self, indices: Iterable[int]) -> "Records":
+        """Lets a DataLoader fetch a whole batch with one indexing."""
+        return self.take(indices)
 
     def joined(self, other: "Records") -> "Records":
         parts: Any = (self.features, other.features)
@@ -71,8 +91,8 @@ def _collate(records: Any) -> tuple[Any, Tensor]:
         features, labels = zip(*records, strict=True)
         stacked = default_collate(list(features)) if isinstance(features[0], Tensor) else list(features)
         records = Records(stacked, torch.stack(labels))
-    if isinstance(records.features, Tensor):
-        return records.features, records.labels
+    if not records.are_graphs:
+        return records.tensor, records.labels
     from torch_geometric.data import Batch
 
     return Batch.from_data_list(records.features), records.labels
@@ -109,6 +129,10 @@ class Source:
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each "class" and "group"
     encoding: Mapping[str, Any] | None = None  # how a table's rows became features
     is_biased: bool = False  # by data.bias
+    caveats: Sequence[str] = ()  # for the reader of a privacy report
+    raw: "RawTable | None" = None  # the cells of a table whose schema each release learns for itself
+    calibrates: bool = False  # whether a classifier's probabilities are to be calibrated
+    target: tuple[float, float] | None = None  # in a regression, the centre and the scale of the labels
 
     @cached_property
     def fingerprint(self) -> str:
@@ -116,11 +140,12 @@ class Source:
         if described := [one for one in (self.uncovered, self.names, self.encoding) if one]:
             digest.update(repr((described, self.classes)).encode())
         for records in filter(None, (self.records, self.test)):
-            features = records.features
-            parts = [features] if isinstance(features, Tensor) else [t for g in features for t in (g.x, g.edge_index)]
-            for tensor in (*parts, records.labels, *([] if records.groups is None else [records.groups])):
-                digest.update(repr(tensor.shape).encode())
-                digest.update(tensor.contiguous().numpy().data)
+            plain = [(one.shape, [one]) for one in (records.labels, records.groups) if one is not None]
+            for shape, parts in (*records.pieces(), *plain):
+                digest.update(repr(shape).encode())
+                for part in parts:
+                    digest.update(part.contiguous().numpy().data)
+        digest.update(self.raw.unencoded if self.raw else b"")
         return digest.hexdigest()
 
 

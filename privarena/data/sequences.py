@@ -19,7 +19,7 @@ from privarena.data import documents
 from privarena.data.files import located
 from privarena.data.records import Records, Source
 from privarena.data.split import Data, Split
-from privarena.data.tables import read_text
+from privarena.data.tables import SUFFIXES, read_text
 from privarena.errors import UsageError
 from privarena.models.language import loaded
 
@@ -153,13 +153,13 @@ def arithmetic(steps: list[int], prefix: int, copies: int, secrets: int, root: s
 
 def lines(
     file: str | None, root: str | None, column: str | None, tokenizer: str, offline: bool, length: int, prefix: int,
-    copies: int, secrets: int,
+    copies: int, secrets: int, file_encoding: str | None = None,
 ) -> Sequences:  # fmt: skip
     """Each line of a text file, or each cell of a table's `column`, is a record of at most `length` tokens."""
     if file is None:
         raise UsageError("Name your text file with data.file=FILE.")
     path = located(str(file), root, None, True)
-    texts = [" ".join(text.split()) for text in _texts(path, column) if text.strip()]
+    texts = [" ".join(text.split()) for text in _texts(path, column, file_encoding) if text.strip()]
     if not texts:
         raise UsageError(f"{path} has no text in it.")
     from transformers import AutoTokenizer
@@ -187,12 +187,12 @@ def lines(
     return replace(source, tokenizer=reader, is_own=True, notes=[*own, *source.notes[:secrets]])
 
 
-def _texts(path: Path, column: str | None) -> list[str]:
-    has_columns = path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson")
+def _texts(path: Path, column: str | None, encoding: str | None) -> list[str]:
+    has_columns = path.suffix.lower() in (*SUFFIXES, ".jsonl", ".ndjson")
     if has_columns != (column is not None):
         fault = "needs it" if has_columns else "is neither"
         raise UsageError(f"data.column=NAME picks the texts of a table or of JSON Lines, and {path} {fault}.")
-    texts = documents.read(path, str(column)).texts if has_columns else read_text(path).splitlines()
+    texts = documents.read(path, str(column), encoding).texts if has_columns else read_text(path, encoding).splitlines()
     if any("\0" in text for text in texts):
         raise UsageError(f"{path} has NUL characters, so it isn't plain UTF-8 text. Save it as that.")
     return [unicodedata.normalize("NFC", text) for text in texts]

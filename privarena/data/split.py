@@ -1,5 +1,6 @@
 """One random split of a data set, with mislabelled records planted on both sides of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +21,9 @@ class Data:
     held_out: Records
     test: Records
     classes: int
+
+    def mapped(self, change: Callable[[Records], Records], classes: int) -> "Data":
+        return Data(**{name: change(one) for name, one in vars(self).items() if name != "classes"}, classes=classes)
 
     @property
     def ordinary(self) -> Records:
@@ -63,8 +67,10 @@ class Split:
         inside, outside, held_out, test, ordinary = (source.records.take(piece.tolist()) for piece in pieces[:-1])
 
         def mislabelled(records: Records) -> Records:
+            if source.target:  # by a factor, which owes nothing to the other records
+                return records.relabelled(records.labels * torch.from_numpy(random.choice([-1, 3], len(records))))
             shift = torch.from_numpy(random.integers(1, source.classes, len(records)))
-            return Records(records.features, (records.labels + shift) % source.classes, records.groups)
+            return records.relabelled((records.labels + shift) % source.classes)
 
         planted = mislabelled(inside)
         return Data(ordinary.joined(planted), planted, mislabelled(outside), held_out, official or test, source.classes)

@@ -14,13 +14,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from privacy import DiSK, LedgerFile, PrivacyEngine
 from privacy.accounting import accountant
-from privacy.accounting.ledger import Basis
+from privacy.accounting.ledger import Basis, Entry, Sampling
+from privacy.core.randomness import Randomness
 from privacy.errors import require_choice
 from privacy.files import read_json, require_space
 from privacy.optim import band_design
-from privarena.api import LANGUAGE_MODEL, Outcome, Samples, SharedGradient
+from privarena.api import LANGUAGE_MODEL, Defense, Outcome, Samples, SharedGradient
 from privarena.defenses import checkpoints
 from privarena.defenses.guarantees import Guaranteed, proved
+from privarena.defenses.statistics import Statistics
 from privarena.defenses.training import Loop, Training
 from privarena.errors import UsageError
 from privarena.tasks.classification import ModelTask, objective_of
@@ -47,6 +49,12 @@ class PrivateTraining(Guaranteed, Training):
     basis: str = "auto"
     automatic: bool | None = False
 
+    def on(self, task: Any) -> Defense:
+        """With no `batch_size`, an epoch has about 25 steps."""
+        if self.batch_size is not None or not isinstance(task, ModelTask):
+            return self
+        return replace(self, batch_size=min(max(len(task.data.train) // 25, 64), 4096, len(task.data.train)))
+
     def check(self, task: ModelTask) -> None:
         super().check(task)
         require_choice("defense.basis", self.basis, ["auto", *(basis.value for basis in Basis)])
@@ -64,13 +72,17 @@ class PrivateTraining(Guaranteed, Training):
     def fit(self, task: ModelTask, folder: Path) -> Outcome:
         saved, slow = checkpoints.read(task.progress), list[str]()
         engine = self._engine(None if saved.get("done") == self._length(task) else self.file())
+        statistics = self._statistics(task)
+        task = statistics.prepared(task, saved.get("statistics"))
+        engine._ledger.merge(statistics.ledger)  # which the target covers, and the first step takes to a ledger file
         loop = self._loop(engine, task, saved, slow)
         # For two checkpoints, each with the optimizer's and DiSK's state; the weights are later kept, and published.
         require_space(folder, 12 * sum(one.nbytes for one in loop.model.state_dict().values()))
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
-        for entry in [*engine._ledger.entries.values()][:1] if self.automatic else ():
-            print(f"{task.title} uses {entry.settings['Chosen settings']}.", file=sys.stderr)  # type: ignore[union-attr]
-        self._fit(loop, task, saved, f"{task.title} {level}")
+        if self.automatic:
+            print(f"{task.title} uses {_entries(engine)[-1].settings['Chosen settings']}.", file=sys.stderr)
+        self._fit(loop, task, saved, f"{task.title} {level}", statistics)
+        task = statistics.calibrated(loop.model, task)
         if loop.optimizer.noise_multiplier < accountant.LEAST_NOISE:
             return Outcome(None, objective_of(task).finish(loop.model, task, folder))
         report = engine.report(self.delta, alone=True)
@@ -78,7 +90,10 @@ class PrivateTraining(Guaranteed, Training):
         for name in ("privacy.html", "privacy.json"):
             report.save(folder / name)
         slow += filter(None, [getattr(loop.steps, "why_slow", None)])
-        plan = {"sample_rate": self.batch_size / len(task.data.train), "steps": engine._ledger.steps}
+        plan = {
+            "sample_rate": self.batch_size / len(task.data.train),
+            "steps": sum(one.steps for one in _entries(engine)),
+        }
         if lost := loop.done - saved.get("done", 0):
             plan["lost_steps"] = lost
         return Outcome(privacy | plan | {"slow_layers": slow}, utility)
@@ -106,6 +121,19 @@ class PrivateTraining(Guaranteed, Training):
         one_step = {"clipping": "flat"} if self.automatic or self.clipping == "adaptive" else {}
         return self._options("audit") | fixed | one_step | {"noise_multiplier": noise}
 
+    def _statistics(self, task: ModelTask) -> Statistics:
+        """With a `noise_multiplier`, their shares are of what the training costs."""
+        epsilon = self.epsilon
+        if not Statistics.are_needed(task, self.class_weight):
+            return Statistics(self.class_weight)
+        if self.noise_multiplier is not None:
+            event = Sampling("poisson", len(task.data.train), self.batch_size).event(
+                self.noise_multiplier, self._length(task)
+            )
+            epsilon = accountant.epsilon([event], self.delta).epsilon
+        randomness = Randomness(int, self.secure_mode, self.noise_seed(f"statistics {task.release}"))
+        return Statistics(self.class_weight, Statistics.noise_for(epsilon, self.delta), self.delta, randomness)
+
     def _check_optimizer(self, model: nn.Module) -> None:
         if not self.automatic:
             super()._check_optimizer(model)
@@ -114,7 +142,7 @@ class PrivateTraining(Guaranteed, Training):
         return PrivacyEngine(secure_mode=self.secure_mode, ledger=file)
 
     def _traces(self, task: ModelTask) -> bool:
-        has_graphs = not isinstance(task.data.train.features, Tensor)
+        has_graphs = task.data.train.are_graphs
         return self.basis == Basis.TESTING or (self.basis == "auto" and has_graphs)
 
     def _options(self, purpose: str) -> dict[str, Any]:
@@ -135,8 +163,10 @@ class PrivateTraining(Guaranteed, Training):
         if self.noise_multiplier is None:
             level = {"target_epsilon": self.epsilon, "target_delta": self.delta}
         if not self._traces(task):
-            if isinstance(records.features, Tensor):  # which the engine reads fastest
-                loader = DataLoader(TensorDataset(records.features, records.labels), self.batch_size)
+            if not records.are_graphs:  # which the engine reads fastest
+                stored, expand = records.compact()
+                loader = DataLoader(TensorDataset(stored, records.labels), self.batch_size)
+                loss = partial(_on_expanded, loss, expand)
             if saved and not self.automatic:
                 given["optimizer"].load_state_dict(saved["optimizer"])
             steps = engine.private_steps(**given, **level, data_loader=loader, loss=loss, steps=length, progress=False)
@@ -158,7 +188,7 @@ class PrivateTraining(Guaranteed, Training):
             left = private.steps_left()
         else:  # the engine isn't told the length, so a budget would stop it halfway
             engine.get_epsilon(self.delta)  # which takes in the steps that the ledger file holds
-            left = length - engine._ledger.steps
+            left = length - sum(one.steps for one in _entries(engine))
             if engine._file and not saved:
                 engine._file._store.require_room(
                     [private.sampling.event(self.noise_multiplier, math.ceil(left / private.sampling.bands))]
@@ -168,4 +198,14 @@ class PrivateTraining(Guaranteed, Training):
 
 
 def _entry(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "privacy.json")["ledger"]["entries"][0]
+    return next(one for one in read_json(folder / "privacy.json")["ledger"]["entries"] if one["kind"] == "training")
+
+
+def _entries(engine: PrivacyEngine) -> list[Entry]:
+    return [one for one in engine._ledger.entries.values() if isinstance(one, Entry)]
+
+
+def _on_expanded(
+    loss: Callable[..., Tensor], expand: Callable[[Tensor], Tensor], model: nn.Module, batch: Any
+) -> Tensor:
+    return loss(model, [expand(batch[0]), batch[1]])

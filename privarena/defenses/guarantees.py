@@ -6,7 +6,7 @@ from typing import Any
 
 from privacy import LedgerFile, PrivacyError, Report
 from privacy.accounting import accountant
-from privacy.accounting.ledger import Ledger
+from privacy.accounting.ledger import Ledger, is_statistics
 from privacy.errors import require_count, require_positive
 from privarena.errors import UsageError
 
@@ -56,9 +56,10 @@ def proved(report: Report) -> dict[str, Any]:
     if report.epsilon is None:
         raise PrivacyError(str(report).splitlines()[0])
     statement = report.to_dict()
-    events = Ledger.from_dict(statement["ledger"]).charged()
+    ledger = Ledger.from_dict(statement["ledger"])
+    events, main = ledger.charged(), Ledger(*(one for one in ledger.used if not is_statistics(one))).events()
     figures = {
         "epsilon": accountant.epsilon(events, report.delta).epsilon,
-        "noise_multiplier": events[0].noise_multiplier,
+        "noise_multiplier": main[0].noise_multiplier,
     }
     return figures | {key: statement[key] for key in ("delta", "basis", "accountant", "risk", "warnings", "ledger")}

@@ -19,7 +19,7 @@ from privarena.data.records import Records
 from privarena.defenses import checkpoints
 from privarena.defenses.guarantees import Guaranteed, proved
 from privarena.defenses.training import Training
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError, UsageError
 from privarena.tasks.classification import ModelTask, finish, loss
 
 
@@ -39,6 +39,10 @@ class Pate(Guaranteed, Training):
     def check(self, task: ModelTask) -> None:
         super().check(task)
         self.check_ledger()
+        if task.measure == "r2":
+            raise NotApplicableError("PATE's teachers vote on classes, so it can't do a regression.")
+        if self.class_weight is not None:
+            raise NotApplicableError("defense=pate takes no class_weight. Use defense.balanced=true.")
         require_count("defense.steps", self.steps)
         if task.source and task.source.unprotected:
             raise UsageError(task.source.unprotected)

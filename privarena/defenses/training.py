@@ -21,8 +21,9 @@ from privacy.accounting.ledger import Sampling
 from privacy.errors import require_count, require_positive
 from privarena.api import LANGUAGE_MODEL, Defense, Outcome, Samples, SharedGradient, Task
 from privarena.defenses import checkpoints
+from privarena.defenses.statistics import ClassWeight, Statistics, stated_weights
 from privarena.errors import NotApplicableError, UsageError
-from privarena.tasks.classification import ModelTask, objective_of
+from privarena.tasks.classification import ModelTask, finish, objective_of
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ class Training(Defense):
     batch_size: int
     optimizer: Callable[[Iterable[Tensor]], Optimizer]
     average: float = 0.0
+    class_weight: ClassWeight = None
 
     def check(self, task: ModelTask) -> None:
+        stated_weights(self.class_weight, task)
         require_count("epochs", self.epochs)
         Sampling("shuffle", len(task.data.train), self.batch_size)
         self._check_optimizer(model := task.new_model())
@@ -63,14 +66,16 @@ class Training(Defense):
         self.optimizer(model.parameters())
 
     def fit(self, task: ModelTask, folder: Path) -> Outcome:
-        model, saved = task.new_model(), checkpoints.read(task.progress)
+        statistics, saved = Statistics(self.class_weight), checkpoints.read(task.progress)
+        task = statistics.prepared(task, saved.get("statistics"))
+        model = task.new_model()
         optimizer, done = self._optimizer(model), saved.get("done", 0)
         if saved:
             optimizer.load_state_dict(saved["optimizer"])
         batches = itertools.chain.from_iterable(itertools.repeat(task.data.train.loader(self.batch_size, shuffle=True)))
         steps = self._steps(model, optimizer, itertools.islice(batches, self._length(task) - done), task)
-        self._fit(Loop(model, optimizer, steps, done), task, saved, task.title)
-        return Outcome(None, objective_of(task).finish(model, task, folder))
+        self._fit(Loop(model, optimizer, steps, done), task, saved, task.title, statistics)
+        return Outcome(None, finish(model, statistics.calibrated(model, task), folder))
 
     def load(self, task: ModelTask, folder: Path, kind: str) -> nn.Module | SharedGradient | Samples:
         if kind == "samples":  # with no defense, the records themselves are shared
@@ -99,7 +104,7 @@ class Training(Defense):
 
         return (optimizer.step(partial(backward, batch)) for batch in batches)
 
-    def _fit(self, loop: Loop, task: ModelTask, saved: dict[str, Any], title: str) -> None:
+    def _fit(self, loop: Loop, task: ModelTask, saved: dict[str, Any], title: str, statistics: Statistics) -> None:
         model, done = loop.model.train(), loop.done
         torch.manual_seed(task.seed + done)  # for shuffling and dropout; private steps draw nothing from it
         parts = {"model": model, **({"average": moving_average(model, self.average)} if self.average else {})}
@@ -107,9 +112,8 @@ class Training(Defense):
             part.load_state_dict(saved[name])
 
         def state() -> dict[str, Any]:
-            return {name: part.state_dict() for name, part in (parts | {"optimizer": loop.optimizer}).items()} | {
-                "done": done
-            }
+            states = {name: part.state_dict() for name, part in (parts | {"optimizer": loop.optimizer}).items()}
+            return states | {"done": done, "statistics": statistics.stored()}
 
         steps: Any = checkpoints.saving(loop.steps, task.progress, state, self._seconds_between_checkpoints)
         with closing(steps), Progress(console=Console(stderr=True)) as progress:

@@ -4,8 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import PurePath
 from statistics import fmean
+from typing import Any
 
 from privarena.reports.rows import Row
+from privarena.reports.utility import Measure
+from privarena.reports.utility import spread as spread
+from privarena.results import Result
+
+_ACCURACY = Measure("accuracy")
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,7 @@ class Option:
 
     title: str
     rows: list[Row]
+    measure: Measure = _ACCURACY
 
     @property
     def done(self) -> list[Row]:
@@ -36,7 +43,30 @@ class Option:
 
     @property
     def shown_utility(self) -> list[float]:
-        return self.utilities("accuracy") or self.utilities("rouge1")
+        return self.utilities(self.measure.key)
+
+    @property
+    def uselessness(self) -> str | None:
+        """Why it isn't known to beat guessing, if it isn't."""
+        lows = {
+            key: fmean(own) for key in ("roc_auc_low", "r2_low", "classes_predicted") if (own := self.utilities(key))
+        }
+        majority, accuracy = self.utilities("majority_accuracy"), self.utilities("accuracy")
+        if lows.get("r2_low", 1) <= 0:
+            return "does no better than guessing the mean"
+        by_accuracy = majority and accuracy and (self.measure == _ACCURACY or "roc_auc_low" not in lows)
+        if lows.get("roc_auc_low", 1) <= 0.5 or (by_accuracy and fmean(accuracy) <= fmean(majority)):
+            return "does no better than guessing the commonest class"
+        if lows.get("classes_predicted", 2) < 1.5:
+            return "always predicts the same class, though it ranks records (try defense.class_weight=balanced)"
+        return None
+
+    @property
+    def worst(self) -> Row | None:
+        """The run whose attack did best."""
+        return max(
+            (row for row in self.done if row.success is not None), key=lambda row: row.success or 0, default=None
+        )
 
     def successes(self) -> list[float]:
         """For each release, that of the attack that did best."""
@@ -53,6 +83,31 @@ class Study:
 
     data: str
     options: list[Option]
+
+    @property
+    def measure(self) -> Measure:
+        return self.options[0].measure
+
+    @property
+    def baseline(self) -> tuple[str, list[float]] | None:
+        """The name and the test figures of the best that was had with no guarantee."""
+        found, key = defaultdict[str, dict[Any, float]](dict), self.measure.key
+        for one in self.options:
+            for row in one.done:
+                if key in (own := row.result.baseline):
+                    found[row.result.name("model")][row.result.config.get("seed"), own["name"]] = own[key]
+        named = [(" or ".join(sorted({name for _, name in own})), list(own.values())) for own in found.values()]
+        named += [
+            (f"defense={one.title}", one.shown_utility)
+            for one in self.options
+            if one.is_undefended and one.shown_utility
+        ]
+        return max(named, key=lambda pair: fmean(pair[1]), default=None)
+
+    def cost(self, option: Option) -> str:
+        if not (self.baseline and option.shown_utility):
+            return "–"
+        return self.measure.gap(fmean(self.baseline[1]) - fmean(option.shown_utility))
 
     @property
     def attacks(self) -> list[str]:
@@ -81,21 +136,18 @@ class Study:
             for attack, wins in self.won().items()
             if not wins
         ]
-        found += [
-            f"On {self.data}, the undefended model does no better than guessing the commonest class, so it can't show "
-            "what privacy costs. Scale the features, or tune lr and epochs."
-            for one in self.options
-            if one.is_undefended
-            and (majority := one.utilities("majority_accuracy"))
-            and max(one.shown_utility) <= max(majority)
-        ]
-        found += [
-            f"On {self.data}, {one.title} does no better than guessing the commonest class. Tune lr and epochs."
-            for one in self.options
-            if not one.is_undefended
-            and (majority := one.utilities("majority_accuracy"))
-            and max(one.shown_utility) <= max(majority)
-        ]
+        for one in self.options:
+            if (cause := one.uselessness) and one.is_undefended:
+                found.append(
+                    f"On {self.data}, the undefended model {cause}. Scale the features, or tune lr and epochs."
+                )
+            elif cause:
+                found.append(f"On {self.data}, {one.title} {cause}.")
+            elif missed := _missed(one):
+                found.append(
+                    f"On {self.data}, {one.title} predicts under a tenth of the records of class {missed}. Use its "
+                    "probabilities with a threshold of your own, or defense.class_weight=balanced."
+                )
         return list(dict.fromkeys(found))
 
     def matrix(self) -> list[tuple[str, str, list[tuple[str, str, bool]]]]:
@@ -105,11 +157,14 @@ class Study:
             cells = defaultdict(list)
             for row in one.rows:
                 cells[row.attack_title].append(row)
-            lines.append((one.title, spread(one.shown_utility), [_cell(cells[attack]) for attack in attacks]))
+            lines.append(
+                (one.title, self.measure.shown(one.shown_utility), [_cell(cells[attack]) for attack in attacks])
+            )
         return lines
 
 
-def studies(rows: list[Row]) -> list[Study]:
+def studies(rows: list[Row], by: str | None = None) -> list[Study]:
+    """`by` is the utility to compare, in place of the one that suits the task."""
     grouped: dict[tuple[str, str], dict[tuple[str, str], list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         name = PurePath(str(row.result.config["data"].get("file") or row.result.name("data"))).name
@@ -118,15 +173,31 @@ def studies(rows: list[Row]) -> list[Study]:
     for (name, contents), own in grouped.items():
         data = name if versions[name] == 1 else f"{name} (contents {contents})"
         several = len({model for model, _ in own}) > 1
-        options = [Option(f"{model}, {title}" if several else title, runs) for (model, title), runs in own.items()]
+        measure = Measure(by or _suitable([row.result for runs in own.values() for row in runs]))
+        options = [
+            Option(f"{model}, {title}" if several else title, runs, measure) for (model, title), runs in own.items()
+        ]
         found.append(Study(data, sorted(options, key=lambda one: (not one.is_undefended, one.epsilon is not None))))
     return found
 
 
-def spread(values: list[float]) -> str:
-    if not values:
-        return "–"
-    return f"{fmean(values):.1%}" + (f" ({100 * min(values):.1f}–{100 * max(values):.1f})" if len(values) > 1 else "")
+def _suitable(results: list[Result]) -> str:
+    """One that every release has, if there is one."""
+    utilities, stated = (
+        [one.utility for one in results if one.utility],
+        Counter(one.measure for one in results if one.measure),
+    )
+    keys = [*(key for key, _ in stated.most_common()), "accuracy", "rouge1"]
+    return max(keys, key=lambda key: sum(key in one for one in utilities))
+
+
+def _missed(option: Option) -> str:
+    """A class that it hardly ever gets right, where that is hidden by the others' numbers."""
+    recalls = defaultdict(list)
+    for row in option.done if option.measure.key == "roc_auc" else ():
+        for name, recall in row.result.utility.get("accuracy_by_class", {}).items():
+            recalls[name].append(recall)
+    return next((name for name, own in recalls.items() if fmean(own) < 0.1), "")
 
 
 def _cell(rows: list[Row]) -> tuple[str, str, bool]:

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from privarena.reports import overview, plots
+from privarena.reports.answer import Answer, answer
 from privarena.reports.kinds import Detail, Figure
 from privarena.reports.pages import render
 from privarena.reports.rows import Row, cells_of, filled_columns, kinds_of
 from privarena.reports.tables import notes
+from privarena.reports.utility import Measure
+
+_MOST_OPTIONS = 20
 
 
 @dataclass(frozen=True)
@@ -18,24 +22,25 @@ class Section:
 
     title: str
     rows: list[Row]
+    study: overview.Study
 
     @property
     def findings(self) -> list[str]:
         sentences = [one for kind, own in kinds_of(self.rows) for one in kind.findings(own, self.rows)]
-        spans: list[str] = []
+        spans, measure = list[str](), self.study.measure
         for words, is_private in (("without a guarantee", False), ("with one", True)):
             if own := [
-                row.result.utility["accuracy"] for row in self._trained if (row.epsilon is not None) == is_private
+                row.result.utility[measure.key] for row in self._trained if (row.epsilon is not None) == is_private
             ]:
-                span = " to ".join(dict.fromkeys(f"{value:.1%}" for value in (min(own), max(own))))
+                span = " to ".join(dict.fromkeys(measure.shown([value]) for value in (min(own), max(own))))
                 spans.append(f"{span} {words if spans or not is_private else 'with a guarantee'}")
-        return list(dict.fromkeys([f"Test accuracy is {', and '.join(spans)}."] * bool(spans) + sentences))
+        return list(dict.fromkeys([f"Test {measure.title} is {', and '.join(spans)}."] * bool(spans) + sentences))
 
     @property
     def figures(self) -> list[Figure]:
         releases = list({row.result.release: row for row in self._trained}.values())
         caption = "What privacy costs. With several seeds, bars span their range."
-        cost = [(plots.utility(releases), caption)] if releases else []
+        cost = [(plots.utility(releases, self.study), caption)] if releases else []
         return cost + [figure for kind, own in kinds_of(self.rows) for figure in kind.figures(own, self.rows)]
 
     @property
@@ -52,11 +57,26 @@ class Section:
             for row in self.rows
             for one in row.result.sections
         ]
-        return [replace(one, lines=_filled(one.lines)) for one in details]
+        return [replace(one, lines=_filled(one.lines)) for one in (*self._utility_by_part(), *details)]
+
+    def _utility_by_part(self) -> list[Detail]:
+        """For each option, of its first run."""
+        found, rows = [], {row.option: row for row in self._trained[::-1]}
+        for part in ("class", "group"):
+            lines: dict[tuple[str, str], dict[str, str]] = {}
+            for option, row in list(rows.items())[::-1][:_MOST_OPTIONS]:
+                for key, own in row.result.utility.items():
+                    for name, value in own.items() if key.endswith(f"_by_{part}") and isinstance(own, dict) else ():
+                        line = lines.setdefault((option, name), {"defense": option, part: name})
+                        line[Measure(key.removesuffix(f"_by_{part}")).title] = f"{value:.3f}"
+            if lines:
+                keys = dict.fromkeys((key for line in lines.values() for key in line), "–")
+                found.append(Detail(f"Utility by {part}", [keys | line for line in lines.values()]))
+        return found
 
     @property
     def _trained(self) -> list[Row]:
-        return [row for row in self.rows if "accuracy" in row.result.utility]
+        return [row for row in self.rows if self.study.measure.key in row.result.utility.keys() - {"rouge1"}]
 
 
 def _filled(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -64,15 +84,25 @@ def _filled(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{key: line.get(key, "–") for key in columns} for line in lines]
 
 
-def page(rows: list[Row], costs: list[str], choices: list[str], out: Path) -> str:
+def page(
+    rows: list[Row],
+    costs: list[str],
+    choices: list[str],
+    out: Path,
+    answers: list[Answer] | None = None,
+    by: str | None = None,
+) -> str:
+    studies = overview.studies(rows, by)
+    study_of = {id(row): study for study in studies for option in study.options for row in option.rows}
     grouped = defaultdict(list)
     for row in rows:
         subject = next((kind.subject for kind in row.kinds if kind.subject), row.result.name("model"))
         grouped[f"{'Runs' if subject == 'none' else subject} on {row.result.name('data')}"].append(row)
     return render(
         "report",
-        sections=[Section(title, own) for title, own in grouped.items()],
-        overviews=[(study, plots.front(study.options)) for study in overview.studies(rows)],
+        sections=[Section(title, own, study_of[id(own[0])]) for title, own in grouped.items()],
+        overviews=[(study, plots.front(study.options)) for study in studies],
+        answers=answers or [answer(study, None) for study in studies],
         notes=notes(rows),
         costs=costs,
         choices=choices,

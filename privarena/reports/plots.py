@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from privarena.reports.overview import Option
+from privarena.reports.overview import Option, Study
 from privarena.reports.rows import Row
 
 _COLOURS = ["#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a"]
@@ -25,11 +25,14 @@ _MOST_LABELS, _MOST_SERIES = 10, 30
 Curves = dict[str, dict[float, float]]
 
 
-def utility(rows: list[Row]) -> str:
+def utility(rows: list[Row], study: Study) -> str:
     def draw(axes: Axes) -> None:
-        _against_epsilon(axes, rows, lambda row: [row.result.utility["accuracy"]] * 3)
-        axes.set_ylabel("test accuracy")
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if study.baseline:
+            axes.axhline(fmean(study.baseline[1]), color="black", label="best with no privacy")
+        _against_epsilon(axes, rows, lambda row: [row.result.utility[study.measure.key]] * 3)
+        axes.set_ylabel(f"test {study.measure.title}")
+        if study.measure.is_share:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     return _svg(draw)
 
@@ -96,10 +99,8 @@ def front(options: list[Option]) -> str:
         for success, worth in sorted((fmean(own), fmean(worths)) for _, own, worths in points):
             best += [(success, worth)] if not best or worth > best[-1][1] else []
         axes.step(*zip(*best, strict=True), where="post", color=_GUIDE, linestyle=":", zorder=0)
-        axes.set(
-            xlabel="success of the best attack", ylabel="accuracy" if points[0][0].utilities("accuracy") else "ROUGE-1"
-        )
-        for axis in (axes.xaxis, axes.yaxis):
+        axes.set(xlabel="success of the best attack", ylabel=options[0].measure.title)
+        for axis in (axes.xaxis, axes.yaxis)[: 1 + options[0].measure.is_share]:
             axis.set_major_formatter(PercentFormatter(1))
 
     return _svg(draw) if len(points) > 1 else ""

@@ -12,6 +12,14 @@ from privarena.results import GROUPS, Result
 from privarena.settings import essence, flatten
 
 _NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
+# A table's further columns: each one's key, the measure of the tasks that show it, and its format.
+_UTILITIES = {
+    "balanced accuracy": ("balanced_accuracy", "roc_auc", ".1%"),
+    "ROC AUC": ("roc_auc", "roc_auc", ".3f"),
+    "calibration error": ("calibration_error", "roc_auc", ".3f"),
+    "R²": ("r2", "r2", ".3f"),
+    "RMSE": ("rmse", "r2", ".4g"),
+}
 _PLACES = ("data.offline", "data.root", "data.url")
 
 
@@ -117,6 +125,10 @@ def cells_of(rows: list[Row]) -> list[dict[str, str]]:
             "ε": number(row.epsilon, "g") if (row.epsilon or 0) < 1e4 else "> 10,000",
             "δ": number((result.privacy or {}).get("delta"), "g"),
             "accuracy": number(result.utility.get("accuracy"), ".1%"),
+            **{
+                title: number(result.utility.get(key) if result.measure == wanted else None, form)
+                for title, (key, wanted, form) in _UTILITIES.items()
+            },
             **blank | cells,
             "AUC bound": number(row.bound and round_up(row.bound)),
             "seconds": number(result.seconds, ".1f"),

@@ -12,6 +12,7 @@ from rich.text import Text
 from privarena.data.cells import as_text
 from privarena.reports import overview
 from privarena.reports.rows import Row, cells_of, distinct, filled_columns, kinds_of, rows_of
+from privarena.reports.utility import Measure
 from privarena.results import GROUPS, Result
 from privarena.settings import flatten
 
@@ -27,6 +28,12 @@ def print_table(results: list[Result]) -> None:
         console.print(_table(cells_of([row for row in rows if row.result.name("data") == name])))
     for note in [flag for study in overview.studies(rows) for flag in study.flags()] + notes(rows):
         console.print(Text(note), soft_wrap=True)
+
+
+def print_cost(result: Result) -> None:
+    if (key := result.measure) in result.baseline and key in result.utility:
+        own, best = (Measure(key).shown([one[key]]) for one in (result.utility, result.baseline))
+        print(f"Test {Measure(key).title} is {own}. With no privacy, {result.baseline['name']} reaches {best}.")
 
 
 def _table(cells: list[dict[str, str]]) -> Table:
@@ -96,7 +103,8 @@ def line_of(row: Row) -> dict[str, Any]:
         "success": row.success,
         "verdict": row.verdict,
     }
-    figures = {key: value for key, value in (flatten(result.utility) | measured).items() if key not in ours}
+    baseline = {f"baseline.{key}": result.baseline[key] for key in ("name", result.measure) if key in result.baseline}
+    figures = {key: value for key, value in (flatten(result.utility) | baseline | measured).items() if key not in ours}
     return ours | figures | {"command": result.command}  # no figure of an attack's can pass for a claim
 
 

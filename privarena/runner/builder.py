@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from filelock import FileLock
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from privacy.errors import PrivacyError, install
+from privacy.files import write_text
 from privarena import legacy, settings, tasks
 from privarena.api import Attack, Defense, Remake, Setup, Task
 from privarena.attacks.references import References
@@ -24,13 +26,16 @@ from privarena.data import scattering
 from privarena.data.bias import Bias
 from privarena.data.split import Split
 from privarena.errors import NotApplicableError, UsageError
-from privarena.results import name_of
+from privarena.results import name_of, plain, read_versioned
+from privarena.runner import identity
 from privarena.settings import escaped
 
 _EXTRAS = {"rdkit": "graph", "torch_geometric": "graph", "networkx": "graph", "transformers": "text"}
 _EXTRAS |= dict.fromkeys(["presidio_analyzer", "spacy", "tldextract"], "presidio")
 _WRITTEN = re.compile("(^|_)(name|target|ledger|log|out|output|save|cache)s?(_|$)")
+_TABLE = "privarena.data.encoding.table"
 _SPLIT = [field.name for field in fields(Split)]
+_baselines: dict[str, dict[str, Any]] = {}  # by a hash of all that decides them
 
 
 class Builder:
@@ -41,7 +46,9 @@ class Builder:
     @cached_property
     def source(self) -> Any:
         data = self._config["data"]
-        return _source(json.dumps({key: value for key, value in data.items() if key not in (*_SPLIT, "task")}))
+        is_told = data.get("task") == "regression" and data.get("_target_") == _TABLE  # how to read its label
+        left_out = _SPLIT if is_told else [*_SPLIT, "task"]
+        return _source(json.dumps({key: value for key, value in data.items() if key not in left_out}))
 
     @cached_property
     def task(self) -> Task:
@@ -63,6 +70,7 @@ class Builder:
             device,
             self.title,
             Path(config["out"], "store"),
+            config["model"],
         )
         with _blaming(f"data={name_of(config['data'])} doesn't suit its task"):
             return _build("data.task", named | {"_partial_": True})(setup)
@@ -83,12 +91,26 @@ class Builder:
         declared = legacy.defense(_build("defense", self._config["defense"])).files()
         return sorted({Path(path).expanduser().resolve() for path in (*named, *declared)})
 
-    def remake(self, release: str, folder: Path) -> Remake | None:
-        if self.attack is None or not self.defense.repeatable or (public := self.task.with_training_data(None)) is None:
+    def remake(self, release: str, folder: Path, released: Task | None = None) -> Remake | None:
+        public = (released or self.task).with_training_data(None) if self.attack else None
+        if self.attack is None or not self.defense.repeatable or public is None:
             return None
         unledgered = self._defense(settings.unledgered(self._config)["defense"])
         task, seed = replace(public, release=release, release_of=_not_again), self._config["insecure_noise_seed"]
         return Remake(unledgered, task, self.attack.reads, folder, seed)
+
+    def baseline(self) -> dict[str, Any]:
+        """Made once for each data set, split and model, and kept beside the releases."""
+        config = self._config
+        key = identity.digest(config, ("data", "model", "seed", "epochs"), self.source.fingerprint, [])
+        if not config.get("baseline") or not self.task.measure:
+            return {}
+        (folder := Path(config["out"], "baselines")).mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f"{key}.lock"):
+            if not (path := folder / f"{key}.json").exists():
+                _baselines[key] = _baselines.get(key) or self.task.baseline(config["epochs"]) or {}
+                write_text(path, json.dumps({"format": 1, **plain(_baselines[key], "The baseline")}))
+            return read_versioned(path, 1)
 
     @property
     def misfit(self) -> str | None:

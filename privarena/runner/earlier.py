@@ -15,7 +15,7 @@ from privarena.runner.identity import RELEASE_KEYS
 
 # Settings that have changed what a command does since they came in. A part that isn't given one behaves as before.
 _NEW_DEFAULTS: list[tuple[str, str]] = [("defense", "automatic")]
-_BY_HAND = {"optimizer": None, "max_grad_norm": 1.0, "clipping": "flat", "bands": 1, "average": 0}
+_BY_HAND = {"optimizer": None, "max_grad_norm": 1.0, "clipping": "flat", "bands": 1, "average": 0, "batch_size": 64}
 
 
 class Earlier:
@@ -72,7 +72,11 @@ def _command(command: str, whole: bool) -> str:
 def _with_changed_defaults(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     if config["defense"].get("automatic") and "automatic" not in stored["defense"]:  # which left these out
-        config["defense"] |= {key: stored["defense"].get(key, one) for key, one in _BY_HAND.items()}
+        config["defense"] |= {
+            key: stored["defense"].get(key, one) for key, one in _BY_HAND.items() if config["defense"].get(key) is None
+        }
+    if (config["model"].get("name"), stored["model"].get("name")) == ("mlp2", "mlp"):  # a table's default model
+        config["model"] = stored["model"]
     for group, key in _NEW_DEFAULTS:
         if key not in stored[group]:
             config[group].pop(key, None)

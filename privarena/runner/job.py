@@ -33,6 +33,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 _SHARED = ("epsilon", "delta", "epochs", "batch_size", "lr", "max_grad_norm", "kappa", "insecure_noise_seed")
 _ACCOUNTING = ("ledger", "budget", "tuning_runs", "tuning_distribution")
 _KEYS = (*GROUPS, *_SHARED, *_ACCOUNTING, "noise_multiplier", "seed", "trial", "device", "offline", "out")
+_OPTIONAL = ("baseline", "about")
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Job:
     config_dir: Path | None = None
 
     def __post_init__(self) -> None:
-        for key in self.config.keys() - _KEYS:
+        for key in self.config.keys() - {*_KEYS, *_OPTIONAL}:
             raise UsageError(f"Unknown key {key}.{suggestion(key, _KEYS)}")
         for key in set(_KEYS) - self.config.keys():
             raise UsageError(f"{key} is needed, and can't be removed.")
@@ -156,6 +157,11 @@ class Job:
         if misfit := builder.misfit:
             raise NotApplicableError(misfit)
         stored = self._stored()
+        task = builder.task.as_released(stored.folder)
+        result.measure, result.notes = (
+            task.measure,
+            list(getattr(getattr(task, "source", None) or builder.source, "notes", ())),
+        )
         result.release, result.privacy, result.utility, result.preview = (
             key,
             stored.privacy,
@@ -165,13 +171,17 @@ class Job:
         result.release_kind = builder.defense.presented_as or legacy.described(vars(result))["release_kind"]
         if lost := (stored.privacy or {}).get("lost_steps"):
             result.notes.append(f"{builder.title}: {lost:,} steps were lost when it was killed. They stay charged.")
+        try:
+            result.baseline = builder.baseline()
+        except Exception as error:  # the release has been paid for
+            result.notes.append(f"The baseline with no privacy couldn't be trained: {error}")
         started, claim, attack = time.perf_counter(), stored.claim() if stored.privacy else None, builder.attack
         measured = AttackResult("")
         if attack is not None:
             reseed(self.config["seed"], "attack")  # which is no secret
-            content = builder.defense.load(builder.task, stored.folder, attack.reads)
-            remake = builder.remake(key, self._home(key) / "references")
-            measured = attack.attempt(Release(attack.reads, content, claim, remake), builder.task)
+            content = builder.defense.load(task, stored.folder, attack.reads)
+            remake = builder.remake(key, self._home(key) / "references", task)
+            measured = attack.attempt(Release(attack.reads, content, claim, remake), task)
         result.seconds = round(stored.seconds + time.perf_counter() - started, 3)
         result.kind, result.attack, result.utility = (
             measured.kind,
@@ -188,7 +198,7 @@ class Job:
         audits = [measured.audit] if measured.audit else []
         findings = [audit.findings(self.config["delta"]) for audit in audits]
         if claim is not None:
-            statement = claim.extended(audits, flatten(stored.utility))
+            statement = claim.extended(audits, flatten(stored.utility), about=self.config.get("about"))
             for name in ("statement.html", "statement.json"):
                 statement.save(self.folder / name)
             findings = statement.to_dict()["audits"]
@@ -214,7 +224,9 @@ class Job:
         def make(folder: Path, progress: Path) -> Outcome:
             reseed(self.config["insecure_noise_seed"], key)
             task = replace(builder.task, release=key, progress=progress, release_of=release_of)
-            return store.described(builder.defense.fit(task, folder), builder.source, folder)
+            outcome = builder.defense.fit(task, folder)
+            source = getattr(builder.task.as_released(folder), "source", None) or builder.source
+            return store.described(outcome, source, folder)
 
         stored = store.fetch(self._home(key), make, was_made=key in self._earlier_runs.private_releases)
         self._record(stored.privacy)

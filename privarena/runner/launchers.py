@@ -53,7 +53,7 @@ class Work:
             job.check()
             (self.log / job.id).touch()
         job.run()
-        return float(results.read(job.folder / results.FILE).utility.get("validation_accuracy", 0))
+        return float(results.read(job.folder / results.FILE).validation)
 
 
 def make_importable(config_dir: Path | None) -> None:

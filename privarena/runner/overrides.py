@@ -25,7 +25,19 @@ from privarena.settings import flatten
 from privarena.settings import quote as quote
 
 MOST_JOBS = 10_000
+# Settings of the shipped defenses that a class from before version 0.3, built on their configs, doesn't take.
+_LATER = [("automatic", False), ("basis", "auto"), ("keep_step_length", None), ("class_weight", None)]
 _CHOICES = ("optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "keep_step_length", "bands", "average")
+_NAMES: tuple[str, ...] = (
+    "data.label",
+    "data.group",
+    "data.column",
+    "data.text",
+    "data.author",
+    "data.anonymized_text",
+)
+_NAMES += ("about.dataset", "about.owner", "about.purpose", "about.date")
+_NAME_LISTS = ("data.drop", "data.classes", "data.columns")
 _PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "data.schema", "ledger")
 
 
@@ -46,8 +58,8 @@ def job_words(words: Sequence[str]) -> list[str]:
     return [one for one in words if not (one.lstrip("+~").startswith(("hydra.", "hydra/")) or one.startswith("out="))]
 
 
-def quote_paths(words: Sequence[str]) -> list[str]:
-    """Paths such as `people (1).csv` or `données` aren't in Hydra's grammar until they are quoted."""
+def quote_paths(words: Sequence[str], multirun: bool = False) -> list[str]:
+    """Paths and names such as `people (1).csv` or `Größe` aren't in Hydra's grammar until they are quoted."""
     quoted = []
     for word in words:
         key, equals, value = word.partition("=")
@@ -56,8 +68,15 @@ def quote_paths(words: Sequence[str]) -> list[str]:
         if key == "out" and not value:
             raise UsageError("out must name a folder.")
         word = word.replace("data.canaries=", "data.planted=", 1) if key.lstrip("+") == "data.canaries" else word
-        is_path = key.lstrip("+") in _PATHS and value != "null" and not re.fullmatch(r"""(['"]).*\1""", value)
-        quoted.append(f"{key}={quote(value)}" if is_path else word)
+        name, is_bare = key.lstrip("+"), value != "null" and not re.fullmatch(r"""(['"]).*\1""", value)
+        is_plain = re.fullmatch(r"[A-Za-z_]\w*(,[A-Za-z_]\w*)*" if multirun else r"[A-Za-z_]\w*", value, re.ASCII)
+        if name in _NAME_LISTS and value != "null" and not re.search(r"""['"]|],\[""", value):
+            names = [one.strip() for one in value.removeprefix("[").removesuffix("]").split(",") if one.strip()]
+            is_plain = re.fullmatch(r"[\w,\[\] .-]*", value, re.ASCII)
+            word = word if is_plain else f"{key}=[{','.join(map(quote, names))}]"
+        elif is_bare and (name in _PATHS or (name in _NAMES and not is_plain and not value.startswith("${"))):
+            word = f"{key}={quote(value)}"
+        quoted.append(word)
     return quoted
 
 
@@ -72,26 +91,36 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     plain = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
     assert isinstance(plain, dict)
     if isinstance(defense := plain.get("defense"), dict) and defense.get("automatic", False) is None:
-        defense["automatic"] = plain.get("tuning_runs") is None and _leaves_the_choices_open(config)
-        if not str(defense.get("_target_")).startswith("privarena."):  # a user's own, built on dp_sgd.yaml
-            plain["defense"] = {
-                key: one for key, one in defense.items() if key != "automatic" and (key, one) != ("basis", "auto")
-            }
+        is_ours = str(defense.get("_target_")).startswith("privarena.")
+        defense["automatic"] = is_ours and plain.get("tuning_runs") is None and _leaves_the_choices_open(config)
+    if isinstance(defense := plain.get("defense"), dict) and not str(defense.get("_target_")).startswith("privarena."):
+        plain["defense"] = {key: one for key, one in defense.items() if (key, one) not in _LATER}  # a user's own
     if isinstance(defense := plain.get("defense"), dict) and defense.get("automatic") is True:
         unused = {"clipping": "flat", "bands": 1, "average": 0}  # another value is refused
         defense |= {key: None for key, one in unused.items() if defense.get(key) == one}
         defense |= {"optimizer": None, "max_grad_norm": None}
+        if _is_unset(_raw(config)["defense"].get("batch_size"), _raw(config)):
+            defense["batch_size"] = None
+    if plain.get("tuning_runs") is not None and isinstance(data := plain.get("data"), dict):
+        data.pop("schema_share", None)  # no bound for randomized tuning covers its thresholds
     return {str(key): value for key, value in plain.items()}
 
 
 def _leaves_the_choices_open(config: DictConfig) -> bool:
     """Whether none of the settings that the engine could choose was set, in a command or in a config file."""
-    raw: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
-    defense = flatten(raw["defense"])
-    values = [value for key, value in defense.items() if key.partition(".")[0] in _CHOICES]
-    values = [raw.get(one[2:-1], one) if re.fullmatch(r"\$\{\w+}", str(one)) else one for one in values]
-    own = [one for one in values if one is not None and not str(one).startswith("${oc.select:unset,")]
+    raw = _raw(config)
+    values = [value for key, value in flatten(raw["defense"]).items() if key.partition(".")[0] in _CHOICES]
+    own = [one for one in values if one is not None and not _is_unset(one, raw)]
     return own in (["torch.optim.Adam", True], [True, "torch.optim.Adam"])
+
+
+def _raw(config: DictConfig) -> Any:
+    return OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+
+
+def _is_unset(value: Any, raw: dict[str, Any]) -> bool:
+    value = raw.get(value[2:-1]) if re.fullmatch(r"\$\{\w+}", str(value)) else value
+    return str(value).startswith("${oc.select:unset,")
 
 
 def plan(words: Sequence[str], multirun: bool) -> Plan:

@@ -12,13 +12,16 @@ from filelock import FileLock
 
 from privacy import Report
 from privacy.files import read_json, replacing_folder, require_space, sha256, write_text
+from privacy.reporting.report import Sweep
 from privarena.api import Outcome, Stored
+from privarena.data.own_tables import schema_text
 from privarena.defenses.guarantees import proved
 from privarena.errors import UsageError
 from privarena.results import plain, read_versioned
 
 FORMAT = 1
 _REFUTED, _OUTCOME = "refuted", "outcome.json"
+_RESTATED, _STATEMENTS = "restated", ("privacy.html", "privacy.json")
 _RESTORE = "Restore it from a copy. To train again instead, which spends its ε again, give another trial=N."
 
 
@@ -57,6 +60,8 @@ def checked(home: Path, copy: Path | None = None) -> Stored:
     if expected is None:
         expected = _hashes_of_version_0_2(stored)
     for name in sorted(expected.keys() | found.keys()):
+        if copy and name in _STATEMENTS and (home / _RESTATED / found.get(name, "-")).exists():
+            continue
         if expected.get(name) != found.get(name) and (name in expected or not Path(name).name.startswith(".")):
             cause = "is missing" if name not in found else "has changed" if name in expected else "was added"
             raise UsageError(f"{folder / name} {cause} since the release was made. {remedy}")
@@ -72,6 +77,24 @@ def publish(home: Path, folder: Path) -> None:
                 copy_covered(home / "files", draft)
                 for name in ("privacy.html", "privacy.json"):
                     shutil.copyfile(home / "files" / name, draft / name)
+
+
+def restate(home: Path, copy: Path, about: dict[str, Any], sweep: Sweep | None) -> None:
+    """Add to a published report what is known only now. The hashes of what is written are kept first."""
+    shown = read_json(copy / "privacy.json")
+    about = {key: str(text) for key, text in about.items() if text is not None}
+    events = sweep and [list(event[:4]) for event in sweep.events]
+    if about.items() <= shown.get("about", {}).items() and events in (None, shown.get("picked", {}).get("events")):
+        return
+    checked(home, copy)
+    report = Report.recomputed(shown).extended(about=about, sweep=sweep)
+    (home / _RESTATED).mkdir(exist_ok=True)
+    with FileLock(home / ".lock"):
+        for name in _STATEMENTS:
+            report.save(draft := home / _RESTATED / name)
+            (home / _RESTATED / sha256(draft)).touch()
+            write_text(copy / name, draft.read_text(encoding="utf-8"))
+            draft.unlink()
 
 
 def copy_covered(folder: Path, to: Path) -> None:
@@ -92,17 +115,25 @@ def refute(home: Path, copies: Iterable[Path]) -> None:
 
 def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
     """Put beside a release what a user of it needs to know about the data, and what its ε doesn't cover."""
-    if encoding := getattr(source, "encoding", None):
-        # One that was read off the data is private, and stays outside the release.
-        place = folder.parent if source.uncovered else folder
+    encoding = getattr(source, "encoding", None)
+    if not encoding and (folder / "model.json").exists():
+        table, names = getattr(source, "table", None), getattr(source, "names", {}).get("class")
+        encoding = {"encoding": "bins", **table.spec()} if table else names and {"classes": list(names)}
+    if encoding:
+        # One that was read off the data without noise is private, and stays outside a release with a guarantee.
+        place = folder.parent if source.uncovered and outcome.privacy is not None else folder
         write_text(place / "encoding.json", json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
+        if encoding.get("learned"):
+            write_text(folder / "schema.yaml", schema_text(encoding["columns"], is_private=outcome.privacy is not None))
     if outcome.privacy is None:
         return outcome
     if not (folder / "privacy.json").exists():
         raise UsageError("A defense with a guarantee must save its report in its folder, as privacy.json.")
     uncovered = [*getattr(source, "uncovered", ()), *outcome.privacy.get("uncovered", ())]
     files = {name: digest for name, digest in _hashes(folder).items() if name not in ("privacy.html", "privacy.json")}
-    report = Report.recomputed(read_json(folder / "privacy.json")).extended(uncovered=uncovered, files=files)
+    report = Report.recomputed(read_json(folder / "privacy.json")).extended(
+        uncovered=uncovered, files=files, about={"Note": " ".join(getattr(source, "caveats", ())) or None}
+    )
     for name in ("privacy.html", "privacy.json"):
         report.save(folder / name)
     claims = proved(report) | ({"uncovered": uncovered} if uncovered else {})  # whatever the defense says of them

@@ -85,9 +85,11 @@ def run(candidates: list[Job], tuning: Tuning, out: Path, launch: Callable[[list
         cause = "an audit refuted a run" if cut[0].refuted else "the budget cut the number of runs short"
         print(f"Nothing is released as the best: {cause}, so the bound for tuning doesn't hold.", file=sys.stderr)
     elif released := [(result, job) for result, job in found if result.status == "ok"]:
-        winner = max((result for result, _ in released), key=lambda result: result.utility["validation_accuracy"])
+        winner = max((result for result, _ in released), key=lambda result: result.validation)
         best = store.checked(out / "store" / str(winner.release)).folder
-        report = Report.recomputed(read_json(best / "privacy.json")).extended(tuning=tuning)
+        report = Report.recomputed(read_json(best / "privacy.json")).extended(
+            tuning=tuning, about=candidates[0].config.get("about")
+        )
         with replacing_folder(out / "release") as draft:
             store.copy_covered(best, draft)  # the files' times would hint at how many runs came after the best
             for name in ("privacy.html", "privacy.json"):

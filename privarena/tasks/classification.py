@@ -1,22 +1,29 @@
 """`data.task=classification`: a model that is trained on labelled records."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
+from privacy.counts import Counter
+from privacy.files import read_json, write_text
 from privarena.api import LANGUAGE_MODEL, TEXT, Defense, Setup, Stored, Task
 from privarena.data.records import Records, Source, apply_model
 from privarena.data.split import Data, Split
 from privarena.errors import UsageError
+from privarena.tasks.utility import measures
+from privarena.tasks.utility.calibration import Decision
 
-_WEIGHTS = "model.safetensors"
+WEIGHTS, DESCRIPTION, ENCODING = "model.safetensors", "model.json", "encoding.json"
+_RANKED_BY = ("accuracy", "balanced_accuracy", "roc_auc", "r2", "rmse")
 
 
 class Objective(Protocol):
@@ -38,7 +45,7 @@ class ModelTask(Task):
 
     holds: ClassVar[str] = "records, and a part is for texts or language models. Try data=authors or data=arithmetic"
     data: Data
-    new_model: Callable[[], nn.Module]
+    new_model: Callable[..., nn.Module]
     seed: int
     device: torch.device
     title: str
@@ -46,9 +53,51 @@ class ModelTask(Task):
     objective: Objective | None = None  # None is classification
     references: Any = None  # these two are set for parts that were written for version 0.2
     trained: Stored | None = None
+    architecture: dict[str, Any] | None = None  # the model's config
+
+    @property
+    def goal(self) -> Objective:
+        return self.objective or Classification()
+
+    @property
+    def measure(self) -> str | None:  # type: ignore[override]
+        """Accuracy says little where a class is rare. That is read off records that are never trained on."""
+        if not isinstance(self.goal, Classification):
+            return None
+        if self.source and self.source.target:
+            return "r2"
+        counts = torch.cat([self.data.test.labels, self.data.held_out.labels]).unique(return_counts=True)[1]
+        return "roc_auc" if len(counts) > 1 and counts.max() > 2.5 * counts.min() else "accuracy"
+
+    def baseline(self, epochs: int) -> dict[str, Any] | None:
+        from privarena.tasks.utility.baseline import strongest
+
+        return strongest(self, epochs) if self.measure else None
+
+    def learned(self, counter: Counter | None) -> "ModelTask":
+        """With what its table's schema leaves open learned from the training records, through `counter` or exactly."""
+        if not (self.source and self.source.raw):
+            return self
+        return self.encoded(self.source.raw.learned(self.data.train, counter or Counter.exact()))
+
+    def encoded(self, encoding: dict[str, Any]) -> "ModelTask":
+        if not (self.source and self.source.raw):
+            return self
+        source, changed = self.source.raw.encoded(self.source, encoding)
+        new_model = partial(self.new_model, shape=source.records.shape, classes=source.classes)
+        objective = Regression(*source.target) if source.target else self.objective
+        data = self.data.mapped(changed, source.classes)
+        return replace(self, source=source, data=data, new_model=new_model, objective=objective)
+
+    def as_released(self, folder: Path) -> "ModelTask":
+        if not (self.source and self.source.raw):
+            return self
+        if (path := folder / ENCODING).exists() and (stored := read_json(path)).get("learned"):
+            return self.encoded({key: one for key, one in stored.items() if key != "format"})
+        return replace(self, source=replace(self.source, raw=None))
 
     def accepts(self, kind: str) -> bool:
-        return kind not in (TEXT, LANGUAGE_MODEL)
+        return kind not in (TEXT, LANGUAGE_MODEL) and not (kind == "samples" and isinstance(self.goal, Regression))
 
     def undefended(self, training: Defense) -> Defense:
         return training
@@ -60,7 +109,11 @@ class ModelTask(Task):
             public = own.test if len(own.held_out) >= 2 else nothing
             own = replace(own, planted=nothing, planted_out=nothing, held_out=public, test=public)
         own = replace(own, train=data or nothing, test=own.test or data or nothing)
-        return replace(self, data=own, source=self.source and replace(self.source, records=nothing, test=None))
+        return replace(
+            self,
+            data=own,
+            source=self.source and replace(self.source, records=nothing, test=None, raw=None, calibrates=False),
+        )
 
 
 def build(setup: Setup) -> ModelTask:
@@ -68,11 +121,14 @@ def build(setup: Setup) -> ModelTask:
     if source.is_biased and not split.held_out:
         raise UsageError("data.bias needs data.held_out: the test set isn't biased, so it can't supply non-members.")
     new_model = partial(setup.new_model, shape=source.records.shape, classes=source.classes)
-    return ModelTask(split.apply(source, setup.seed), new_model, setup.seed, setup.device, setup.title, source)
+    data, objective = split.apply(source, setup.seed), Regression(*source.target) if source.target else None
+    return ModelTask(
+        data, new_model, setup.seed, setup.device, setup.title, source, objective, architecture=setup.model
+    )
 
 
 def objective_of(task: ModelTask) -> Objective:
-    return task.objective or Classification()
+    return task.goal
 
 
 def loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
@@ -81,27 +137,14 @@ def loss(model: nn.Module, batch: Any, device: torch.device) -> Tensor:
 
 def finish(model: nn.Module, task: ModelTask, folder: Path) -> dict[str, Any]:
     """Save the weights, and return their utility."""
-    test, held_out = task.data.test, task.data.held_out
-    if not (logits := test.logits(model, task.device)).isfinite().all():
-        raise UsageError("Training diverged: the model's outputs aren't finite. Lower lr.")
-    save_model(model, str(folder / _WEIGHTS))
-    right = (logits.argmax(1) == test.labels).double()
-    utility: dict[str, Any] = {"accuracy": float(right.mean())}
-    utility["majority_accuracy"] = int(test.labels.bincount().max()) / len(test)
-    if len(held_out):
-        guesses = held_out.logits(model, task.device).argmax(1)
-        utility["validation_accuracy"] = float((guesses == held_out.labels).double().mean())
-    for kind, values in (("class", test.labels), ("group", test.groups)):
-        if values is not None:
-            names = (task.source.names.get(kind) if task.source else None) or range(int(values.max()) + 1)
-            utility[f"accuracy_by_{kind}"] = {
-                str(names[one]): float(right[values == one].mean()) for one in values.unique().tolist()
-            }
-    return utility
+    return task.goal.finish(model, task, folder)
 
 
+@dataclass(frozen=True)
 class Classification:
-    loss, finish = staticmethod(loss), staticmethod(finish)
+    """The `decision` holds any class weights, which the loss uses too."""
+
+    decision: Decision | None = None
 
     def check(self, model: nn.Module, task: ModelTask) -> None:
         sample = task.data.test.take(range(2))
@@ -110,8 +153,95 @@ class Classification:
         except RuntimeError as error:
             raise ValueError(f"the model fails on records of shape {list(sample.shape)}: {error}") from error
         if shape != [2, task.data.classes]:
-            raise ValueError(f"the model gave shape {shape} for 2 records of {task.data.classes} classes.")
+            raise ValueError(f"the model gave shape {shape} for 2 records, where {[2, task.data.classes]} is needed.")
+
+    def loss(self, model: nn.Module, batch: Any, device: torch.device) -> Tensor:
+        if self.decision is None or len(set(self.decision.weights)) == 1:
+            return loss(model, batch, device)
+        logits, labels = apply_model(model, batch, device)
+        return (
+            F.cross_entropy(logits, labels, reduction="none") * logits.new_tensor(self.decision.weights)[labels]
+        ).mean()
+
+    def calibrated(self, model: nn.Module, task: ModelTask, records: Records, counter: Counter) -> "Classification":
+        logits = records.logits(model, task.device).double().numpy()
+        return Classification(self._decision(task).calibrated(logits, records.labels.numpy(), counter))
+
+    def finish(self, model: nn.Module, task: ModelTask, folder: Path) -> dict[str, Any]:
+        utility, own = self.utility(model, task), dict(task.architecture or {})
+        save_model(model, str(folder / WEIGHTS))
+        module, _, name = str(own.pop("_target_", "")).rpartition(".")
+        is_shipped = module in ("privarena.models", "privarena.models.networks")
+        network = {"name": name, "arguments": {key: one for key, one in own.items() if key != "name"}}
+        shapes = {"shape": task.data.train.shape, "outputs": task.data.classes}
+        description = {"format": 1, "network": network if is_shipped else None, **shapes, **self._reading(task)}
+        write_text(folder / DESCRIPTION, json.dumps(description, indent=1))
+        if task.source and (encoding := task.source.encoding) and encoding.get("learned"):
+            write_text(folder / ENCODING, json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
+        return utility
 
     def load(self, task: ModelTask, folder: Path) -> nn.Module:
-        load_model(model := task.new_model(), folder / _WEIGHTS)
+        load_model(model := task.new_model(), folder / WEIGHTS)
         return model
+
+    def utility(self, model: nn.Module, task: ModelTask) -> dict[str, Any]:
+        test, names = task.data.test, task.source.names if task.source else {}
+        groups = None if test.groups is None else test.groups.numpy()
+        return self._figures(_outputs(model, test, task), test, task, groups, names) | self.validation(model, task)
+
+    def validation(self, model: nn.Module, task: ModelTask) -> dict[str, Any]:
+        if not len(records := task.data.held_out):
+            return {}
+        found = self._figures(_outputs(model, records, task), records, task, None, {})
+        return {f"validation_{key}": found[key] for key in _RANKED_BY if key in found}
+
+    def evidence(self, outputs: Tensor, labels: Tensor, *, signed: bool = False) -> tuple[Tensor, Tensor]:
+        """Logits and classes, as the membership attacks take them."""
+        return outputs, labels
+
+    def _decision(self, task: ModelTask) -> Decision:
+        return self.decision or Decision([1.0] * task.data.classes, [0.0] * task.data.classes)
+
+    def _reading(self, task: ModelTask) -> dict[str, Any]:
+        return {"decision": asdict(self._decision(task))}
+
+    def _figures(self, outputs: np.ndarray, records: Records, task: ModelTask, *splits: Any) -> dict[str, Any]:
+        chances = (decision := self._decision(task)).probabilities(outputs)
+        return measures.of_classifier(chances, decision.predictions(chances), records.labels.numpy(), *splits)
+
+
+@dataclass(frozen=True, init=False)
+class Regression(Classification):
+    """The model's one output is the label, less its `centre` and over its `scale`."""
+
+    centre: float = 0.0
+    scale: float = 1.0
+
+    def __init__(self, centre: float, scale: float) -> None:
+        vars(self).update(centre=centre, scale=scale, decision=None)
+
+    def loss(self, model: nn.Module, batch: Any, device: torch.device) -> Tensor:
+        outputs, labels = apply_model(model, batch, device)
+        return F.mse_loss(outputs[:, 0], (labels - self.centre) / self.scale)
+
+    def evidence(self, outputs: Tensor, labels: Tensor, *, signed: bool = False) -> tuple[Tensor, Tensor]:
+        """The first class has a log-odds of the residual r, if `signed`, or else a probability of 1/(1 + r²)."""
+        residuals = outputs.double() - (labels[:, None].double() - self.centre) / self.scale
+        odds = residuals if signed else -residuals.square().clamp(min=1e-18).log()
+        return torch.cat([odds, torch.zeros_like(odds)], -1), torch.zeros(len(labels), dtype=torch.int64)
+
+    def _reading(self, task: ModelTask) -> dict[str, Any]:
+        return {"target": {"centre": self.centre, "scale": self.scale}}
+
+    def _figures(self, outputs: np.ndarray, records: Records, task: ModelTask, *splits: Any) -> dict[str, Any]:
+        return measures.of_regressor(outputs[:, 0] * self.scale + self.centre, records.labels.double().numpy(), *splits)
+
+
+def evidence(task: ModelTask) -> Callable[..., tuple[Tensor, Tensor]]:
+    return (task.goal if isinstance(task.goal, Classification) else Classification()).evidence
+
+
+def _outputs(model: nn.Module, records: Records, task: ModelTask) -> np.ndarray:
+    if not (outputs := records.logits(model, task.device)).isfinite().all():
+        raise UsageError("Training diverged: the model's outputs aren't finite. Lower lr.")
+    return outputs.double().numpy()

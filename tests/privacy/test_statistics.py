@@ -120,7 +120,7 @@ def test_a_held_bound_does_not_follow_the_norms_down_also_after_a_resume(kind):
     second.optimizer.load_state_dict(first.optimizer.state_dict())
     for _ in range(40):
         second.step()
-    assert 0.08 < holder(second).max_grad_norm < 0.12
+    assert 0.1 <= holder(second).max_grad_norm <= 0.4
 
 
 @both_paths
@@ -218,3 +218,13 @@ def test_a_function_that_reads_other_records_is_refused(kind):
         with pytest.raises(PrivacyError, match="two different values"):
             take(run, 2)
         assert run.engine.get_epsilon(1e-5) in (0, math.inf)
+
+
+def test_the_floor_is_found_even_while_the_norms_are_falling():
+    case = with_norms([0.5] * 100)
+    case.loss = lambda model, batch: fading * model(batch[0]).mean()
+    run = Steps.of(case, clipping=AdaptiveClipping(0.4, hold_at=1.0), insecure_noise_seed=0)
+    for step in range(60):
+        fading = 0.7**step
+        run.step()
+    assert run.steps.max_grad_norm >= 0.25

@@ -41,6 +41,10 @@ class Kind:
             return row.result.verdict or ""
         return "attack wins" if row.success > 0.1 else "near chance"
 
+    def leak(self, row: "Row") -> str:
+        """Completes "the attack …"."""
+        return f"has a success of {row.success:.0%}"
+
     def is_bounded(self, row: "Row") -> bool:
         """Whether the bound that ε puts on an attack's AUC applies."""
         return True

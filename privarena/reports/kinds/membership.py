@@ -1,7 +1,11 @@
 """What a report says of membership attacks."""
 
+from functools import lru_cache
 from typing import Any
 
+from scipy.stats import norm
+
+from attacks.membership.scoring import auc_interval
 from privarena.reports.kinds import ABOVE_BOUND, Detail, Figure, Kind, number
 from privarena.reports.rows import Row
 
@@ -19,7 +23,8 @@ class Membership(Kind):
         (
             "AUC",
             "How often the attack ranks a training record above one that wasn't trained on. Its success is "
-            "2 × AUC − 1, on the more exposed of ordinary records and canaries.",
+            "2 × AUC − 1, on the most exposed of ordinary records, canaries, and any class or group that is above "
+            "chance after allowing for how many were tried.",
         ),
         (
             "TPR at 0.1% and 1%",
@@ -29,10 +34,20 @@ class Membership(Kind):
     )
 
     def success(self, row: Row) -> float:
-        return float(max(0, 2 * max(score["auc"] for score in _scores(row)) - 1))
+        return float(max(0, 2 * self.most_exposed(row)[1] - 1))
+
+    def most_exposed(self, row: Row) -> tuple[str, float]:
+        """Which records, and the AUC on them."""
+        found = {_NAMES[records]: row.metrics[records]["auc"] for records in _NAMES if records in row.metrics}
+        found |= {name: auc for name, (auc, low) in _slices(row).items() if low > 0.5}
+        return max(found.items(), key=lambda pair: pair[1])
+
+    def leak(self, row: Row) -> str:
+        return "reaches an AUC of {1:.2f} on {0}".format(*self.most_exposed(row))
 
     def verdict(self, row: Row) -> str:
-        lowest = max(score["auc_interval"][0] for score in _scores(row))
+        lows = [score["auc_interval"][0] for score in _scores(row)]
+        lowest = max(lows + [low for _, low in _slices(row).values()])
         if row.bound is not None:
             return ABOVE_BOUND if lowest > row.bound or _tpr_is_above_bound(row) else "within bound"
         rare = row.metrics["ordinary"].get("tpr_interval", {})
@@ -44,6 +59,9 @@ class Membership(Kind):
         return {
             "AUC ordinary": number(row.metrics["ordinary"]["auc"]),
             "AUC canaries": number(row.metrics.get("planted", {}).get("auc")),
+            "AUC most exposed": "{1:.3f} ({0})".format(*worst)
+            if (worst := self.most_exposed(row))[0] in _slices(row)
+            else "–",
             "TPR at 0.1%": _tpr(row.metrics["ordinary"], "0.001"),
             "TPR at 1%": _tpr(row.metrics["ordinary"], "0.01"),
         }
@@ -51,16 +69,16 @@ class Membership(Kind):
     def findings(self, rows: list[Row], section: list[Row]) -> list[str]:
         sentences = []
         if undefended := [row for row in rows if row.epsilon is None]:
-            worst = max(undefended, key=_headline)
+            worst = max(undefended, key=self.success)
             sentences.append(
                 f"With no guarantee ({worst.label}), the {worst.result.name('attack')} attack reaches an AUC of "
-                f"{_headline(worst):.2f} on {_NAMES[worst.metrics['records']]}, where 0.5 is chance and 1 is "
+                f"{self.most_exposed(worst)[1]:.2f} on {self.most_exposed(worst)[0]}, where 0.5 is chance and 1 is "
                 "certainty about who was in the training set."
             )
         if private := [row for row in rows if row.bound]:
             above = sum(row.verdict == ABOVE_BOUND for row in private)
             sentences.append(
-                f"Against the private runs it reaches {max(map(_headline, private)):.2f} at most. "
+                f"Against the private runs it reaches {max(self.most_exposed(row)[1] for row in private):.2f} at most. "
                 + (
                     f"In {above} of {len(private)} it is above the bound that ε allows: don't rely on those guarantees."
                     if above
@@ -93,7 +111,7 @@ class Membership(Kind):
         details = []
         for part in ("class", "group"):
             split = (row for row in rows if row.metrics.get(f"by_{part}"))
-            best = {row.option: row for row in sorted(split, key=lambda row: row.metrics["ordinary"]["auc"])}
+            best = {row.option: row for row in sorted(split, key=self.success)}
             for row in list(best.values())[:_MOST_TABLES]:
                 lines = [
                     {
@@ -113,8 +131,21 @@ def _scores(row: Row) -> list[dict[str, Any]]:
     return [row.metrics[records] for records in _NAMES if records in row.metrics]
 
 
-def _headline(row: Row) -> float:
-    return row.metrics[row.metrics["records"]]["auc"]
+def _slices(row: Row) -> dict[str, tuple[float, float]]:
+    """Each class's and group's AUC, with a low end that holds for all of them together (Bonferroni)."""
+    found = {
+        f"{part} {name}": one for part in ("class", "group") for name, one in row.metrics.get(f"by_{part}", {}).items()
+    }
+    return {
+        name: (one["auc"], _low_end(one["auc"], one["auc_interval"][0], one["members"], one["non_members"], len(found)))
+        for name, one in found.items()
+    }
+
+
+@lru_cache(maxsize=4096)
+def _low_end(auc: float, low: float, members: int, non_members: int, tried: int) -> float:
+    widened = auc - (auc - low) * float(norm.isf(0.025 / tried) / norm.isf(0.025))
+    return min(widened, auc_interval(auc, members, non_members, 0.05 / tried)[0])
 
 
 def _tpr(score: dict[str, Any], fpr: str) -> str:

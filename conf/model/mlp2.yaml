@@ -1,0 +1,3 @@
+name: mlp2
+_target_: privarena.models.mlp
+hidden: [128, 64]

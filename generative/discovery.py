@@ -1,0 +1,224 @@
+"""Learning a table's schema with noise: each column's type, spelling, categories, range and scaling.
+
+The rows reach the result only through `Counter`, and each cell is read alone. Column names are public.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from generative.columns import MOST_VALUES, Number, is_blank, spelling
+from privacy.counts import Counter
+from privacy.errors import PrivacyError, require_choice
+
+Spec = dict[str, Any]
+_OPEN_KEYS = ("type", "min", "max", "integer", "decimal", "day_first", "missing")
+_LABEL_WEIGHT = 3  # against one other column
+_VOTE, _ROUNDS = 0.1, 3  # of a column's share, for its type; and the histograms that a number then gets
+_MOST_KNOTS, _MOST_WHOLE_KNOTS, _MOST_CELLS = 12, 32, 48
+_KINDS = ("blank", "text", "whole", "point", "comma", "either mark", "date", "day first", "month first")
+_POWERS = 2.0 ** np.arange(-20, 53)
+_NUMBER_EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])
+_DATE_EDGES = np.array([date(year, 1, 1).toordinal() for year in range(1800, 2201, 10)], float)
+_ANY_SIZE = [sign * 10**power for sign in (-1, 1) for power in range(7)]
+_LIKE_A_DATE = re.compile(r"\d[-./ ]\d+[-./ ]\d|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)", re.IGNORECASE)
+# Answers that need no threshold to be named, so that a rare "yes" is found.
+_PAIRS = [("0", "1")] + [
+    (case(first), case(second))
+    for first, second in (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "m"), ("negative", "positive"))
+    for case in (str.lower, str.title, str.upper)
+]
+
+
+def is_open(spec: Any) -> bool:
+    """Whether a column's entry in a schema leaves something to be learned."""
+    return not spec or (isinstance(spec, Mapping) and "values" not in spec and not {"min", "max"} <= set(spec))
+
+
+def require_valid(name: str, spec: Mapping[str, Any]) -> None:
+    if unknown := set(spec) - set(_OPEN_KEYS):
+        raise PrivacyError(
+            f"The column {name} has the key {min(unknown)}, and neither values nor a min and a max. Without those it "
+            f"takes {', '.join(_OPEN_KEYS)}."
+        )
+    require_choice(f"The type of {name}", spec.get("type", "number"), ["category", "number", "date"])
+    reader_of(name, stated_type(spec) == "date", {key: one for key, one in spec.items() if key != "type"})
+
+
+def discover(
+    table: pd.DataFrame, columns: Mapping[str, Spec], counter: Counter, label: str | None = None
+) -> dict[str, Spec]:
+    """A whole entry for each of `columns`, which say what is stated of them. One with no frequent value is left out.
+
+    `label`, if it is a category, gets more of the budget, and a class called "other" if many rows fit none of its
+    values.
+    """
+    weights = {name: _LABEL_WEIGHT if name == label else 1 for name in columns}
+    found = {}
+    for name, stated in columns.items():
+        counts, share = table[name].value_counts(sort=False), weights[name] / sum(weights.values())
+        column = _Column(name, counts[counts > 0], counter, share)
+        if spec := column.learned(dict(stated), is_label=name == label, rows=len(table)):
+            found[name] = spec
+    return found
+
+
+class _Column:
+    def __init__(self, name: str, counts: pd.Series, counter: Counter, share: float) -> None:
+        self._name, self._counter, self._share, self._left = name, counter, share, share
+        self._cells, self._counts = pd.Series(counts.index.to_numpy(object), dtype=object), counts.to_numpy()
+
+    def learned(self, stated: Spec, *, is_label: bool, rows: int) -> Spec | None:
+        kind, spec = stated_type(stated), {key: one for key, one in stated.items() if key != "type"}
+        if kind != "category":
+            voted, details = self._voted(kind)
+            kind, spec = voted, details | spec
+        if kind == "category":
+            return self._category(rows if is_label else 0)
+        return self._number(spec, is_date=kind == "date")
+
+    def _spend(self, part: float) -> tuple[float, float]:
+        """A share of the whole budget, and about how far its counts are off."""
+        self._left -= (share := min(self._left, part * self._share))
+        return share, max(self._counter.deviation(share), 0.3)
+
+    def _voted(self, kind: str | None) -> tuple[str, Spec]:
+        share, error = self._spend(_VOTE)
+        exact = np.bincount(_kinds_of(self._name, self._cells), self._counts, len(_KINDS))
+        votes = dict(zip(_KINDS, self._counter.noisy(exact, share), strict=True))
+        clear = {name: count if count > 2 * error else 0 for name, count in votes.items()}
+        members = {"number": _KINDS[2:6], "date": _KINDS[6:], "category": ("text",)}
+        kind = kind or max(members, key=lambda one: sum(clear[name] for name in members[one]))
+        spec: Spec = {"missing": True} if votes["blank"] > 3 * error else {}
+        if kind == "date":
+            return kind, spec | {"day_first": bool(votes["day first"] > votes["month first"])}
+        spec["decimal"] = "," if votes["comma"] > max(votes["point"], 4 * error) else "."
+        is_whole = clear["whole"] > 20 * (clear["point"] + clear["comma"] + clear["either mark"])
+        return kind, spec | ({"integer": True} if is_whole else {})
+
+    def _category(self, rows: int) -> Spec | None:
+        """Spellings are counted apart, as a rare one would give its owner away. `rows` is 0 but for a label."""
+        share, error = self._spend(1)
+        exact: dict[str, int] = {}
+        for cell, count in zip(self._cells, self._counts, strict=True):
+            if not is_blank(text := str(cell)) and not re.fullmatch(r"-?\d{16,}", text):
+                exact[text] = exact.get(text, 0) + int(count)
+        noisy = self._counter.frequent(exact, share, self._share, [one for pair in _PAIRS for one in pair])
+        least = max(self._counter.threshold(share, self._share), 0 if rows else 2)
+        values = {spelling(one): one for one in sorted(noisy, key=noisy.__getitem__) if noisy[one] > least}
+        pair = max(_PAIRS, key=lambda pair: noisy[pair[0]] + noisy[pair[1]])
+        if set(values) < set(map(spelling, pair)) and noisy[pair[0]] + noisy[pair[1]] > 4 * error:
+            values = {spelling(one): one for one in pair} | values
+        kept = sorted(values.values(), key=noisy.__getitem__)[-(MOST_VALUES - 1) :]
+        is_incomplete = rows - sum(noisy[one] for one in kept) > 3 * error * math.sqrt(len(kept))
+        if rows and kept and (len(kept) == 1 or is_incomplete) and "other" not in values:
+            return {"values": [*sorted(kept, key=spelling), "other"]}
+        return {"values": sorted(kept, key=spelling)} if kept else None
+
+    def _number(self, spec: Spec, *, is_date: bool) -> Spec:
+        """A histogram on public edges, and then on finer ones wherever the last had records."""
+        reader = reader_of(self._name, is_date, {key: one for key, one in spec.items() if key not in ("min", "max")})
+        is_whole, values = is_date or str(spec.get("integer")).lower() in ("true", "yes"), reader.values(self._cells)
+        edges = _DATE_EDGES if is_date else np.unique(np.ceil(_NUMBER_EDGES)) if is_whole else _NUMBER_EDGES
+        cells, masses, error = np.stack([edges[:-1], edges[1:]], 1), None, 1.0
+        for _ in range(_ROUNDS):
+            share, error = self._spend((1 - _VOTE) / _ROUNDS)
+            finer = cells if masses is None else _split(cells, masses, error, is_whole)
+            place = np.searchsorted(finer[:, 0], values, "right") - 1
+            is_inside = (place >= 0) & (values < finer[place, 1])
+            noisy = self._counter.noisy(np.bincount(place[is_inside], self._counts[is_inside], len(finer)), share)
+            if not (kept := noisy > error * (3 if masses is None else 1.5)).any():
+                break
+            cells, masses = finer[kept], noisy[kept]
+        if masses is not None:
+            knots = _knots(cells, masses, error, is_whole)
+        else:
+            knots = _DATE_EDGES[12:26:2] if is_date else np.sort(_ANY_SIZE)
+        low, high = reader_of(self._name, is_date, spec).bounds
+        low, high = low if "min" in spec else -math.inf, high if "max" in spec else math.inf
+        knots = np.unique([*knots.clip(low, high), *filter(math.isfinite, (low, high))])
+        if len(knots) == 1:
+            knots = np.sort([knots[0], knots[0] + max(1, abs(knots[0]) // 2**20) * (-1 if knots[0] == high else 1)])
+        written = [
+            str(date.fromordinal(int(one))) if is_date else int(one) if is_whole else float(one) for one in knots
+        ]
+        return {"min": written[0], "max": written[-1]} | spec | {"knots": written}
+
+
+def _kinds_of(name: str, cells: pd.Series) -> np.ndarray:
+    """For each cell, its place in `_KINDS`."""
+    point, comma = (reader_of(name, False, {"decimal": mark}).values(cells) for mark in ".,")
+    dates = [reader_of(name, True, {"day_first": first}) for first in (True, False)]
+
+    def kind(text: str, point: float, comma: float) -> str:
+        if is_blank(text):
+            return "blank"
+        if re.fullmatch(r"0\d+", text):  # a code
+            return "text"
+        if point == comma:
+            return "point" if point % 1 else "whole"
+        if point == point or comma == comma:
+            return "point" if comma != comma else "comma" if point != point else "either mark"
+        if not _LIKE_A_DATE.search(text):
+            return "text"
+        day_first, month_first = (math.isfinite(one.value(text)) for one in dates)
+        return _KINDS[6 + day_first + 2 * month_first] if day_first != month_first else "date" if day_first else "text"
+
+    return np.array([_KINDS.index(kind(str(one), *read)) for one, *read in zip(cells, point, comma, strict=True)], int)
+
+
+def settled(name: str, cells: pd.Series, is_date: bool) -> Spec:
+    """With no noise: the order of day and month, or the decimal mark, if some cells show it and none the opposite."""
+    shown: dict[str, Spec] = {"point": {"decimal": "."}, "comma": {"decimal": ","}}
+    shown = {"day first": {"day_first": True}, "month first": {"day_first": False}} if is_date else shown
+    seen = {_KINDS[one] for one in _kinds_of(name, cells)} & set(shown)
+    return shown[seen.pop()] if len(seen) == 1 else {}
+
+
+def stated_type(spec: Mapping[str, Any]) -> str | None:
+    bound = str(spec.get("min", spec.get("max", "")))
+    is_date = "day_first" in spec or re.fullmatch(r"\d{4}-\d\d-\d\d", bound)
+    return spec.get("type") or (
+        "date" if is_date else "number" if bound or {"integer", "decimal"} & set(spec) else None
+    )
+
+
+def reader_of(name: str, is_date: bool, spec: Mapping[str, Any]) -> Number:
+    """Reads any cell of its kind. A year of two digits is one of the last 94 or the next 5."""
+    if not is_date:
+        return Number(name, {"min": -9e15, "max": 9e15, **spec})
+    year = date.today().year
+    wide = {"min": "0001-01-01", "max": "9999-12-30"} if {"min", "max"} & set(spec) else {}
+    recent = {"min": f"{year - 94}-01-01", "max": f"{year + 5}-12-31", "knots": ["2000-01-01", "2000-01-02"]}
+    return Number(name, recent | wide | dict(spec))
+
+
+def _split(cells: np.ndarray, masses: np.ndarray, error: float, is_whole: bool) -> np.ndarray:
+    """Into parts that should each hold a few times the noise."""
+    count, finer = np.clip(masses.sum() / (4 * error), 2, _MOST_CELLS), []
+    for (low, high), mass in zip(cells, masses, strict=True):
+        edges = np.linspace(low, high, 1 + max(1, round(count * mass / masses.sum())))
+        edges = np.unique(np.ceil(edges) if is_whole else edges)
+        finer.append(np.stack([edges[:-1], edges[1:]], 1))
+    return np.concatenate(finer)
+
+
+def _knots(cells: np.ndarray, masses: np.ndarray, error: float, is_whole: bool) -> np.ndarray:
+    """Quantiles, of which a crowded value such as 0 takes only one; or each of a few whole numbers."""
+    ends, clarity = cells - [0, is_whole], masses.sum() / error
+    if is_whole and ends[-1, 1] - ends[0, 0] < min(_MOST_WHOLE_KNOTS, clarity / 2):
+        return np.arange(ends[0, 0], ends[-1, 1] + 1)
+    count = int(np.clip(clarity / 8, 3, _MOST_KNOTS))
+    is_point = np.diff(ends)[:, 0] <= 1e-6 * (ends[-1, 1] - ends[0, 0])
+    total = np.concatenate([[0], np.where(is_point, np.minimum(masses, masses.sum() / count), masses).cumsum()])
+    levels = [*np.linspace(0, 1, count), *[1 - 0.25 / (count - 1)] * (count > 6)]  # the last resolves a long tail
+    knots = np.interp(total[-1] * np.array(levels), np.repeat(total, 2)[1:-1], ends.ravel())
+    knots = np.concatenate([knots, ends[is_point & (masses > masses.sum() / count), 0]])
+    gaps = np.diff(np.unique(knots))
+    digits = 0 if is_whole or not len(gaps) else 2 - math.floor(math.log10(np.median(gaps)))
+    return np.unique(knots.round(digits) + 0.0)

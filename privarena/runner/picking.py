@@ -1,0 +1,31 @@
+"""Stating in each published release what picking it from its sweep would cost."""
+
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from privacy.accounting.ledger import Ledger
+from privacy.reporting.report import Sweep
+from privarena import results
+from privarena.runner import store
+
+
+def restate(out: Path, about: dict[str, Any] | None = None) -> None:
+    """Every private release of one data set in `out` counts, whichever command made it. `about` is added to each.
+
+    What an earlier version published stays as it is.
+    """
+    paths = [path for path in (out / results.FILE, *sorted(out.glob(f"runs/*/{results.FILE}"))) if path.exists()]
+    same_data = defaultdict(list)
+    for path in paths:
+        if (result := results.read(path)).privacy:
+            same_data[result.name("data")].append((path.parent / "release", result))
+    for own in same_data.values():
+        ledger, count = Ledger(), len({result.release for _, result in own})
+        for _, result in own:
+            ledger.merge(Ledger.from_dict((result.privacy or {})["ledger"]))
+        sweep = Sweep(count, ledger.charged()) if count > 1 else None
+        for copy, result in own:
+            if copy.exists() and result.versions.get("privarena") == version("privarena"):
+                store.restate(out / "store" / str(result.release), copy, about or {}, sweep)
