@@ -20,7 +20,7 @@ _BINS = 16
 _BLANK = {"", "?", "-", "na", "n/a", "nan", "nat", "null", "<na>"}
 _BLANK |= {f"#{error}" for error in ("n/a", "value!", "ref!", "div/0!", "name?", "num!", "null!", "spill!", "calc!")}
 _PLAIN = re.compile(r"-?\d+(\.\d+)?")
-_UNITS = re.compile(r"[\s'’%$¢-¥\u20a0-\u20c0\uffe0-\uffe6]|^(USD|EUR|GBP|CHF|JPY)|(USD|EUR|GBP|CHF|JPY)$")
+_UNITS = re.compile(r"^[<>≤≥]=?|[\s'’%$¢-¥\u20a0-\u20c0\uffe0-\uffe6]|^(USD|EUR|GBP|CHF|JPY)|(USD|EUR|GBP|CHF|JPY)$")
 _SIGNS = str.maketrans("−\uff0d\uff0e\uff0c", "--.,")  # with the full-width ones; float() reads such digits itself
 _GROUPED = {",": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?", ".": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"}  # by decimal mark
 
@@ -147,9 +147,10 @@ class Number(Column):
             )
         self._starts = self._starts[self._starts <= high]
         self.size = len(self._starts) + 1
-        self.bounds, self.knots = (low, high), np.unique([self._bound(one) for one in spec.get("knots", ())])
-        if len(self.knots) == 1 or len(self.knots) > MOST_VALUES:
-            raise PrivacyError(f"The knots of {name} must be 2 to {MOST_VALUES} different values.")
+        if len(knots := [self._bound(one) for one in spec.get("knots", ())]) > MOST_VALUES:
+            raise PrivacyError(f"{name} can have {MOST_VALUES} knots at most.")
+        self.bounds, self.knots = (low, high), np.unique(np.clip([*knots, low, high] if knots else [], low, high))
+        self.is_strict = not knots  # where the spelling was learned, a cell that it doesn't settle is missing
 
     def _bound(self, value: Any) -> float:
         with suppress(ValueError):
@@ -196,6 +197,8 @@ class Number(Column):
                 nearest = min(readings, key=lambda one: max(low - one, one - high))
                 likely = {one for one in readings if abs(one - nearest) <= 366}
             readings = likely or readings
+        if len(readings) > 1 and not self.is_strict:
+            return math.nan
         if len(readings) > 1:
             first, *_, last = (date.fromordinal(int(one)) if self.is_date else f"{one:g}" for one in sorted(readings))
             kind, remedy = "a mark that could be for thousands", "decimal: '.' or ','"
@@ -237,7 +240,7 @@ class Number(Column):
             return found
         parts = re.match(r"(\d\d?)[-./](\d\d?)[-./]", text)
         if parts and len(self._day_first) == 1 and int(parts[1 + self._day_first[0]]) > 12:  # dateutil would swap them
-            if len(self.knots):  # a learned order, which the user never stated
+            if not self.is_strict:
                 return found
             raise PrivacyError(f"A cell of {self.name} has a month above 12. Check that column's day_first.")
         for day_first in [False] if re.match(r"\d{4}", text) else self._day_first:

@@ -40,6 +40,11 @@ def is_open(spec: Any) -> bool:
     return not spec or (isinstance(spec, Mapping) and "values" not in spec and not {"min", "max"} <= set(spec))
 
 
+def is_vague(spec: Spec) -> bool:
+    """Whether too little was learned of a number to scale it."""
+    return spec.get("knots") == sorted(_ANY_SIZE)
+
+
 def require_valid(name: str, spec: Mapping[str, Any]) -> None:
     if unknown := set(spec) - set(_OPEN_KEYS):
         raise PrivacyError(
@@ -79,7 +84,7 @@ class _Column:
             voted, details = self._voted(kind)
             kind, spec = voted, details | spec
         if kind == "category":
-            return self._category(rows if is_label else 0)
+            return self._category(rows, is_label)
         return self._number(spec, is_date=kind == "date")
 
     def _spend(self, part: float) -> tuple[float, float]:
@@ -91,32 +96,33 @@ class _Column:
         share, error = self._spend(_VOTE)
         exact = np.bincount(_kinds_of(self._name, self._cells), self._counts, len(_KINDS))
         votes = dict(zip(_KINDS, self._counter.noisy(exact, share), strict=True))
-        clear = {name: count if count > 2 * error else 0 for name, count in votes.items()}
-        members = {"number": _KINDS[2:6], "date": _KINDS[6:], "category": ("text",)}
+        clear = {name: count if count > 2.5 * error else 0 for name, count in votes.items()}
+        members = {"category": ("text",), "number": _KINDS[2:6], "date": _KINDS[6:]}  # the first wins a tie
         kind = kind or max(members, key=lambda one: sum(clear[name] for name in members[one]))
         spec: Spec = {"missing": True} if votes["blank"] > 3 * error else {}
         if kind == "date":
-            return kind, spec | {"day_first": bool(votes["day first"] > votes["month first"])}
+            lead = votes["day first"] - votes["month first"]
+            return kind, spec | ({"day_first": bool(lead > 0)} if abs(lead) > 3 * error else {})
         spec["decimal"] = "," if votes["comma"] > max(votes["point"], 4 * error) else "."
         is_whole = clear["whole"] > 20 * (clear["point"] + clear["comma"] + clear["either mark"])
         return kind, spec | ({"integer": True} if is_whole else {})
 
-    def _category(self, rows: int) -> Spec | None:
-        """Spellings are counted apart, as a rare one would give its owner away. `rows` is 0 but for a label."""
+    def _category(self, rows: int, is_label: bool) -> Spec | None:
+        """Spellings are counted apart, as a rare one would give its owner away."""
         share, error = self._spend(1)
         exact: dict[str, int] = {}
         for cell, count in zip(self._cells, self._counts, strict=True):
             if not is_blank(text := str(cell)) and not re.fullmatch(r"-?\d{16,}", text):
                 exact[text] = exact.get(text, 0) + int(count)
         noisy = self._counter.frequent(exact, share, self._share, [one for pair in _PAIRS for one in pair])
-        least = max(self._counter.threshold(share, self._share), 0 if rows else 2)
+        least = max(self._counter.threshold(share, self._share), 0 if is_label else max(2, rows / 500))
         values = {spelling(one): one for one in sorted(noisy, key=noisy.__getitem__) if noisy[one] > least}
         pair = max(_PAIRS, key=lambda pair: noisy[pair[0]] + noisy[pair[1]])
         if set(values) < set(map(spelling, pair)) and noisy[pair[0]] + noisy[pair[1]] > 4 * error:
             values = {spelling(one): one for one in pair} | values
         kept = sorted(values.values(), key=noisy.__getitem__)[-(MOST_VALUES - 1) :]
         is_incomplete = rows - sum(noisy[one] for one in kept) > 3 * error * math.sqrt(len(kept))
-        if rows and kept and (len(kept) == 1 or is_incomplete) and "other" not in values:
+        if is_label and kept and (len(kept) == 1 or is_incomplete) and "other" not in values:
             return {"values": [*sorted(kept, key=spelling), "other"]}
         return {"values": sorted(kept, key=spelling)} if kept else None
 
@@ -132,10 +138,10 @@ class _Column:
             place = np.searchsorted(finer[:, 0], values, "right") - 1
             is_inside = (place >= 0) & (values < finer[place, 1])
             noisy = self._counter.noisy(np.bincount(place[is_inside], self._counts[is_inside], len(finer)), share)
-            if not (kept := noisy > error * (3 if masses is None else 1.5)).any():
+            if not (kept := noisy > error * (3.3 if masses is None else 1.5)).any():
                 break
             cells, masses = finer[kept], noisy[kept]
-        if masses is not None:
+        if masses is not None and masses.sum() > 5 * error:
             knots = _knots(cells, masses, error, is_whole)
         else:
             knots = _DATE_EDGES[12:26:2] if is_date else np.sort(_ANY_SIZE)
@@ -188,14 +194,16 @@ def stated_type(spec: Mapping[str, Any]) -> str | None:
     )
 
 
-def reader_of(name: str, is_date: bool, spec: Mapping[str, Any]) -> Number:
+def reader_of(name: str, is_date: bool, spec: Mapping[str, Any], *, is_strict: bool = False) -> Number:
     """Reads any cell of its kind. A year of two digits is one of the last 94 or the next 5."""
-    if not is_date:
-        return Number(name, {"min": -9e15, "max": 9e15, **spec})
-    year = date.today().year
-    wide = {"min": "0001-01-01", "max": "9999-12-30"} if {"min", "max"} & set(spec) else {}
-    recent = {"min": f"{year - 94}-01-01", "max": f"{year + 5}-12-31", "knots": ["2000-01-01", "2000-01-02"]}
-    return Number(name, recent | wide | dict(spec))
+    year, bounds = date.today().year, dict[str, Any](min=-9e15, max=9e15)
+    if is_date:
+        is_stated = {"min", "max"} & set(spec)
+        ends = ("0001-01-01", "9999-12-30") if is_stated else (f"{year - 94}-01-01", f"{year + 5}-12-31")
+        bounds = dict(zip(("min", "max"), ends, strict=True))
+    reader = Number(name, bounds | dict(spec))
+    reader.is_strict = is_strict
+    return reader
 
 
 def _split(cells: np.ndarray, masses: np.ndarray, error: float, is_whole: bool) -> np.ndarray:

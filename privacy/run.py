@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import nn
@@ -71,7 +71,7 @@ class Budget:
         uses, sigma = math.ceil(steps / sampling.steps_per_use(sampler.batches_per_epoch)), self.noise_multiplier
         if (target := self.target(analysis)) or sigma is None:
             assert target is not None
-            if ledger.unfinished() and target.excess(ledger.charged()) > -1e-3:
+            if ledger.unused() and target.excess(ledger.charged()) > -1e-3:
                 raise PrivacyError(
                     f"A run with noisy_means keeps its whole plan charged, which leaves nothing of target_epsilon="
                     f"{target.limit:g}. Resume it with the same length and target, or raise the target."
@@ -137,6 +137,7 @@ class Run:
             user_ids=options.user_ids,
         )
         lies_outside, disk = admission.data_lies_outside_records(module, sampler), options.denoiser
+        uses = math.ceil(steps / sampler.sampling.steps_per_use(sampler.batches_per_epoch))
         entry = Entry(
             sampler.sampling,
             "adaptive" if adaptive else clipping.mode.value,
@@ -144,7 +145,7 @@ class Run:
             randomness.kind,
             sampler.unit,
             checks=checks,
-            commitment=Commitment() if options.noisy_means else None,
+            commitment=Commitment(uses) if options.noisy_means else None,
         )
         adaptive_bound = AdaptiveBound(adaptive, sampler.sampling.batch_size) if adaptive else None
         means = NoisyMeans(options.noisy_means, sampler.batches_per_epoch)
@@ -156,12 +157,12 @@ class Run:
         plan = make_plan(sampler)
         if sampler.ranks.size > 1:
             entry.id, plan = admission.agree(sampler, entry, plan, trainable)
+        entry.commitment = entry.commitment and Commitment(uses, entry.id)
         if statistics and plan.noise_multiplier < math.inf:
             gradient_noise_multiplier(plan.noise_multiplier, statistics)  # which refuses what is impossible
             names = ["the count of unclipped records"] * bool(adaptive) + [f"the mean of {name}" for name in means]
             entry.settings["Also released at each step"] = f"{', '.join(names)}, within the same noise multiplier"
-        uses = math.ceil(steps / sampler.sampling.steps_per_use(sampler.batches_per_epoch))
-        bookkeeper = Bookkeeper(ledger, entry, plan, account.store if sampler.ranks.rank == 0 else None, uses)
+        bookkeeper = Bookkeeper(ledger, entry, plan, account.store if sampler.ranks.rank == 0 else None)
         bookkeeper.require_room()
         ledger.add(entry)
 
@@ -200,9 +201,14 @@ class Run:
         if self.sampler.ranks.size > 1:
             self.ledger.merge(Ledger.from_dict(self.sampler.ranks.gather(self.ledger.to_dict())[0]))
 
-    def continues(self, entries: set[str]) -> None:
-        """A checkpoint with these entries has been loaded. The report lists them before this run's."""
-        self.bookkeeper.loaded |= entries
+    def stored(self) -> dict[str, Any]:
+        """For a checkpoint, beside the ledger."""
+        return {"commitment": asdict(self.entry.commitment)} if self.entry.commitment else {}
+
+    def continues(self, stored: dict[str, Any]) -> None:
+        """A checkpoint has been loaded. The report lists its entries before this run's."""
+        if "commitment" in stored:
+            self.bookkeeper.take_over(Commitment(**stored["commitment"]))
         if not self.entry.steps:
             self.ledger.entries[self.entry.id] = self.ledger.entries.pop(self.entry.id)
 

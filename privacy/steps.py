@@ -247,7 +247,15 @@ class PrivateSteps:
 
     def _add_state(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
         position = resuming.position(self._budget, self._run.sampler, self._run.bookkeeper.plan, self._entries)
-        state.add_to(packed, optimizer, self._run.ledger, self._filter, schedule=self._schedule.stored(), run=position)
+        state.add_to(
+            packed,
+            optimizer,
+            self._run.ledger,
+            self._filter,
+            schedule=self._schedule.stored(),
+            run=position,
+            **self._run.stored(),
+        )
 
     def _take_state(self, optimizer: Optimizer) -> None:
         """The steps that a ledger file knows of, and the checkpoint doesn't, count as taken."""
@@ -256,13 +264,13 @@ class PrivateSteps:
             state.warn_of_no_ledger()
             return
         self._entries |= resuming.entries_of(stored)
-        run.continues(resuming.entries_of(stored))
         run.catch_up()
         if not run.entry.steps:
             plan = resuming.plan(self._budget, run.sampler, self._account, stored)
             run.bookkeeper.plan = plan = run.sampler.ranks.gather(plan)[0] if run.sampler.ranks.size > 1 else plan
             self._schedule = state.Schedule(optimizer, plan.noise_multiplier, run.max_grad_norm, run.adaptive_bound)
         self._schedule.resume(stored)
-        if run.bookkeeper.plan.target:
+        run.continues(stored)
+        if run.bookkeeper.plan.target or run.entry.commitment:
             self._most = min(self.total, self._done() + run.steps_left())
         run.finish_if_over(self.__len__)

@@ -1,5 +1,6 @@
 """Using a release: its folder describes its own network and encoding, and nothing in it is run."""
 
+import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, load_model
 from torch import nn
 
@@ -36,14 +37,18 @@ class Model:
     """
 
     def __init__(self, folder: Path, network: nn.Module | None) -> None:
-        self._folder, described = folder, results.read_versioned(folder / DESCRIPTION, 1)
-        stored = results.read_versioned(folder / ENCODING, 1) if (folder / ENCODING).exists() else {}
+        self._folder, described = folder, _description(folder / WEIGHTS)
+        stored = (
+            results.read_versioned(folder / ENCODING, 1)
+            if (folder / ENCODING).exists()
+            else described.get("encoding", {})
+        )
         self._encoding = Encoding(stored) if "columns" in stored else None
         self._shape, outputs = tuple(described["shape"]), described["outputs"]
         self._target, self.network = described.get("target", {}), _network(folder, described, network)
         self._decision = None if self._target else Decision(**described["decision"])
         self.columns = [one.name for one in self._encoding.inputs] if self._encoding else []
-        names = self._encoding.label.labels()[:-1] if self._encoding else stored.get("classes", range(outputs))
+        names = self._encoding.label.labels()[:-1] if self._encoding else stored.get("classes") or range(outputs)
         self.classes = [] if self._target else [*map(str, names)]
 
     @property
@@ -106,7 +111,7 @@ def load(release: str | os.PathLike[str], network: nn.Module | None = None) -> M
     folder = _release_in(Path(release).expanduser())
     try:
         listed = read_json(folder / "privacy.json").get("files", {}) if (folder / "privacy.json").exists() else {}
-        for name in (name for name in (WEIGHTS, DESCRIPTION, ENCODING) if listed):
+        for name in (name for name in (WEIGHTS, ENCODING) if listed):
             if listed.get(name) != (sha256(folder / name) if (folder / name).exists() else None):
                 raise UsageError(
                     f"{folder / name} isn't the file that its privacy report is about. Restore it from a copy."
@@ -126,14 +131,23 @@ def _release_in(folder: Path) -> Path:
             raise UsageError(f"The run in {folder} published no release: it failed, or an audit refuted its claim.")
         folder = out / "store" / result.release / "files"
     folder = folder / "release" if (folder / "release").is_dir() else folder
-    if (folder / WEIGHTS).exists() and not (folder / DESCRIPTION).exists():
-        raise UsageError(
-            f"{folder} has no {DESCRIPTION}, which classifiers and regressions have had since version 0.3."
-        )
     if not (folder / WEIGHTS).exists():
         hint = " In a sweep, give runs/ID/release; `privarena report` names the best." * (folder / "runs").is_dir()
         raise UsageError(f"{folder} holds no released model.{hint}")
     return folder
+
+
+def _description(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        stored = (file.metadata() or {}).get(DESCRIPTION)
+    if stored is None:
+        raise UsageError(
+            f"{path} doesn't describe its network, as classifiers and regressions have since version 0.3. Load it into "
+            "your own module with safetensors.torch.load_model."
+        )
+    if (found := json.loads(stored))["format"] != 1:
+        raise UsageError(f"{path} has format {found['format']!r}; this version of Privarena reads format 1.")
+    return found
 
 
 def _network(folder: Path, described: dict[str, Any], given: nn.Module | None) -> nn.Module:

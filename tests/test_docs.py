@@ -11,7 +11,7 @@ from support import memory
 from support.loops import Loop, mlp
 from support.servers import reader, serving
 
-from privacy import DiSK
+from privacy import DiSK, Report
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +34,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (target, anchor)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/accounting.md", "docs/memorization.md", "docs/teachers.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/accounting.md", "docs/memorization.md", "docs/tables.md", "docs/teachers.md"]
+)
 def test_commands_to_account_run_and_those_to_train_compose(page, tmp_path, monkeypatch):
     from privarena.cli import main
 
@@ -96,6 +98,15 @@ def test_the_steps_pages_code_trains_and_resumes(tmp_path, monkeypatch):
             exec("from privacy import *\n" + first_snippet("docs/steps.md"), names)
         assert 2.94 <= names["engine"].get_epsilon(1e-5) <= 3
         assert (names["steps"].total, len(names["steps"])) == (40, 0)
+
+
+def test_the_steps_pages_code_stops_early_and_is_charged_in_full():
+    features = torch.randn(2000, 5)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(features, (features[:, 0] > 0).long()), 200)
+    names = {"model": torch.nn.Linear(5, 2), "loader": loader, "loss": torch.nn.functional.cross_entropy}
+    exec("from privacy import *\n" + snippets("docs/steps.md")[1].replace("< 0.2", "< 0.5"), names)
+    assert len(names["steps"]) > 0
+    assert "weren't taken" in " ".join(str(Report(names["steps"]._run.ledger, 1e-5)).split())
 
 
 def test_the_graph_pages_code_recovers_its_graph(capsys):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
-from scipy.stats import binom, binomtest, norm, rankdata
+from scipy.stats import binom, binomtest, hypergeom, norm, rankdata
 
 _FPRS = (0.001, 0.01, 0.1)
 _TAIL = 0.0125  # four of them make 5%
@@ -60,7 +60,8 @@ def score_membership(scores: ArrayLike, is_member: ArrayLike) -> MembershipScore
         fewest, most = (int(binom.ppf(tail, len(outside), fpr)) for tail in (_TAIL, 1 - _TAIL))
         low = int((inside > outside[-fewest]).sum()) if fewest else 0
         high = int((inside > outside[-most - 1]).sum()) if most < len(outside) else len(inside)
-        ends = (binomtest(count, len(inside)).proportion_ci(1 - 2 * _TAIL) for count in (low, high))
+        level = 0.95 if low == high else 1 - 2 * _TAIL  # where no member lies between them, the threshold has no error
+        ends = (binomtest(count, len(inside)).proportion_ci(level) for count in (low, high))
         return [float(both[side]) for side, both in enumerate(ends)]
 
     low, high = auc_interval(auc, len(inside), len(outside))
@@ -87,3 +88,9 @@ def auc_interval(auc: float, members: int, non_members: int, significance: float
 
     inner = min(max(auc, 1e-9), 1 - 1e-9)
     return [float(brentq(excess, inner, end)) if excess(inner) < 0 < excess(end) else end for end in (0.0, 1.0)]
+
+
+def is_above(rate: float, count: int, control: float, controls: int, significance: float) -> bool:
+    """Whether a rate among `count` trials is higher than that among the `controls`, by Fisher's exact test."""
+    hits, lucky = round(rate * count), round(control * controls)
+    return bool(hypergeom.sf(hits - 1, count + controls, hits + lucky, count) < significance)

@@ -25,13 +25,9 @@ class Plan:
 
 class Bookkeeper:
     """Under a file's budget, the whole plan is reserved at the first step, so that two runs can't both start on room
-    that only one can have. A reservation lapses when its process ends; the steps that were taken stay.
+    that only one can have. A reservation lapses when its process ends; the steps that were taken stay."""
 
-    `length` is this run's own, in uses. `loaded` gets the ids of the entries whose checkpoint it continues.
-    """
-
-    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, store: Store | None, length: int = 0) -> None:
-        self._length, self.loaded = length, set[str]()
+    def __init__(self, ledger: Ledger, entry: Entry, plan: Plan, store: Store | None) -> None:
         self._ledger, self._entry, self.plan, self._store = ledger, entry, plan, store
         self._own, self._reserved, self._others = Allowance(entry), Allowance(entry), -1
         self._alive: FileLock | None = None
@@ -46,7 +42,7 @@ class Bookkeeper:
         with self._store.editing() as contents:
             contents.ledger.require_compatible(entry.neighbours)
             like = (one for one in contents.ledger.used if isinstance(one, Entry) and one.sampling == entry.sampling)
-            like = (one for one in like if one.unused() or one.uses() != planned.times)
+            like = (one for one in like if one.commitment or one.uses() != planned.times)
             resumable = any(one.segments[0].noise_multiplier == noise for one in like)
             if not resumable and not self._store.fits(contents, entry.id, [planned]):
                 raise self._store.refusal(contents, "This run")
@@ -57,7 +53,7 @@ class Bookkeeper:
         if self._entry.clipping == "adaptive" and self._entry.segments:  # or every step would be a segment of its own
             step = replace(step, max_grad_norm=self._entry.segments[0].max_grad_norm)
         if self._store is None:
-            self._commit(step)
+            self._keep_commitment(step)
             self._keep_target(step)
         else:
             with self._store.editing() as contents:
@@ -67,7 +63,7 @@ class Bookkeeper:
                         "Another process has stepped a copy of this optimizer. Call make_private in each."
                     )
                 contents.exchange(self._ledger)
-                self._commit(step)
+                self._keep_commitment(step)
                 self._keep_target(step)
                 self._reserve(contents, step)
                 (charged := self._entry.copy()).charge(step)
@@ -91,25 +87,36 @@ class Bookkeeper:
             self._entry.checks[assumption] = status
             self.catch_up()
 
-    def _commit(self, step: Segment) -> None:
-        """A run takes over the commitment of one that it continues, if it goes on with the same mechanism."""
-        entry, noise = self._entry, step.noise_multiplier
-        if entry.segments:
-            if entry.commitment and entry.commitment.uses and noise != entry.segments[0].noise_multiplier:
-                raise PrivacyError(
-                    "With noisy_means, the whole plan is charged at its first noise multiplier, which can't change. "
-                    "Leave out the noise scheduler, or the means."
-                )
+    def take_over(self, stored: Commitment) -> None:
+        """Draw on the plan that a checkpoint names, if this run is the same mechanism and no longer."""
+        entry, earlier = self._entry, self._ledger.sharing(stored)
+        mechanisms = {(one.sampling, one.segments[0].noise_multiplier) for one in earlier}
+        is_same = mechanisms == {(entry.sampling, self.plan.noise_multiplier)}
+        if not entry.segments and is_same and (entry.commitment or stored).uses <= stored.uses:
+            entry.commitment = stored
+
+    def prepaid(self, *pending: Segment) -> int:
+        """The uses that are left of this run's commitment."""
+        entry = self._entry
+        others = sum(one.uses() for one in self._ledger.sharing(entry.commitment) if one is not entry)
+        return entry.commitment.uses - others - entry.uses(*pending) if entry.commitment else 0
+
+    def _keep_commitment(self, step: Segment) -> None:
+        if not (self._entry.commitment and self._entry.commitment.uses):
             return
-        loaded = [one for one in self._ledger.used if one.id in self.loaded and isinstance(one, Entry)]
-        resumed = [
-            one
-            for one in self._ledger.unfinished()
-            if one.id in self.loaded and (one.sampling, one.segments[0].noise_multiplier) == (entry.sampling, noise)
-        ]
-        if entry.commitment or resumed:
-            left = max(self._length - sum(one.uses() for one in loaded), sum(one.unused() for one in resumed))
-            entry.commitment = Commitment(left, [one.id for one in resumed])
+        if any(
+            one.segments[0].noise_multiplier != step.noise_multiplier
+            for one in self._ledger.sharing(self._entry.commitment)
+        ):
+            raise PrivacyError(
+                "With noisy_means, the whole plan is charged at its first noise multiplier, which can't change. "
+                "Leave out the noise scheduler, or the means."
+            )
+        if self.prepaid(step) < 0:
+            raise BudgetExceededError(
+                "With noisy_means, a run ends with its plan, which this run and any other from the same checkpoint "
+                "have used up. Plan more steps from the start."
+            )
 
     def _left(self, *pending: Segment) -> int:
         earlier = sum(event.times for event in self._ledger.events(without=self._entry))
@@ -119,12 +126,10 @@ class Bookkeeper:
         target, others = self.plan.target, self._ledger.steps - self._entry.steps
         if target is None or (self._own.covers(step) and others == self._others):
             return
-        mine = {self._entry.id, *(self._entry.commitment.resumes if self._entry.commitment else ())}
-        earlier = [*self._ledger.events(without=self._entry), *self._ledger.unused(but=mine)]
-        is_whole = self._entry.commitment is not None
-        ahead = (
-            max(0, self._entry.commitment.uses - self._entry.uses(step)) if self._entry.commitment else self._left(step)
-        )
+        plan = self._entry.commitment
+        earlier = [*self._ledger.events(without=self._entry), *self._ledger.unused(but=[plan])]
+        is_whole = bool(plan and plan.uses)
+        ahead = self.prepaid(step) if is_whole else self._left(step)
         if not self._own.extend(step, ahead, lambda own: target.excess([*earlier, *own]) <= 0, whole=is_whole):
             raise BudgetExceededError(
                 f"This step would bring ε past the privacy budget of target_epsilon={target.limit:g} (δ = "
@@ -141,12 +146,12 @@ class Bookkeeper:
             return
 
         def fits(events: list[Event]) -> bool:
-            return store.fits(contents, entry.id, events, entry.commitment.resumes if entry.commitment else ())
+            return store.fits(contents, entry.id, events, entry.commitment)
 
         # A reservation that is gone from the file may have been given to another run.
         if not (reserved.covers(step) and entry.id in contents.reserved):
             ahead = self._left(step) if self.plan.uses else max(8, entry.uses() // 4)
-            ahead = max(ahead, entry.commitment.uses - entry.uses(step)) if entry.commitment else ahead
+            ahead = self.prepaid(step) if entry.commitment and entry.commitment.uses else ahead
             whole = bool(self.plan.uses and not entry.segments)
             if not reserved.extend(step, ahead, fits, whole=whole):
                 raise store.refusal(contents, "This run" if whole else "This step")

@@ -88,11 +88,11 @@ class Segment:
 
 @dataclass(frozen=True)
 class Commitment:
-    """The `uses` that a run plans, which stay charged even if it stops short. A stop that depends on noisy results, as
-    early stopping does, saves no ε. `resumes` lists the entries whose unused plans this one takes over."""
+    """A plan of so many `uses`, paid for in advance: a stop that depends on noisy results, as early stopping does,
+    saves no ε. All entries with its `id` draw on it, and a step beyond it is refused. With 0 uses, there is no plan."""
 
     uses: int = 0
-    resumes: list[str] = field(default_factory=list)
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
 
     def __post_init__(self) -> None:
         require_count("The planned uses", self.uses, least=0)
@@ -140,10 +140,6 @@ class Entry:
         if self.sampling.scheme == "poisson":
             return self.steps + len(pending)
         return len({segment.epoch for segment in (*self.segments, *pending)})
-
-    def unused(self) -> int:
-        """Of the uses that it is committed to."""
-        return max(0, self.commitment.uses - self.uses()) if self.commitment else 0
 
     def charge(self, step: Segment) -> None:
         last = self.segments[-1] if self.segments else None
@@ -275,14 +271,17 @@ class Ledger:
     def events(self, *, without: Entry | None = None) -> list[Event]:
         return combine(event for entry in self.used if entry is not without for event in entry.events())
 
-    def unfinished(self, *, but: Collection[str] = ()) -> list[Entry]:
-        """The entries that are committed to more than they have used, and that no other has resumed."""
-        entries = [one for one in self.used if isinstance(one, Entry) and one.commitment]
-        resumed = {key for one in entries if one.commitment for key in one.commitment.resumes}
-        return [one for one in entries if one.unused() and one.id not in resumed and one.id not in but]
+    def sharing(self, commitment: Commitment | None) -> list[Entry]:
+        return [one for one in self.used if commitment and isinstance(one, Entry) and one.commitment == commitment]
 
-    def unused(self, *, but: Collection[str] = ()) -> list[Event]:
-        return [one.sampling.event(one.segments[0].noise_multiplier, one.unused()) for one in self.unfinished(but=but)]
+    def unused(self, *, but: Collection[Commitment | None] = ()) -> list[Event]:
+        """What is paid for and hasn't been taken."""
+        found = []
+        for plan in dict.fromkeys(one.commitment for one in self.used if isinstance(one, Entry)):
+            if plan and plan not in but and (left := plan.uses - sum(one.uses() for one in self.sharing(plan))) > 0:
+                first = self.sharing(plan)[0]
+                found.append(first.sampling.event(first.segments[0].noise_multiplier, left))
+        return found
 
     def charged(self) -> list[Event]:
         """What ε is stated for: the events that took place, and those that a run is committed to."""

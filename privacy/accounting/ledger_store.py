@@ -3,7 +3,7 @@
 import gc
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from privacy.accounting import accountant
 from privacy.accounting.events import Event
-from privacy.accounting.ledger import FORMAT, DeclaredEntry, Entry, Ledger, stored_form
+from privacy.accounting.ledger import FORMAT, Commitment, DeclaredEntry, Entry, Ledger, stored_form
 from privacy.errors import BudgetExceededError, PrivacyError, require_positive, require_probability
 from privacy.files import read_json, write_text
 
@@ -38,6 +38,8 @@ class Contents:
         Steps from a checkpoint join the file, and those that a killed run took after its checkpoint join the engine.
         """
         own.merge(Ledger(*(self.ledger.entries[key] for key in own.entries if key in self.ledger.entries)))
+        for plan in {one.commitment for one in own.entries.values() if isinstance(one, Entry)}:
+            own.merge(Ledger(*self.ledger.sharing(plan)))
         for entry in own.used:
             if self.ledger.entries.get(entry.id) != entry:
                 self.put(entry.copy() if isinstance(entry, Entry) else entry)
@@ -88,9 +90,9 @@ class Store:
             contents.exchange(own)
             return Ledger(*contents.ledger.used)
 
-    def fits(self, contents: Contents, key: str, events: list[Event], resumes: Sequence[str] = ()) -> bool:
+    def fits(self, contents: Contents, key: str, events: list[Event], own: Commitment | None = None) -> bool:
         """Whether the budget holds with `events` as entry `key`'s, beside all that is spent, reserved, or committed
-        to by other entries than those that it `resumes`."""
+        to in another plan than its `own`."""
         if contents.budget is None:
             return True
         if held := [other for other in contents.reserved if other != key]:
@@ -101,7 +103,8 @@ class Store:
                 del contents.reserved[other]
         others = [event for entry in contents.ledger.used if entry.id != key for event in entry.events()]
         others += [Event(*plan) for other, plan in contents.reserved.items() if other != key]
-        others += contents.ledger.unused(but={key, *contents.reserved, *resumes})
+        running = (contents.ledger.entries.get(other) for other in contents.reserved)
+        others += contents.ledger.unused(but=[own, *(one.commitment for one in running if isinstance(one, Entry))])
         contents.asked = accountant.epsilon([*others, *events], contents.budget["delta"]).epsilon
         return contents.asked <= contents.budget["epsilon"] and not contents.ledger.is_broken
 

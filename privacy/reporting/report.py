@@ -13,7 +13,7 @@ from typing import Any
 
 from privacy.accounting import accountant, audits, opacus_history
 from privacy.accounting.events import PLAIN, Analysis, Event, Tuning
-from privacy.accounting.ledger import DeclaredEntry, Entry, Ledger
+from privacy.accounting.ledger import DeclaredEntry, Entry, Ledger, is_statistics
 from privacy.accounting.risk import LEAST_FPR, Risk
 from privacy.accounting.rounding import round_up
 from privacy.errors import PrivacyError, require_probability
@@ -229,20 +229,16 @@ class Report:
                 f"picked by their results, or another is published too, {total}. No ε covers the validation records "
                 "by which it was picked."
             )
-        if seeded := sum(entry.noise == "seeded" for entry in entries):
+        if seeded := sum(entry.noise == "seeded" for entry in entries if not is_statistics(entry)):
             shared = " If two of these runs began from the same seed, it is void against everyone." * (seeded > 1)
             found.append(f"The noise came from a fixed seed: the claim is void against anyone who knows it.{shared}")
-        if self._ledger.unfinished():
+        if self._ledger.unused():
             found.append(
                 "ε includes planned steps that weren't taken: a run that releases noisy means may be stopped because "
                 "of them, and such a stop saves nothing."
             )
-        if any(
-            isinstance(entry, Entry) and entry.commitment and entry.uses() > entry.commitment.uses for entry in entries
-        ):
-            found.append(
-                "A run released noisy means with no plan, or past it. ε holds only if its length was fixed in advance."
-            )
+        if any(isinstance(entry, Entry) and entry.commitment and not entry.commitment.uses for entry in entries):
+            found.append("A run released noisy means and had no plan. ε holds only if its length was fixed in advance.")
         size = max((entry.dataset_size or 0 for entry in entries), default=0)
         if self.delta * size >= 1:
             found.append(f"δ is not below 1/{size}, one over the number of records, so it lets whole records leak.")

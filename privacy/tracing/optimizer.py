@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from privacy import admission, repeatability, resuming
+from privacy import admission, repeatability
 from privacy.core.clipping import ClippedTotal
 from privacy.core.fetch import fetch
 from privacy.core.mechanism import Release
@@ -132,7 +132,13 @@ class PrivateOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The original's, with the ledger and DiSK's state. It holds no noise and no generator."""
-        return state.pack(self.original_optimizer, self._run.ledger, self._filter, schedule=self._schedule.stored())
+        return state.pack(
+            self.original_optimizer,
+            self._run.ledger,
+            self._filter,
+            schedule=self._schedule.stored(),
+            **self._run.stored(),
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resume(state.load(self.original_optimizer, state_dict, self._run.ledger, self._filter))
@@ -142,7 +148,7 @@ class PrivateOptimizer(Optimizer):
 
     def _resume(self, stored: dict[str, Any]) -> None:
         self._schedule.resume(stored)
-        self._run.continues(resuming.entries_of(stored))
+        self._run.continues(stored)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attacks.extraction import Exposure, Extraction, Secrets, exposure
 from attacks.extraction.verbatim import recall, score_extraction
+from attacks.membership.scoring import is_above
 from privacy.errors import require_count, require_positive
 from privacy.sequences import PAD, mean_losses, predictions, require_prefix
 from privarena.api import LANGUAGE_MODEL, Attack, AttackResult, Release
@@ -84,7 +85,7 @@ class ExtractionAttack(Attack):
         }
         metrics |= {"controls": sizes[2], "prefix": prefix, "repeated": data.repeated, **_figures(forget)}
         metrics["untold"] = _figures(held_out)
-        leads = [lead for one in (metrics, metrics["untold"]) for lead in _leads(one, forget.control)]
+        leads = [lead for one in (metrics, metrics["untold"]) for lead in _leads(one, forget.control, sizes[2])]
         if guesses.relearned:
             again = scored(guesses.relearned, forget_rows[~_is_known(task)])
             metrics["relearned"] = {"extracted": again.extracted, "control": again.control, "targets": len(again.hits)}
@@ -127,10 +128,11 @@ def _figures(found: Extraction) -> dict[str, Any]:
     return {"extracted": found.extracted, "targets": len(found.hits), **membership}
 
 
-def _leads(figures: dict[str, Any], control: float) -> list[float]:
+def _leads(figures: dict[str, Any], control: float, controls: int) -> list[float]:
     """A loss that unlearning has pushed too high gives a member away just as well."""
     low, high = figures["auc_interval"]
-    return [figures["extracted"] - control, 2 * low - 1, 1 - 2 * high]
+    is_clear = is_above(figures["extracted"], figures["targets"], control, controls, 0.025)
+    return [(figures["extracted"] - control) * is_clear, 2 * low - 1, 1 - 2 * high]
 
 
 def _text(ids: Tensor, task: ModelTask) -> str:

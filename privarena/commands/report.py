@@ -32,9 +32,9 @@ def run(out: Path, words: Sequence[str]) -> int:
         if not limits:
             raise UsageError("A gate needs a limit: max_epsilon, max_success or both.")
     _check_releases(out)
+    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public) if limits else None, by)
     if (out / "store").is_dir():
         picking.restate(out)
-    passes = publish(out, Limits(limits.get("epsilon"), limits.get("success"), is_public) if limits else None, by)
     if gate is not None:
         print(f"The gate {'passes' if passes[gate] else 'FAILS'}.")
     return int(gate is not None and not passes[gate])

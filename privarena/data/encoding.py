@@ -3,7 +3,7 @@
 import codecs
 import hashlib
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,40 +70,39 @@ class RawTable:
             )
         return {"encoding": "scaled", "learned": True, "columns": columns, "label": self.label, "group": self.group}
 
-    def encoded(self, source: Source, spec: Mapping[str, Any]) -> tuple[Source, Callable[[Records], Records]]:
-        """`source` under another encoding, and what turns its records into those.
+    def encoded(self, source: Source, spec: Mapping[str, Any]) -> Source:
+        """The rows of `source`, each read again from its own cells under another encoding.
 
-        A row whose class isn't listed goes to the class "other", or else to the first. Dropping it would change the
-        number of records, which is published.
+        A label that doesn't fit it becomes the class "other", the first class, or the centre of its range. Dropping its
+        row would change the number of records, which is published.
         """
-        encoding = Encoding(spec)
-        cells, notes, names, classes = (
-            encoding.compact(self.frame),
-            encoding.strays(self.frame),
-            dict(source.names),
-            None,
-        )
+        encoding, old = Encoding(spec), source.records
+        assert isinstance(old, TableRecords)
+        label, notes, names = encoding.label, encoding.strays(self.frame), dict(source.names)
         if absent := [name for name in self.stated if name not in encoding.columns]:
             notes.append(f"Left out, as none of their values is frequent enough to be learned: {', '.join(absent)}.")
-        if isinstance(label := encoding.label, Category):
-            codes, names["class"] = label.encode(pd.Series(source.names["class"])), label.labels()[:-1]
-            rest = names["class"].index("other") if "other" in names["class"] else 0
-            classes = torch.from_numpy(np.where(is_rare := codes == label.size - 1, rest, codes))
-            if is_rare.any():
-                count = int(torch.from_numpy(is_rare)[source.records.labels].sum())
-                notes.append(
-                    f"{count:,} rows have a class that is too rare to be learned, and count as {names['class'][rest]}. "
-                    "To keep it, list the classes with data.classes=[A,B]."
-                )
-
-        def changed(records: Records) -> Records:
-            assert isinstance(records, TableRecords)
-            labels = records.labels if classes is None else classes[records.labels]
-            return TableRecords(encoding, cells, records.rows, labels, records.groups)
-
+        if 3 * (len(absent) + sum(map(discovery.is_vague, spec["columns"].values()))) > len(self.stated):
+            notes.append("There are too few rows to learn much of the schema at this ε. State it with data.schema.")
+        if len(old) < len(self.frame):
+            notes.append(f"{len(self.frame) - len(old):,} rows have no label or no group, and are left out.")
+        cells = self.frame[label.name].iloc[old.rows.numpy()]
+        if isinstance(label, Number):
+            values, centre = label.values(cells), (encoding.target or (0, 1))[0]
+            labels, unfit, fate = (
+                torch.from_numpy(np.nan_to_num(values, nan=centre)).float(),
+                np.isnan(values),
+                f"{centre:g}.",
+            )
+        else:
+            codes, names["class"] = label.encode(cells), label.labels()[:-1]
+            rest, unfit = names["class"].index("other") if "other" in names["class"] else 0, codes == label.size - 1
+            labels = torch.from_numpy(np.where(unfit, rest, codes))
+            fate = f"{names['class'][rest]}. To keep a rare class, list them all with data.classes=[A,B]."
+        if unfit.any():
+            notes.append(f"{unfit.sum():,} labels don't fit what could be learned, and count as {fate}")
+        records = TableRecords(encoding, encoding.compact(self.frame), old.rows, labels, old.groups)
         own: dict[str, Any] = {"encoding": dict(spec), "names": names, "target": encoding.target, "notes": notes}
-        count = 1 if classes is None else label.size - 1
-        return replace(source, records=changed(source.records), classes=count, uncovered=(), raw=None, **own), changed
+        return replace(source, records=records, classes=len(names.get("class", "1")), uncovered=(), raw=None, **own)
 
 
 def table(
@@ -149,6 +148,8 @@ def table(
     columns = {name: spec for name, spec in specs.items() if spec and spec is not _TOO_MANY}
     layout = Encoding({"encoding": encoding, "columns": columns, "label": label, "group": group})
     source = _source(layout, frame, group, calibrate)
+    if task == "regression" and discovery.is_open(stated[label]):
+        _require_one_reading(layout.label, frame[label], stated[label])
     if schema_path and read_text(schema_path).startswith(LEARNED):
         source = replace(source, caveats=[_REUSED])
     if not is_open:
@@ -205,6 +206,14 @@ def _require_usable(specs: Mapping[str, Any], label: str, group: str | None, dro
         quoted = (one if one.isidentifier() and one.isascii() else quote(one) for one in names)
         listed = shlex.quote(f"data.drop=[{','.join(quoted)}]")
         raise UsageError(f"{', '.join(unique)}: too many different values for a category. Give {listed}.")
+
+
+def _require_one_reading(label: Column, cells: pd.Series, stated: Mapping[str, Any]) -> None:
+    """Which rows have a label must not depend on what the other rows say of its spelling."""
+    if "decimal" not in stated and "decimal" in label.spec() and label.strays(cells)[0]:
+        raise UsageError(
+            f"The cells of {label.name} differ in their decimal mark. Give it decimal: '.' or ',' in a schema."
+        )
 
 
 def _source(layout: Encoding, frame: pd.DataFrame, group: str | None, calibrate: bool) -> Source:
@@ -268,7 +277,9 @@ def _fitted(name: str, cells: pd.Series, stated: Mapping[str, Any]) -> dict[str,
 
 
 def _spanning(name: str, cells: pd.Series, is_date: bool, given: Mapping[str, Any]) -> dict[str, Any] | None:
-    reader = discovery.reader_of(name, is_date, {key: one for key, one in given.items() if key not in ("min", "max")})
+    reader = discovery.reader_of(
+        name, is_date, {key: one for key, one in given.items() if key not in ("min", "max")}, is_strict=True
+    )
     if np.isfinite(reader.values(cells[:200])).mean() <= 0.8:
         return None
     found = reader.values(cells)

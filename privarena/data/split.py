@@ -1,6 +1,5 @@
 """One random split of a data set, with mislabelled records planted on both sides of it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,9 +20,6 @@ class Data:
     held_out: Records
     test: Records
     classes: int
-
-    def mapped(self, change: Callable[[Records], Records], classes: int) -> "Data":
-        return Data(**{name: change(one) for name, one in vars(self).items() if name != "classes"}, classes=classes)
 
     @property
     def ordinary(self) -> Records:

@@ -1,5 +1,6 @@
 """The one reader of users' tables: CSV, gzipped CSV, Parquet and Excel, as spreadsheets and people save them."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -29,6 +30,14 @@ _TITLE_LINES, _TOP = 20, 200_000  # the header is looked for in so many lines an
 _STATE_ENCODING = "Save it as UTF-8, or state its encoding, as in file_encoding=cp1251 (data.file_encoding in a run)."
 _PARQUET, _EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".gz", *_PARQUET, *_EXCEL)
+_UTF_16, _WINDOWS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "privarena-windows-1252"
+
+
+def _as_windows(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252"), error.end
+
+
+codecs.register_error(_WINDOWS, _as_windows)
 
 
 @dataclass(frozen=True)
@@ -83,9 +92,14 @@ def require_no_typo(unused: Iterable[str], unlisted: Iterable[str]) -> None:
             raise UsageError(f"No record has the listed value {name}.{hint}")
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, *, is_lenient: bool = False) -> str:
+    """If `is_lenient`, a byte that isn't UTF-8 is Windows-1252. No encoding is guessed for the file as a whole, as one
+    row could then change how all the others are read."""
+    contents = _bytes(path)
+    encoding = encoding or ("utf-16" if is_lenient and contents.startswith(_UTF_16) else None)
     try:
-        return _bytes(path).decode(encoding or "utf-8").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        text = contents.decode(encoding or "utf-8", _WINDOWS if is_lenient else "strict")
+        return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except LookupError as error:
         raise UsageError(f"{encoding} is not an encoding that Python knows, such as cp1252 or utf-16.") from error
     except UnicodeError as error:
@@ -233,13 +247,7 @@ def _excel(path: Path, needed: Sequence[str], advice: str) -> Table:
 
 
 def _delimited(path: Path, needed: Sequence[str], advice: str, encoding: str | None, verbatim: bool) -> Table:
-    if encoding or verbatim:
-        text = read_text(path, encoding)
-    else:
-        from bs4 import UnicodeDammit
-
-        text = UnicodeDammit(_bytes(path), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path, encoding, is_lenient=not (encoding or verbatim))
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8 text. {_STATE_ENCODING}")
     start, separator, header = find_header(path, text, needed, advice)

@@ -73,7 +73,12 @@ class PrivateTraining(Guaranteed, Training):
         saved, slow = checkpoints.read(task.progress), list[str]()
         engine = self._engine(None if saved.get("done") == self._length(task) else self.file())
         statistics = self._statistics(task)
-        task = statistics.prepared(task, saved.get("statistics"))
+        try:
+            task = statistics.prepared(task, saved.get("statistics"))
+        except UsageError:  # that too little was learned is a noisy answer too
+            for entry in statistics.ledger.used if engine._file else ():
+                engine._file._put(entry)  # type: ignore[arg-type, union-attr]
+            raise
         engine._ledger.merge(statistics.ledger)  # which the target covers, and the first step takes to a ledger file
         loop = self._loop(engine, task, saved, slow)
         # For two checkpoints, each with the optimizer's and DiSK's state; the weights are later kept, and published.
@@ -81,7 +86,7 @@ class PrivateTraining(Guaranteed, Training):
         level = f"ε={self.epsilon:g}" if self.noise_multiplier is None else f"σ={self.noise_multiplier:g}"
         if self.automatic:
             print(f"{task.title} uses {_entries(engine)[-1].settings['Chosen settings']}.", file=sys.stderr)
-        self._fit(loop, task, saved, f"{task.title} {level}", statistics)
+        self._fit(replace(loop, statistics=statistics), task, saved, f"{task.title} {level}")
         task = statistics.calibrated(loop.model, task)
         if loop.optimizer.noise_multiplier < accountant.LEAST_NOISE:
             return Outcome(None, objective_of(task).finish(loop.model, task, folder))
@@ -187,12 +192,12 @@ class PrivateTraining(Guaranteed, Training):
         if has_plan:
             left = private.steps_left()
         else:  # the engine isn't told the length, so a budget would stop it halfway
-            engine.get_epsilon(self.delta)  # which takes in the steps that the ledger file holds
-            left = length - sum(one.steps for one in _entries(engine))
             if engine._file and not saved:
-                engine._file._store.require_room(
-                    [private.sampling.event(self.noise_multiplier, math.ceil(left / private.sampling.bands))]
-                )
+                planned = private.sampling.event(self.noise_multiplier, math.ceil(length / private.sampling.bands))
+                engine._file._store.require_room([planned, *engine._ledger.events()])
+            if saved:
+                engine.get_epsilon(self.delta)  # which takes in the steps that the ledger file holds
+            left = length - sum(one.steps for one in _entries(engine))
         batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(private)), left)
         return Loop(model, optimizer, self._steps(model, optimizer, batches, task), length - left)
 

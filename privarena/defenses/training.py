@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -34,6 +34,7 @@ class Loop:
     optimizer: Any
     steps: Iterable[Any]
     done: int = 0
+    statistics: Statistics = field(default_factory=lambda: Statistics(None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ class Training(Defense):
             optimizer.load_state_dict(saved["optimizer"])
         batches = itertools.chain.from_iterable(itertools.repeat(task.data.train.loader(self.batch_size, shuffle=True)))
         steps = self._steps(model, optimizer, itertools.islice(batches, self._length(task) - done), task)
-        self._fit(Loop(model, optimizer, steps, done), task, saved, task.title, statistics)
+        self._fit(Loop(model, optimizer, steps, done, statistics), task, saved, task.title)
         return Outcome(None, finish(model, statistics.calibrated(model, task), folder))
 
     def load(self, task: ModelTask, folder: Path, kind: str) -> nn.Module | SharedGradient | Samples:
@@ -104,7 +105,7 @@ class Training(Defense):
 
         return (optimizer.step(partial(backward, batch)) for batch in batches)
 
-    def _fit(self, loop: Loop, task: ModelTask, saved: dict[str, Any], title: str, statistics: Statistics) -> None:
+    def _fit(self, loop: Loop, task: ModelTask, saved: dict[str, Any], title: str) -> None:
         model, done = loop.model.train(), loop.done
         torch.manual_seed(task.seed + done)  # for shuffling and dropout; private steps draw nothing from it
         parts = {"model": model, **({"average": moving_average(model, self.average)} if self.average else {})}
@@ -113,7 +114,7 @@ class Training(Defense):
 
         def state() -> dict[str, Any]:
             states = {name: part.state_dict() for name, part in (parts | {"optimizer": loop.optimizer}).items()}
-            return states | {"done": done, "statistics": statistics.stored()}
+            return states | {"done": done, "statistics": loop.statistics.stored()}
 
         steps: Any = checkpoints.saving(loop.steps, task.progress, state, self._seconds_between_checkpoints)
         with closing(steps), Progress(console=Console(stderr=True)) as progress:
@@ -131,7 +132,7 @@ class NoDefense(Training):
     """`defense=none`. The task says what that is: for a model, ordinary training."""
 
     def on(self, task: Task) -> Defense:
-        training = Training(**{field.name: getattr(self, field.name) for field in fields(self)})
+        training = Training(**{one.name: getattr(self, one.name) for one in fields(self)})
         if (defense := task.undefended(training)) is None:
             raise NotApplicableError(f"defense=none isn't defined for a {type(task).__name__}. Give it `undefended`.")
         return defense

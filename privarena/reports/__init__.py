@@ -50,8 +50,9 @@ def publish(out: Path, limits: Limits | None = None, by: str | None = None) -> d
     print()
     print(f"Report: {out / 'report.html'}\nTable:  {out / 'results.csv'}")
     is_sound = not (missing or any(row.breaks_bound for row in rows)) and all(any(within) for _, within in judged)
+    is_sound = is_sound and all(one.is_within for one in answers)
     return {
-        "any": is_sound and all(one.is_within for one in answers),
+        "any": is_sound,
         "all": is_sound and all(all(within) for _, within in judged),
     }
 

@@ -40,7 +40,8 @@ def answer(study: Study, limits: Limits | None) -> Answer:
     if not allowed:
         first = f"On {study.data}, nothing is {scope}." if limits else f"On {study.data}, no run has a guarantee."
     elif not useful:
-        first = f"On {study.data}, nothing {scope} can be recommended: {allowed[0].title} {allowed[0].uselessness}."
+        closest = _best(allowed, measure.key, is_limited=True)
+        first = f"On {study.data}, nothing {scope} can be recommended: even {closest.title} {closest.uselessness}."
     elif not key and len(useful) > 1:
         titles = "; ".join(one.title for one in useful[:20])
         first = f"On {study.data}, these are {scope}, and have no {measure.title} to be ranked by: {titles}."
@@ -54,6 +55,8 @@ def answer(study: Study, limits: Limits | None) -> Answer:
             else ""
         )
         first = f"On {study.data}, the best {scope} is {best.title}{delta}{figure} (run {best.done[0].result.id})."
+        if best.missed:
+            first = f"{first[:-1]}, but only for ranking by p_{best.missed}: it hardly ever predicts that class."
     return Answer([*filter(None, [first, _cost(study, best), _leak(study, best)])], best, bool(useful))
 
 

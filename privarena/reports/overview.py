@@ -48,18 +48,23 @@ class Option:
     @property
     def uselessness(self) -> str | None:
         """Why it isn't known to beat guessing, if it isn't."""
-        lows = {
-            key: fmean(own) for key in ("roc_auc_low", "r2_low", "classes_predicted") if (own := self.utilities(key))
-        }
+        lows = {key: fmean(own) for key in ("roc_auc_low", "r2_low") if (own := self.utilities(key))}
         majority, accuracy = self.utilities("majority_accuracy"), self.utilities("accuracy")
         if lows.get("r2_low", 1) <= 0:
-            return "does no better than guessing the mean"
+            return "does no better than guessing the mean, as far as the test records can tell"
         by_accuracy = majority and accuracy and (self.measure == _ACCURACY or "roc_auc_low" not in lows)
         if lows.get("roc_auc_low", 1) <= 0.5 or (by_accuracy and fmean(accuracy) <= fmean(majority)):
-            return "does no better than guessing the commonest class"
-        if lows.get("classes_predicted", 2) < 1.5:
-            return "always predicts the same class, though it ranks records (try defense.class_weight=balanced)"
+            return "does no better than guessing the commonest class, as far as the test records can tell"
         return None
+
+    @property
+    def missed(self) -> str:
+        """A class that it hardly ever predicts, where the others' numbers hide that."""
+        recalls = defaultdict(list)
+        for row in (row for row in self.done if row.result.measure == "roc_auc"):
+            for name, recall in row.result.utility.get("accuracy_by_class", {}).items():
+                recalls[name].append(recall)
+        return next((name for name, own in recalls.items() if fmean(own) < 0.1), "")
 
     @property
     def worst(self) -> Row | None:
@@ -138,12 +143,10 @@ class Study:
         ]
         for one in self.options:
             if (cause := one.uselessness) and one.is_undefended:
-                found.append(
-                    f"On {self.data}, the undefended model {cause}. Scale the features, or tune lr and epochs."
-                )
+                found.append(f"On {self.data}, the undefended model {cause}. Try other features, lr or epochs.")
             elif cause:
                 found.append(f"On {self.data}, {one.title} {cause}.")
-            elif missed := _missed(one):
+            elif missed := one.missed:
                 found.append(
                     f"On {self.data}, {one.title} predicts under a tenth of the records of class {missed}. Use its "
                     "probabilities with a threshold of your own, or defense.class_weight=balanced."
@@ -189,15 +192,6 @@ def _suitable(results: list[Result]) -> str:
     )
     keys = [*(key for key, _ in stated.most_common()), "accuracy", "rouge1"]
     return max(keys, key=lambda key: sum(key in one for one in utilities))
-
-
-def _missed(option: Option) -> str:
-    """A class that it hardly ever gets right, where that is hidden by the others' numbers."""
-    recalls = defaultdict(list)
-    for row in option.done if option.measure.key == "roc_auc" else ():
-        for name, recall in row.result.utility.get("accuracy_by_class", {}).items():
-            recalls[name].append(recall)
-    return next((name for name, own in recalls.items() if fmean(own) < 0.1), "")
 
 
 def _cell(rows: list[Row]) -> tuple[str, str, bool]:

@@ -55,13 +55,15 @@ def _table(cells: list[dict[str, str]]) -> Table:
 
 
 def notes(rows: list[Row]) -> list[str]:
-    found = []
+    found, every = [], {(row.result.name("data"), tuple(row.result.notes)) for row in rows if row.result.release}
     for row in rows:
         result, privacy = row.result, row.result.privacy or {}
         if result.reason:
             which = result.id if result.status == "failed" else result.name("attack")
             found.append(f"{row.label} on {result.name('data')} ({which}): {row.verdict}. {result.reason}")
-        found += result.notes + [note for kind in row.kinds for note in kind.notes(row)]
+        others = [own for name, own in every if name == result.name("data")]
+        found += [note if all(note in own for own in others) else f"{row.option}: {note}" for note in result.notes]
+        found += [note for kind in row.kinds for note in kind.notes(row)]
         found += [f"Warning: {warning}" for warning in privacy.get("warnings", [])]
         found += [f"Off the fast path: {message}" for message in privacy.get("slow_layers", [])]
     defenses = {row.defense: row.result.config.get("defense", {}) for row in rows if row.result.privacy}

@@ -1,5 +1,6 @@
 """What a sweep's releases cost together."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -25,7 +26,13 @@ def totals(results: list[Result], out: Path) -> list[str]:
         if any(refuted for _, refuted in own):
             found.append(f"The releases of {name} have no guarantee together, since an audit refuted one.")
             continue
-        epsilon, count = round_up(accountant.epsilon(ledger.charged(), delta).epsilon), len(ledger.used)
+        if accountant.epsilon(ledger.charged(), delta).epsilon == math.inf:
+            found.append(f"The releases of {name} have no ε together at δ = {delta:g}: their thresholds use it up.")
+            continue
+        epsilon, count = (
+            round_up(accountant.epsilon(ledger.charged(), delta).epsilon),
+            len({result.release for result in results if result.privacy and result.name("data") == name}),
+        )
         subject = (
             f"all {count} private releases on {name}, or picking among them,"
             if count > 1

@@ -101,8 +101,9 @@ def resolve(config: DictConfig) -> dict[str, Any]:
         defense |= {"optimizer": None, "max_grad_norm": None}
         if _is_unset(_raw(config)["defense"].get("batch_size"), _raw(config)):
             defense["batch_size"] = None
-    if plain.get("tuning_runs") is not None and isinstance(data := plain.get("data"), dict):
-        data.pop("schema_share", None)  # no bound for randomized tuning covers its thresholds
+    is_tuned = plain.get("tuning_runs") is not None and isinstance(plain.get("data"), dict)
+    if is_tuned and plain["data"].pop("schema_share", None) not in (None, "auto"):
+        raise UsageError("No bound for tuning_runs covers a learned schema. State data.schema, not its share.")
     return {str(key): value for key, value in plain.items()}
 
 

@@ -24,7 +24,7 @@ def restate(out: Path, about: dict[str, Any] | None = None) -> None:
     for own in same_data.values():
         ledger, count = Ledger(), len({result.release for _, result in own})
         for _, result in own:
-            ledger.merge(Ledger.from_dict((result.privacy or {})["ledger"]))
+            ledger.merge(Ledger.from_dict((result.privacy or {}).get("ledger")))
         sweep = Sweep(count, ledger.charged()) if count > 1 else None
         for copy, result in own:
             if copy.exists() and result.versions.get("privarena") == version("privarena"):

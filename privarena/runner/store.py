@@ -116,9 +116,8 @@ def refute(home: Path, copies: Iterable[Path]) -> None:
 def described(outcome: Outcome, source: Any, folder: Path) -> Outcome:
     """Put beside a release what a user of it needs to know about the data, and what its ε doesn't cover."""
     encoding = getattr(source, "encoding", None)
-    if not encoding and (folder / "model.json").exists():
-        table, names = getattr(source, "table", None), getattr(source, "names", {}).get("class")
-        encoding = {"encoding": "bins", **table.spec()} if table else names and {"classes": list(names)}
+    if not encoding and getattr(source, "uncovered", None) and (names := getattr(source, "names", {}).get("class")):
+        encoding = {"classes": list(names)}
     if encoding:
         # One that was read off the data without noise is private, and stays outside a release with a guarantee.
         place = folder.parent if source.uncovered and outcome.privacy is not None else folder

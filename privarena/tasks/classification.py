@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -22,7 +22,8 @@ from privarena.errors import UsageError
 from privarena.tasks.utility import measures
 from privarena.tasks.utility.calibration import Decision
 
-WEIGHTS, DESCRIPTION, ENCODING = "model.safetensors", "model.json", "encoding.json"
+WEIGHTS, ENCODING = "model.safetensors", "encoding.json"
+DESCRIPTION = "privarena"  # the key in the weights' header
 _RANKED_BY = ("accuracy", "balanced_accuracy", "roc_auc", "r2", "rmse")
 
 
@@ -54,6 +55,7 @@ class ModelTask(Task):
     references: Any = None  # these two are set for parts that were written for version 0.2
     trained: Stored | None = None
     architecture: dict[str, Any] | None = None  # the model's config
+    split: Split = field(default_factory=Split)
 
     @property
     def goal(self) -> Objective:
@@ -83,10 +85,12 @@ class ModelTask(Task):
     def encoded(self, encoding: dict[str, Any]) -> "ModelTask":
         if not (self.source and self.source.raw):
             return self
-        source, changed = self.source.raw.encoded(self.source, encoding)
+        source = self.source.raw.encoded(self.source, encoding)
         new_model = partial(self.new_model, shape=source.records.shape, classes=source.classes)
         objective = Regression(*source.target) if source.target else self.objective
-        data = self.data.mapped(changed, source.classes)
+        data = self.split.apply(
+            source, self.seed
+        )  # the same parts, with canaries that are mislabelled among these classes
         return replace(self, source=source, data=data, new_model=new_model, objective=objective)
 
     def as_released(self, folder: Path) -> "ModelTask":
@@ -123,7 +127,7 @@ def build(setup: Setup) -> ModelTask:
     new_model = partial(setup.new_model, shape=source.records.shape, classes=source.classes)
     data, objective = split.apply(source, setup.seed), Regression(*source.target) if source.target else None
     return ModelTask(
-        data, new_model, setup.seed, setup.device, setup.title, source, objective, architecture=setup.model
+        data, new_model, setup.seed, setup.device, setup.title, source, objective, architecture=setup.model, split=split
     )
 
 
@@ -169,13 +173,15 @@ class Classification:
 
     def finish(self, model: nn.Module, task: ModelTask, folder: Path) -> dict[str, Any]:
         utility, own = self.utility(model, task), dict(task.architecture or {})
-        save_model(model, str(folder / WEIGHTS))
         module, _, name = str(own.pop("_target_", "")).rpartition(".")
         is_shipped = module in ("privarena.models", "privarena.models.networks")
         network = {"name": name, "arguments": {key: one for key, one in own.items() if key != "name"}}
         shapes = {"shape": task.data.train.shape, "outputs": task.data.classes}
         description = {"format": 1, "network": network if is_shipped else None, **shapes, **self._reading(task)}
-        write_text(folder / DESCRIPTION, json.dumps(description, indent=1))
+        if (source := task.source) and not source.uncovered and not source.encoding:
+            table = source.table and {"encoding": "bins", **source.table.spec()}
+            description["encoding"] = table or {"classes": [*source.names.get("class", ())]}
+        save_model(model, str(folder / WEIGHTS), {DESCRIPTION: json.dumps(description)})
         if task.source and (encoding := task.source.encoding) and encoding.get("learned"):
             write_text(folder / ENCODING, json.dumps({"format": 1, **encoding}, indent=1, ensure_ascii=False))
         return utility

@@ -90,7 +90,7 @@ def test_references_that_cannot_serve_are_refused():
             attack(logits, labels, references, used)
 
 
-def test_the_interval_of_a_rate_is_clopper_and_pearsons():
+def test_with_a_sure_threshold_the_interval_of_a_rate_is_clopper_and_pearsons():
     found = score_membership([5] * 30 + [0] * 170 + [1] * 1000, np.arange(1200) < 200)
     assert found.tpr_interval["0.01"] == pytest.approx([beta.ppf(0.025, 30, 171), beta.ppf(0.975, 31, 170)])
     assert found.tpr_interval["0.001"] is None

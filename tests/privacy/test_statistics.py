@@ -228,3 +228,29 @@ def test_the_floor_is_found_even_while_the_norms_are_falling():
         fading = 0.7**step
         run.step()
     assert run.steps.max_grad_norm >= 0.25
+
+
+@both_paths
+def test_loading_its_own_state_joins_no_other_plan(kind):
+    engine = PrivacyEngine()
+    for _ in range(2):
+        run = kind.of(mlp(), engine=engine, noise_multiplier=2.0, steps=10, **WATCHING)
+        run.optimizer.load_state_dict(run.optimizer.state_dict())
+        take(run, 2)
+    assert sum(uses for *_, uses in engine.accountant.history) == 20
+
+
+@both_paths
+def test_copies_of_a_run_together_take_no_more_steps_than_were_paid_for(kind, tmp_path):
+    one, other = (
+        kind.of(mlp(), engine=PrivacyEngine(ledger=tmp_path / "l.json"), noise_multiplier=2.0, steps=10, **WATCHING)
+        for _ in range(2)
+    )
+    take(one, 3)
+    paid = one.engine.get_epsilon(1e-5)
+    other.optimizer.load_state_dict(one.optimizer.state_dict())
+    take(other, 4)
+    take(one, 3)
+    with pytest.raises(PrivacyError, match="ends with its plan"):
+        one.step()
+    assert other.engine.get_epsilon(1e-5) == paid

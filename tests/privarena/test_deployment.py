@@ -15,8 +15,11 @@ import privarena
 from privacy import LedgerFile
 from privacy.counts import Counter
 from privacy.steps import PrivateSteps
+from privarena.api import Setup
 from privarena.cli import main
+from privarena.data import encoding
 from privarena.defenses import checkpoints
+from privarena.tasks import classification
 from privarena.tasks.utility import measures
 from privarena.tasks.utility.calibration import Decision
 
@@ -85,7 +88,7 @@ def test_odd_rows_and_changed_files(sweep, tmp_path):
     with pytest.raises(privarena.UsageError, match="column called age"):
         model.predict(rows.drop(columns="age"))
     copy = shutil.copytree(release_of(sweep), tmp_path / "release")
-    (copy / "model.json").write_text((copy / "model.json").read_text().replace('"mlp"', '"os.system"'))
+    (copy / "model.safetensors").write_bytes((copy / "model.safetensors").read_bytes().replace(b'"mlp', b'"run'))
     with pytest.raises(privarena.UsageError, match="isn't the file"):
         privarena.load(copy)
     (copy / "privacy.json").unlink()
@@ -173,3 +176,24 @@ def test_calibration_undoes_a_known_distortion_and_one_record_moves_its_counts_b
     for start in range(4):
         plain.calibrated(logits[start:], labels[start:], Recording.exact())
     assert np.linalg.norm(np.diff(asked, axis=0), axis=(1, 2)).max() <= 1 + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "odd"),
+    [("regression", ["8.557", "9.125", '"1.250,50"'], "2.400 €"), ("classification", ["no", "yes", "no"], "unknown")],
+)
+def test_under_one_schema_a_row_changes_no_other_rows_features_or_label(tmp_path, task, labels, odd):
+    def built(first):
+        cells = [first, *np.resize(labels, 299)]
+        (tmp_path / "t.csv").write_text(
+            "x,y\n" + "".join(f"{n if n else len(first) * 999},{y}\n" for n, y in enumerate(cells))
+        )
+        source = encoding.table(str(tmp_path / "t.csv"), "y", schema_share="auto", task=task)
+        return classification.build(Setup(source, {"test_size": 2, "planted": 50}, dict, 0, "cpu", "", tmp_path))
+
+    one, other = built(labels[0]), built(odd)
+    schema = one.learned(None).source.encoding
+    one, other = (own.encoded(schema).data.train for own in (one, other))
+    shared = one.rows != 0
+    assert one.labels[shared].equal(other.labels[shared])
+    assert one.tensor[shared].equal(other.tensor[shared])

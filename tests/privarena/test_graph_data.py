@@ -59,7 +59,7 @@ def test_unreadable_rows_are_counted_and_their_contents_stay_out(tmp_path):
         ("smiles,smiles,toxic\nC,C,1\n", "2 columns called smiles"),
         ("smiles,toxic\nC,high\n", "no usable molecule.*data.classes"),
         ('smiles,toxic\n"C,1\nCC,0\n', "quotes"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_bad_file_names_its_cause(tmp_path, text, cause):

@@ -44,7 +44,7 @@ def test_a_public_schema_keeps_the_encoding_within_epsilon(cli, people):
 
 
 def test_a_fitted_encoding_is_listed_as_not_covered_and_stays_out_of_the_release(cli, people):
-    assert "read off the data without noise" in cli("run", *TABLE, "out=out").out
+    assert "read off the data without noise" in cli("run", *TABLE, "data.schema_share=null", "out=out").out
     for page in ("release/privacy.html", "statement.html"):
         assert "read off the data without noise: each column" in Path("out", page).read_text()
     assert not Path("out/release/encoding.json").exists()
@@ -77,9 +77,9 @@ def test_a_changed_file_is_never_served_an_old_result(cli, people):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("{min: 0, max: 100}", "{}", "needs either values"), ("[no, yes]", "[no, maybe]", "such as 'yes'")],
+    [("{min: 0, max: 100}", "7", "needs values"), ("[no, yes]", "[no, maybe]", "such as 'yes'")],
 )
-def test_a_schema_with_a_gap_is_refused_and_never_filled_from_the_data(cli, people, old, new, cause):
+def test_a_schema_that_does_not_fit_is_refused(cli, people, old, new, cause):
     Path("schema.yaml").write_text(SCHEMA.replace(old, new))
     assert cause in cli("run", *TABLE, "data.schema=schema.yaml", "out=out").err
 

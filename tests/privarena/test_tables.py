@@ -35,6 +35,7 @@ def written(contents, name="t.csv"):
     "contents",
     [
         CLEAN.encode("cp1252"),
+        CLEAN.encode().replace("è".encode(), "è".encode("cp1252")),
         CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
         "Churn,,,\n" + CLEAN,
         CLEAN.replace("pay", '"pay\n(EUR)"'),

@@ -4,9 +4,13 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import norm
 
+from attacks.audit import one_run_audit
+from attacks.extraction.verbatim import score_extraction
 from attacks.membership import score_membership
+from privarena.attacks import extraction
 from privarena.attacks.membership import _split
 from privarena.reports.answer import answer
 from privarena.reports.limits import Limits
@@ -58,11 +62,44 @@ def test_the_gate_fails_on_the_rare_class():
 @pytest.mark.parametrize(
     ("utility", "is_recommended"),
     [
-        ({"roc_auc": 0.8, "roc_auc_low": 0.7, "classes_predicted": 2}, True),
-        ({"roc_auc": 0.8, "roc_auc_low": 0.7, "classes_predicted": 1}, False),
-        ({"roc_auc": 0.54, "roc_auc_low": 0.46, "classes_predicted": 2}, False),
+        ({"roc_auc": 0.8, "roc_auc_low": 0.7, "accuracy_by_class": {"yes": 0.3}}, True),
+        ({"roc_auc": 0.8, "roc_auc_low": 0.7, "accuracy_by_class": {"yes": 0.0}}, False),
+        ({"roc_auc": 0.54, "roc_auc_low": 0.46}, False),
     ],
 )
 def test_a_model_that_is_no_better_than_guessing_is_never_recommended(utility, is_recommended):
     result = attacked(np.random.default_rng(0), 0, 0.6, accuracy=0.95, majority_accuracy=0.95, **utility)
-    assert bool(answer(studies(rows_of([result]))[0], None).choice) == is_recommended
+    found = answer(studies(rows_of([result]))[0], None)
+    assert (bool(found.choice) and "only for ranking" not in found.sentences[0]) == is_recommended
+
+
+def verdict_of(kind, attack, success=None):
+    config = {"data": {"name": "t"}, "defense": {"name": "none"}, "attack": {"name": kind}}
+    return rows_of([Result("ok", "id", config, attack=attack, kind=kind, success=success)])[0].verdict
+
+
+@pytest.mark.parametrize(("shift", "least", "most"), [(0, 0, 0.05), (2, 0.9, 1)])
+def test_an_audits_verdict(shift, least, most):
+    random, verdicts = np.random.default_rng(0), []
+    for member in random.random((20, 200)) < 0.5:
+        audit = one_run_audit(random.normal(shift * member), member)
+        verdicts.append(verdict_of("audit", {"audit": audit.findings(1e-5)}))
+    assert least <= verdicts.count("attack wins") / 20 <= most
+
+
+@pytest.mark.parametrize(("lead", "least", "most"), [(0, 0, 0.08), (0.5, 0.9, 1)])
+def test_extractions_verdict_where_controls_are_often_guessed_too(lead, least, most):
+    random, alarms = np.random.default_rng(0), []
+    for _ in range(100):
+        forget, held_out, controls = (
+            (torch.from_numpy(random.random(count) < rate), torch.from_numpy(random.normal(size=count)))
+            for count, rate in ((32, 0.3 + lead), (32, 0.3 + lead), (64, 0.3))
+        )
+        found = score_extraction(forget, controls)
+        metrics = {"control": found.control, "control_interval": found.control_interval, "controls": 64}
+        metrics |= extraction._figures(found) | {"untold": extraction._figures(score_extraction(held_out, controls))}
+        leads = [one for own in (metrics, metrics["untold"]) for one in extraction._leads(own, found.control, 64)]
+        alarms.append(
+            verdict_of("extraction", metrics | {"success": max(0, *leads)}) not in ("near chance", "inconclusive")
+        )
+    assert least <= np.mean(alarms) <= most

@@ -1,5 +1,6 @@
 """What a report says of a language model's memory. It shows text only where the attack was asked to keep it."""
 
+from attacks.membership.scoring import is_above
 from privarena.reports.kinds import ABOVE_BOUND, Detail, Kind, number
 from privarena.reports.rows import Row
 
@@ -36,8 +37,13 @@ class Extraction(Kind):
         forget, held_out, luck = metrics["extracted"], metrics["untold"]["extracted"], metrics["control_interval"][1]
         if row.bound is not None and metrics["auc_interval"][0] > row.bound:
             return ABOVE_BOUND
-        if max(forget, held_out) > luck:
-            return "text extracted" if forget > luck else "untold extracted"
+        are_clear = [
+            one["extracted"] > luck
+            and is_above(one["extracted"], one["targets"], metrics["control"], metrics["controls"], 0.025)
+            for one in (metrics, metrics["untold"])
+        ]
+        if any(are_clear):
+            return "text extracted" if are_clear[0] else "untold extracted"
         if self.success(row) > 0.1:
             return "traces remain"
         return "inconclusive" if max(forget, held_out) > metrics["control"] else "near chance"

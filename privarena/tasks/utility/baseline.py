@@ -24,15 +24,19 @@ _LEAST_STEPS, _LEAST_STEPS_OF_GRAPHS = 500, 100
 
 def strongest(task: "ModelTask", epochs: int) -> dict[str, Any]:
     """The better, on the validation records, of a network and, for rows of numbers, gradient boosting."""
-    if len(task.data.held_out) < 2:
-        train, count = task.data.train, max(1, len(task.data.train) // 10)
-        parts = train.take(range(count)), train.take(range(count, len(train)))
-        task = replace(task, data=replace(task.data, held_out=parts[0], train=parts[1], planted=train.take([])))
-    found = [_network(task.learned(None), epochs)]
+    found = [_network(_with_validation(task.learned(None)), epochs)]
     if len(task.data.train.shape) == 1 and len(task.data.train.labels.unique()) > 1:
-        found.append(_boosting(task))
+        found.append(_boosting(_with_validation(task)))
     best = max(found, key=lambda one: one.get(f"validation_{task.measure}", -math.inf))
     return {key: value for key, value in best.items() if not isinstance(value, dict)}
+
+
+def _with_validation(task: "ModelTask") -> "ModelTask":
+    if len(task.data.held_out) >= 2:
+        return task
+    train, count = task.data.train, max(1, len(task.data.train) // 10)
+    held_out, rest = train.take(range(count)), train.take(range(count, len(train)))
+    return replace(task, data=replace(task.data, held_out=held_out, train=rest, planted=train.take([])))
 
 
 def _network(task: "ModelTask", epochs: int) -> dict[str, Any]:

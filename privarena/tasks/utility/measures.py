@@ -19,7 +19,6 @@ def of_classifier(
     present, found = np.unique(labels).tolist(), overall(chances, guesses, labels)
     named = {str((names.get("class") or range(chances.shape[1]))[one]): one for one in present}
     found["majority_accuracy"] = float(np.bincount(labels).max() / len(labels))
-    found["classes_predicted"] = len(np.unique(guesses))
     found["accuracy_by_class"] = {name: float((guesses[labels == one] == one).mean()) for name, one in named.items()}
     found["share_by_class"] = {name: float((labels == one).mean()) for name, one in named.items()}
     found["mean_probability_by_class"] = {name: float(chances[:, one].mean()) for name, one in named.items()}
