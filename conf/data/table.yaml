@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /model: mlp2
+  - override /model: small_mlp
 
 batch_size: ${oc.select:unset,64}
 data:

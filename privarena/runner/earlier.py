@@ -75,7 +75,7 @@ def _with_changed_defaults(stored: dict[str, Any], config: dict[str, Any]) -> di
         config["defense"] |= {
             key: stored["defense"].get(key, one) for key, one in _BY_HAND.items() if config["defense"].get(key) is None
         }
-    if (config["model"].get("name"), stored["model"].get("name")) == ("mlp2", "mlp"):  # a table's default model
+    if (config["model"].get("name"), stored["model"].get("name")) == ("small_mlp", "mlp"):  # a table's default model
         config["model"] = stored["model"]
     for group, key in _NEW_DEFAULTS:
         if key not in stored[group]:

@@ -1,3 +1,3 @@
-name: mlp2
+name: small_mlp
 _target_: privarena.models.mlp
-hidden: [128, 64]
+hidden: [64]
