@@ -40,6 +40,11 @@ def is_open(spec: Any) -> bool:
     return not spec or (isinstance(spec, Mapping) and "values" not in spec and not {"min", "max"} <= set(spec))
 
 
+def vague() -> Spec:
+    """A number of any size."""
+    return {"min": min(_ANY_SIZE), "max": max(_ANY_SIZE), "knots": sorted(_ANY_SIZE)}
+
+
 def is_vague(spec: Spec) -> bool:
     """Whether too little was learned of a number to scale it."""
     return spec.get("knots") == sorted(_ANY_SIZE)

@@ -79,9 +79,10 @@ def trajectory(stages: Sequence[Sequence[Event]], delta: float, analysis: Analys
             continue
         if len(simple) == 1:
             total = pld.composed(_simplify(so_far, analysis), 2 * grid)
-        else:
-            part = pld.composed(_simplify(stage, analysis, resolution), 2 * grid, among_many=True)
+        elif own := _simplify(stage, analysis, resolution):  # a stage may hold only a threshold
+            part = pld.composed(own, 2 * grid, among_many=True)
             total = part if total is None else total.compose(part)
+        assert total is not None
         found.append(pld.Profile(total).epsilon(delta - _threshold_delta(everything, analysis)))
     return [min(value, final.epsilon) for value in found] + [final.epsilon]
 

@@ -59,15 +59,13 @@ class RawTable:
         columns = {
             name: found.get(name, spec) for name, spec in self.stated.items() if name in found or name not in self.open
         }
-        if self.label not in columns or len(columns) < 2:
-            what, key = (
-                ("any column", "data.schema")
-                if self.label in columns
-                else (f"the classes of {self.label}", "data.classes=[A,B]")
-            )
+        if self.label not in columns:
             raise UsageError(
-                f"{len(train):,} rows are too few to learn {what} at this ε. State that with {key}, or raise epsilon."
+                f"{len(train):,} rows are too few to learn the classes of {self.label} at this ε. List them with "
+                "data.classes=[A,B], or raise epsilon."
             )
+        if len(columns) == 1:  # a model needs an input. A note says that too little was learned.
+            columns = {name: columns.get(name) or discovery.vague() for name in self.stated}
         return {"encoding": "scaled", "learned": True, "columns": columns, "label": self.label, "group": self.group}
 
     def encoded(self, source: Source, spec: Mapping[str, Any]) -> Source:

@@ -197,3 +197,18 @@ def test_under_one_schema_a_row_changes_no_other_rows_features_or_label(tmp_path
     shared = one.rows != 0
     assert one.labels[shared].equal(other.labels[shared])
     assert one.tensor[shared].equal(other.tensor[shared])
+
+
+def test_a_table_that_is_too_small_to_learn_from_says_so(cli):
+    patients(60, 0).to_csv("t.csv", index=False)
+    done = cli(
+        "run",
+        "data=table",
+        "data.file=t.csv",
+        "data.label=ill",
+        "data.classes=[no,yes]",
+        "epsilon=0.3",
+        "epochs=1",
+        "out=o",
+    )
+    assert (done.status, "too few rows to learn much" in done.out) == (0, True)
