@@ -62,6 +62,22 @@ examples:
   privarena anonymize input=posts.jsonl attributes=location,occupation out=outputs/posts
   privarena anonymize input=diary.txt url=http://localhost:11434/v1 model=llama3.1:8b out=outputs/diary"""
 
+_AUDIT = """\
+keys:
+  any model       predictions=FILE label=COLUMN member=COLUMN  references=FILE,FILE (other models' predictions)
+  language model  model=DIR base=NAME members=FILE non_members=FILE  text=COLUMN length=256 device=cpu
+  synthetic table synthetic=FILE real=FILE holdout=FILE  label=COLUMN
+  tables          group=COLUMN  id=COLUMN  drop=A,B  sensitive=COLUMN (to guess)  file_encoding=cp1252
+  output          out=DIR  gate=any exits with 1 unless the verdict is "near chance", or within max_success=S
+
+A predictions file has p_CLASS or logit_CLASS columns, or prediction for a regression. Its other columns are features.
+Non-members must come from the same population, and have played no part in training. An audit gives no guarantee.
+
+examples:
+  privarena audit predictions=scores.csv label=churn member=in_training group=sex out=outputs/model
+  privarena audit model=my-adapter base=distilbert/distilgpt2 members=train.txt non_members=test.txt out=outputs/lm
+  privarena audit synthetic=made.csv real=train.csv holdout=test.csv out=outputs/table"""
+
 _PREDICT = """\
 keys:
   needed    release=DIR (a run's release folder)  input=FILE (a table, or an .npz of arrays)  out=DIR
@@ -114,6 +130,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from privarena.commands import anonymize
 
             return anonymize.run(arguments.settings + rest)
+        if arguments.command == "audit":
+            from privarena.commands import audit
+
+            return audit.run(arguments.settings + rest)
         if arguments.command == "predict":
             from privarena.commands import predict
 
@@ -151,6 +171,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", "--multirun", action="store_true", help="sweep, as in epsilon=1,3,8")
     run.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own config groups")
     run.add_argument("-c", "--cfg", action="store_true", help="print the settings, and run nothing")
+    add(
+        "audit",
+        "attack a model or a synthetic table that was made elsewhere",
+        "Measure what it leaks of its training data, and write report.html, result.json and exposed.csv.",
+        _AUDIT,
+    )
     add(
         "predict",
         "use a released model on new rows",

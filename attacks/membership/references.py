@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import log_expit
 
 from attacks.membership.loss import loss_attack
+from attacks.membership.outputs import as_logits, class_numbers, unsaturated, widened
 
 _POOLED_BELOW = 64  # models; with fewer, one candidate's own variance is mostly noise
 _LEAST_VARIANCE = 1e-12
@@ -87,4 +88,9 @@ def _scores(logits: Any, labels: Any, references: Any, inside: Any, online: bool
         raise ValueError(f"Expected inside as [{len(references)} models, {len(own)} candidates]; got {inside.shape}.")
     if inside.all(0).any() or (online and not inside.any(0).all()):
         raise ValueError("Each candidate must be left out of some reference model, and online also be in one.")
-    return own, np.array([loss_attack(one, labels) for one in references]), inside
+    numbers = class_numbers(labels, logits, classes := as_logits(logits).shape[1])
+    whole = (
+        widened(as_logits(one), np.unique(numbers[seen]), classes) for one, seen in zip(references, inside, strict=True)
+    )
+    odds = unsaturated(np.array([own, *(loss_attack(one, numbers) for one in whole)]))
+    return odds[0], odds[1:], inside

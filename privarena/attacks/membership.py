@@ -7,17 +7,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from sklearn.decomposition import TruncatedSVD
 from torch import Tensor
 
-from attacks.membership import lira_attack, loss_attack, rmia_attack, score_membership
+from attacks.membership import lira_attack, loss_attack, quantile_attack, rmia_attack, score_membership
+from attacks.membership.quantile import FEWEST
 from privacy.errors import require_count, require_positive
 from privarena.api import Attack, AttackResult, Release
 from privarena.attacks.references import References
 from privarena.data.records import Records
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError, UsageError
 from privarena.tasks.classification import Classification, ModelTask, evidence
 
 _MOST = 10_000  # members, and as many non-members
+_MOST_FEATURES = 64
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,12 @@ class MembershipAttack(Attack):
                 metrics[name] = asdict(score_membership(both, np.arange(len(both)) < len(inside)))
         ordinary, names = parts[0].joined(parts[1]), task.source.names if task.source else {}
         for kind, values in (("class", ordinary.labels), ("group", ordinary.groups)):
-            if values is not None and not values.is_floating_point():
-                metrics[f"by_{kind}"] = _split(
-                    np.concatenate(scores[:2]), len(parts[0]), values.numpy(), names.get(kind)
+            if values is not None and values.ndim == 1 and not values.is_floating_point():
+                metrics[f"by_{kind}"] = split_scores(
+                    np.concatenate(scores[:2]),
+                    np.arange(len(ordinary)) < len(parts[0]),
+                    values.numpy(),
+                    names.get(kind),
                 )
         headline = "planted" if "planted" in metrics else "ordinary"
         return AttackResult("membership", metrics={"auc": metrics[headline]["auc"], "records": headline, **metrics})
@@ -76,6 +82,25 @@ class LossAttack(MembershipAttack):
         return loss_attack(
             *knowledge.evidence(knowledge.records.logits(release.content, knowledge.device), knowledge.records.labels)
         )
+
+
+class QuantileAttack(MembershipAttack):
+    """Its known non-members are the test records."""
+
+    def check(self, task: ModelTask) -> None:
+        if task.data.train.are_graphs or len(self._others(task)) < FEWEST:
+            raise NotApplicableError(
+                f"attack=quantile needs tensors, data.held_out, and {FEWEST} test records or more."
+            )
+
+    def guess(self, release: Release, knowledge: Candidates) -> np.ndarray:
+        records = knowledge.records.joined(knowledge.others)
+        rows = records.compact()[0].flatten(1).float()
+        if rows.shape[1] > _MOST_FEATURES:
+            rows = torch.from_numpy(TruncatedSVD(_MOST_FEATURES, random_state=0).fit_transform(rows.numpy()))
+        given = knowledge.evidence(records.logits(release.content, knowledge.device), records.labels)
+        rows, count = torch.column_stack([rows, records.labels]), len(knowledge.records)
+        return quantile_attack(*given, rows, np.arange(len(records)) >= count)[:count]
 
 
 @dataclass(frozen=True)
@@ -144,8 +169,9 @@ def _order(task: ModelTask, count: int) -> np.ndarray:
     return np.random.default_rng([task.seed, *b"candidates"]).permutation(count)
 
 
-def _split(scores: np.ndarray, members: int, values: np.ndarray, names: Any) -> dict[str, Any]:
-    by_value, is_member = {}, np.arange(len(scores)) < members
+def split_scores(scores: np.ndarray, is_member: np.ndarray, values: np.ndarray, names: Any) -> dict[str, Any]:
+    """For each of `values` that 5 members and 5 non-members have."""
+    by_value = {}
     for value in np.unique(values).tolist():
         if min(is_member[own := values == value].sum(), (~is_member[own]).sum()) >= 5:
             figures = asdict(score_membership(scores[own], is_member[own]))

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from attacks.synthetic import nearest_attack, shadow_attack
+from attacks.synthetic import density_attack, nearest_attack, shadow_attack
 from privacy.errors import require_count
 from privarena.api import Release
 from privarena.attacks.membership import Candidates, MembershipAttack
 from privarena.data.records import Records
+from privarena.data.tabular import codes_of
 from privarena.errors import NotApplicableError
 from privarena.tasks.classification import ModelTask
 
@@ -27,6 +28,22 @@ class NearestAttack(MembershipAttack):
     def guess(self, release: Release, knowledge: Candidates) -> np.ndarray:
         reference = _pair(knowledge.others) if len(knowledge.others) else None
         return nearest_attack(_pair(release.content.records), _pair(knowledge.records), reference)
+
+
+class DensityAttack(MembershipAttack):
+    reads: ClassVar[str] = "samples"
+
+    def check(self, task: ModelTask) -> None:
+        if not (task.source and task.source.table):
+            raise NotApplicableError("attack=density takes a table in bins. Use attack=nearest, or data.encoding=bins.")
+
+    def side_knowledge(self, release: Release, task: ModelTask) -> Any:
+        return super().side_knowledge(release, task).records, task.source and task.source.table
+
+    def guess(self, release: Release, knowledge: Any) -> np.ndarray:
+        candidates, schema = knowledge
+        tables = (codes_of(one, schema) for one in (release.content.records, candidates))
+        return density_attack(*(np.column_stack(list(one.values())) for one in tables))
 
 
 @dataclass(frozen=True)

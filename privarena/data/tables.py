@@ -151,6 +151,15 @@ def read_table(
     return Table(path, table.header, cells, table.lines[kept], table.ragged, table.separator, table.titles)
 
 
+def table_of(frame: pd.DataFrame, name: str) -> Table:
+    """A DataFrame as the reader would give it. Its lines count from 0, as its rows do."""
+    parts = (pd.factorize(column) for _, column in frame.items())
+    cells = {
+        place: _trimmed(_coded(codes, np.asarray(distinct, object))) for place, (codes, distinct) in enumerate(parts)
+    }
+    return Table(Path(name), [*map(str, frame.columns)], pd.DataFrame(cells), np.arange(len(frame)), [])
+
+
 def is_data(table: Table) -> np.ndarray:
     """For each row, whether it is neither empty nor the header again."""
     found = np.ones(len(table.cells), bool)
@@ -329,6 +338,8 @@ def _header(
             f"{path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."
             f"{suggestion(absent[0], best)}{advice}"
         )
+    if not needed:  # any line could be it, so it is the first of the widest
+        fitting = [one for one in fitting if filled(one[2]) + 1 >= max(filled(own[2]) for own in readings)]
     most = max(filled(one[2]) for one in fitting)
     line, source, cells = min((one for one in fitting if 2 * filled(one[2]) > most), key=lambda one: one[0])
     names = [cell.strip() for cell in cells]

@@ -16,7 +16,7 @@ from privarena.reports.totals import ledger_total, totals
 __all__ = ["ledger_total", "print_cost", "print_table", "publish"]
 
 
-def publish(out: Path, limits: Limits | None = None, by: str | None = None) -> dict[str, bool]:
+def publish(out: Path, limits: Limits | None = None, by: str | None = None, *, quiet: bool = False) -> dict[str, bool]:
     """Returns whether, on every data set, "any" and "all" of the defenses are within the limits."""
     from privarena.reports.page import page  # loads matplotlib
 
@@ -41,14 +41,14 @@ def publish(out: Path, limits: Limits | None = None, by: str | None = None) -> d
         raise UsageError(f"A {results.FILE} in {out} has a missing or malformed field: {error!r}") from error
     write_text(out / "results.csv", table)
     write_text(out / "report.html", html)
-    print_table(found)
-    print(*costs, *choices, sep="\n")
-    for one in answers:
-        print(" ".join(one.sentences))
-        if one.choice and (release := out / "runs" / one.choice.done[0].result.id / "release").exists():
-            print(f"Its release: {release}")
-    print()
-    print(f"Report: {out / 'report.html'}\nTable:  {out / 'results.csv'}")
+    if not quiet:
+        print_table(found)
+        print(*costs, *choices, sep="\n")
+        for one in answers:
+            print(" ".join(one.sentences))
+            if one.choice and (release := out / "runs" / one.choice.done[0].result.id / "release").exists():
+                print(f"Its release: {release}")
+        print(f"\nReport: {out / 'report.html'}\nTable:  {out / 'results.csv'}")
     is_sound = not (missing or any(row.breaks_bound for row in rows)) and all(any(within) for _, within in judged)
     is_sound = is_sound and all(one.is_within for one in answers)
     return {

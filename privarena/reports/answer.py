@@ -29,6 +29,8 @@ def answer(study: Study, limits: Limits | None) -> Answer:
             for one in study.options
             if one.epsilon is not None and not any(row.result.status == "failed" for row in one.rows)
         ]
+    if sentences := next((own for one in study.options for row in one.done if (own := row.kind.answer(row))), []):
+        return Answer(sentences, None, bool(allowed))
     useful, scope = (
         [one for one in allowed if not one.uselessness],
         f"within {limits}" if limits else "with a guarantee",
@@ -71,7 +73,9 @@ def _best(options: list[Option], key: str, *, is_limited: bool) -> Option:
 
 
 def _cost(study: Study, best: Option | None) -> str:
-    if not (baseline := study.baseline):
+    if not (baseline := study.baseline) or not (
+        best or any(row.result.baseline for one in study.options for row in one.done)
+    ):
         return ""
     measure, (name, values) = study.measure, baseline
     strongest = f"{measure.shown(values)} for the best with no privacy ({name})"

@@ -41,6 +41,8 @@ class Limits:
             if (worst := option.worst) and (worst.success or 0) > self.success:
                 return f"an attack's success is {worst.success:.1%}"
             if not any(won.get(row.attack_title) and row.verdict != "inconclusive" for row in option.done):
+                if any(row.verdict == "inconclusive" and row.kind.answer(row) for row in option.done):
+                    return "its audit is inconclusive"
                 remedy = "try attack=lira or data.canaries=100" if won else "add that to the sweep"
                 return f"it faced no attack that wins against defense=none ({remedy})"
         return None

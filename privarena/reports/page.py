@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,12 @@ class Section:
             for line in _filled(cells_of(self.rows))
         ]
 
-    @property
+    @cached_property
     def details(self) -> list[Detail]:
         details = [one for kind, own in kinds_of(self.rows) for one in kind.details(own)] + [
-            Detail(f"{one['title']}: {row.attack_title} against {row.title}", one["rows"], one["text"])
+            Detail(one["title"], one["rows"], one["text"], is_open=True)
+            if row.kind.answer(row)
+            else Detail(f"{one['title']}: {row.attack_title} against {row.title}", one["rows"], one["text"])
             for row in self.rows
             for one in row.result.sections
         ]
@@ -76,7 +79,15 @@ class Section:
 
     @property
     def _trained(self) -> list[Row]:
-        return [row for row in self.rows if self.study.measure.key in row.result.utility.keys() - {"rouge1"}]
+        return [
+            row
+            for row in self.rows
+            if not _stands_alone(self.study) and self.study.measure.key in row.result.utility.keys() - {"rouge1"}
+        ]
+
+
+def _stands_alone(study: overview.Study) -> bool:
+    return all(row.result.status == "ok" and row.kind.answer(row) for one in study.options for row in one.rows)
 
 
 def _filled(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -101,12 +112,13 @@ def page(
     return render(
         "report",
         sections=[Section(title, own, study_of[id(own[0])]) for title, own in grouped.items()],
-        overviews=[(study, plots.front(study.options)) for study in studies],
+        overviews=[(study, plots.front(study.options)) for study in studies if not _stands_alone(study)],
         answers=answers or [answer(study, None) for study in studies],
         notes=notes(rows),
         costs=costs,
         choices=choices,
         terms=[term for kind, _ in kinds_of(rows) for term in kind.terms],
+        is_audit=all(map(_stands_alone, studies)),
         can_prove=any(all(kind.can_prove for kind in row.kinds) for row in rows if row.result.release),
         versions=dict.fromkeys(f"{name} {number}" for row in rows for name, number in row.result.versions.items()),
         statements={path.parts[-2]: path.relative_to(out) for path in out.glob("runs/*/statement.html")},

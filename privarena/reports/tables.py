@@ -113,6 +113,6 @@ def line_of(row: Row) -> dict[str, Any]:
 def _is_figure(key: str, value: Any) -> bool:
     return (
         not isinstance(value, list)
-        and not key.startswith(("audit.counts.", "by_class.", "by_group."))
+        and not key.startswith(("audit.counts.", "by_class.", "by_group.", "attacks.", "rates."))
         and "tpr_interval" not in key
     )

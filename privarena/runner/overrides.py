@@ -36,7 +36,7 @@ _NAMES: tuple[str, ...] = (
     "data.author",
     "data.anonymized_text",
 )
-_NAMES += ("about.dataset", "about.owner", "about.purpose", "about.date")
+_NAMES += ("attack.sensitive", "about.dataset", "about.owner", "about.purpose", "about.date")
 _NAME_LISTS = ("data.drop", "data.classes", "data.columns")
 _PATHS = ("out", "data.root", "data.file", "data.nodes", "data.edges", "data.anonymized", "data.schema", "ledger")
 

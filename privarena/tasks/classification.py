@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
+from attacks.membership.outputs import residual_logits
 from privacy.counts import Counter
 from privacy.files import read_json, write_text
 from privarena.api import LANGUAGE_MODEL, TEXT, Defense, Setup, Stored, Task
@@ -231,10 +232,8 @@ class Regression(Classification):
         return F.mse_loss(outputs[:, 0], (labels - self.centre) / self.scale)
 
     def evidence(self, outputs: Tensor, labels: Tensor, *, signed: bool = False) -> tuple[Tensor, Tensor]:
-        """The first class has a log-odds of the residual r, if `signed`, or else a probability of 1/(1 + r²)."""
-        residuals = outputs.double() - (labels[:, None].double() - self.centre) / self.scale
-        odds = residuals if signed else -residuals.square().clamp(min=1e-18).log()
-        return torch.cat([odds, torch.zeros_like(odds)], -1), torch.zeros(len(labels), dtype=torch.int64)
+        residuals = outputs[..., 0].double() - (labels.double() - self.centre) / self.scale
+        return torch.from_numpy(residual_logits(residuals, signed=signed)), torch.zeros(len(labels), dtype=torch.int64)
 
     def _reading(self, task: ModelTask) -> dict[str, Any]:
         return {"target": {"centre": self.centre, "scale": self.scale}}

@@ -32,9 +32,12 @@ DEFENSES = {
     "given": TEXTS,
 }
 ATTACKS = {
-    **dict.fromkeys(["loss", "lira", "rmia", "one_run"], f"{DIGITS} defense=none"),
+    **dict.fromkeys(["loss", "lira", "rmia", "quantile", "one_run"], f"{DIGITS} defense=none"),
     "canary": f"{DIGITS} defense=none attack.steps=8",
     "nearest": "data=breast_cancer defense=none epochs=1",
+    "density": "data=breast_cancer defense=none epochs=1",
+    "column": "data=table data.file={table} data.label=y defense=none epochs=1 attack.sensitive=a",
+    "lm_membership": f"{LANGUAGE} defense=none",
     "shadow": "data=breast_cancer defense=none epochs=1 attack.shadows=4",
     "grain": f"{GRAPHS} attack.time_limit=2",
     **dict.fromkeys(["dlg", "tableak"], f"{GRAPHS} attack.steps=2 attack.runs=1"),
@@ -54,7 +57,8 @@ def built(words, url, folder):
     if "{pipeline}" in words:  # in place of the download
         pytest.importorskip("presidio_analyzer")
         pytest.importorskip("spacy").blank("en").to_disk(folder / "pipeline")
-    words = words.format(url=overrides.quote(url), pipeline=folder / "pipeline")
+    (folder / "t.csv").write_text("a,b,y\n" + "".join(f"{n % 3},{n},{n % 2}\n" for n in range(200)))
+    words = words.format(url=overrides.quote(url), table=folder / "t.csv", pipeline=folder / "pipeline")
     config = overrides.plan(words.split(), False).configs[0]
     return builder.Builder(config | {"out": str(folder)})
 
@@ -119,8 +123,9 @@ def test_an_attack_guesses_without_the_task_and_gives_a_result_that_can_be_store
     assert (made.misfit, type(attack).run, type(attack).attempt) == (None, Attack.run, Attack.attempt)
     attack.check(task)
     fitted(made.defense, task, tmp_path / "release")
+    task = task.as_released(tmp_path / "release")
     content = made.defense.load(task, tmp_path / "release", attack.reads)
-    release = Release(attack.reads, content, None, made.remake("hash", tmp_path / "references"))
+    release = Release(attack.reads, content, None, made.remake("hash", tmp_path / "references", task))
     knowledge = attack.side_knowledge(release, task)
     assert reaches_private_data(task)
     assert not reaches_private_data(release, knowledge)

@@ -11,7 +11,7 @@ from attacks.audit import one_run_audit
 from attacks.extraction.verbatim import score_extraction
 from attacks.membership import score_membership
 from privarena.attacks import extraction
-from privarena.attacks.membership import _split
+from privarena.attacks.membership import split_scores
 from privarena.reports.answer import answer
 from privarena.reports.limits import Limits
 from privarena.reports.overview import studies
@@ -35,7 +35,7 @@ def attacked(random, shift, bound=None, **utility):
     scores = random.normal(shift * (member & (labels == 11)))
     ordinary = asdict(score_membership(scores, member))
     attack = {"auc": ordinary["auc"], "records": "ordinary", "ordinary": ordinary}
-    attack["by_class"] = _split(scores, 1000, labels, None)
+    attack["by_class"] = split_scores(scores, member, labels, None)
     config = {"data": {"name": "t"}, "defense": {"name": "disk" if bound else "none"}, "attack": {"name": "loss"}}
     privacy = bound and {"epsilon": 1.0, "delta": 1e-5, "risk": {"auc": bound, "roc": [[1, 1]]}}
     return Result("ok", "id", config, {}, 0, privacy, utility, attack, str(bound), kind="membership", measure="roc_auc")

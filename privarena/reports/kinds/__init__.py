@@ -23,6 +23,7 @@ class Detail:
     text: str = ""
     html: str = ""
     is_open: bool = False
+    is_first: bool = False  # it follows the answer, unfolded
 
 
 class Kind:
@@ -40,6 +41,10 @@ class Kind:
         if row.result.verdict or row.success is None:
             return row.result.verdict or ""
         return "attack wins" if row.success > 0.1 else "near chance"
+
+    def answer(self, row: "Row") -> list[str]:
+        """The sentences that the report opens with, where there is no defense to choose."""
+        return []
 
     def leak(self, row: "Row") -> str:
         """Completes "the attack …"."""

@@ -47,6 +47,11 @@ class Membership(Kind):
 
     def verdict(self, row: Row) -> str:
         lows = [score["auc_interval"][0] for score in _scores(row)]
+        if (tried := row.metrics.get("tried", 1)) > 1:  # it is the best of several attacks
+            lows = [
+                _low_end(one["auc"], low, one["members"], one["non_members"], tried)
+                for one, low in zip(_scores(row), lows, strict=True)
+            ]
         lowest = max(lows + [low for _, low in _slices(row).values()])
         if row.bound is not None:
             return ABOVE_BOUND if lowest > row.bound or _tpr_is_above_bound(row) else "within bound"
@@ -136,8 +141,9 @@ def _slices(row: Row) -> dict[str, tuple[float, float]]:
     found = {
         f"{part} {name}": one for part in ("class", "group") for name, one in row.metrics.get(f"by_{part}", {}).items()
     }
+    tried = len(found) * row.metrics.get("tried", 1)
     return {
-        name: (one["auc"], _low_end(one["auc"], one["auc_interval"][0], one["members"], one["non_members"], len(found)))
+        name: (one["auc"], _low_end(one["auc"], one["auc_interval"][0], one["members"], one["non_members"], tried))
         for name, one in found.items()
     }
 

@@ -32,11 +32,12 @@ def strongest(task: "ModelTask", epochs: int) -> dict[str, Any]:
 
 
 def _with_validation(task: "ModelTask") -> "ModelTask":
-    if len(task.data.held_out) >= 2:
-        return task
-    train, count = task.data.train, max(1, len(task.data.train) // 10)
-    held_out, rest = train.take(range(count)), train.take(range(count, len(train)))
-    return replace(task, data=replace(task.data, held_out=held_out, train=rest, planted=train.take([])))
+    """And without the canaries, whose wrong labels would make privacy look cheap."""
+    train, held_out = task.data.ordinary, task.data.held_out
+    if len(held_out) < 2:
+        count = max(1, len(train) // 10)
+        held_out, train = train.take(range(count)), train.take(range(count, len(train)))
+    return replace(task, data=replace(task.data, held_out=held_out, train=train, planted=train.take([])))
 
 
 def _network(task: "ModelTask", epochs: int) -> dict[str, Any]:

@@ -1,0 +1,3 @@
+name: column
+_target_: privarena.attacks.column.ColumnInference
+sensitive: null # the column to guess

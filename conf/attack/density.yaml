@@ -1,0 +1,2 @@
+name: density
+_target_: privarena.attacks.synthetic.DensityAttack

@@ -1,0 +1,2 @@
+name: quantile
+_target_: privarena.attacks.membership.QuantileAttack
