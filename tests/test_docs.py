@@ -131,6 +131,11 @@ def test_the_runs_pages_attacks_all_win(capsys):
     assert [float(auc) > 0.8 for auc in capsys.readouterr().out.split()] == [True] * 3
 
 
+def test_the_audit_of_an_existing_model_finds_its_leak(capsys):
+    exec(first_snippet("docs/existing.md"), {})
+    assert capsys.readouterr().out.startswith("attack wins")
+
+
 def test_the_teacher_pages_code_labels_its_queries():
     exec(first_snippet("docs/teachers.md"), names := {})
     assert (names["labels"] == (names["public"][:, 0] > 0)).mean() > 0.7
