@@ -30,13 +30,19 @@ def detection(real: np.ndarray, synthetic: np.ndarray) -> float:
     size = min(len(real), len(synthetic), _MOST_ROWS // 2)
     rows, truth = np.concatenate([_some(real, size), _some(synthetic, size)]), np.arange(2 * size) < size
     model = HistGradientBoostingClassifier(max_iter=60, early_stopping=False, random_state=0)
-    return float(roc_auc_score(truth, cross_val_predict(model, rows, truth, cv=3, method="decision_function")))
+    return float(
+        roc_auc_score(
+            truth, cross_val_predict(model, np.nan_to_num(rows, nan=-1e30), truth, cv=3, method="decision_function")
+        )
+    )
 
 
 def usefulness(train: np.ndarray, test: np.ndarray, label: int, is_category: bool) -> tuple[str, float] | None:
     """The measure and the score, on `test`, of gradient boosting that learns the column `label` from `train`."""
     train, test = (_some(one[~np.isnan(one[:, label])], _MOST_ROWS) for one in (train, test))
-    (x, y), (new_x, new_y) = ((np.delete(one, label, 1), one[:, label]) for one in (train, test))
+    (x, y), (new_x, new_y) = (
+        (np.nan_to_num(np.delete(one, label, 1), nan=-1e30), one[:, label]) for one in (train, test)
+    )
     if min(len(set(y)), len(set(new_y))) < 2 or not x.shape[1] or (is_category and len(set(y)) > 30):
         return None
     settings: dict[str, Any] = {"max_iter": 60, "early_stopping": False, "random_state": 0}

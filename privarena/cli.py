@@ -68,7 +68,7 @@ keys:
   language model  model=DIR base=NAME members=FILE non_members=FILE  text=COLUMN length=256 device=cpu
   synthetic table synthetic=FILE real=FILE holdout=FILE  label=COLUMN
   tables          group=COLUMN  id=COLUMN  drop=A,B  sensitive=COLUMN (to guess)  file_encoding=cp1252
-  output          out=DIR  gate=any exits with 1 unless the verdict is "near chance", or within max_success=S
+  output          out=DIR  gate=any exits with 1 unless the verdict is "near chance"; or max_success=S, above S
 
 A predictions file has p_CLASS or logit_CLASS columns, or prediction for a regression. Its other columns are features.
 Non-members must come from the same population, and have played no part in training. An audit gives no guarantee.

@@ -24,7 +24,7 @@ def quantile_attack(logits: Any, labels: Any, features: Any, is_known_outside: A
     """
     numbers = class_numbers(labels, logits, classes := as_logits(logits).shape[1])
     odds, known = unsaturated(loss_attack(logits, labels)), np.asarray(is_known_outside, bool)
-    rows = np.column_stack([as_array(features).reshape(len(odds), -1), numbers]).astype(np.float32)
+    rows = filled(np.column_stack([as_array(features).reshape(len(odds), -1), numbers]))
     if known.shape != odds.shape or known.sum() < FEWEST:
         raise ValueError(f"The quantile attack needs a mark for each record, and {FEWEST} known non-members or more.")
     signs = (
@@ -49,7 +49,7 @@ def quantile_attack(logits: Any, labels: Any, features: Any, is_known_outside: A
 def separation(features: Any, is_member: Any, *, owners: Any = None) -> Array:
     """Scores from a classifier that tells members from the others by `features` alone, each from one that wasn't fitted
     on it. If their AUC is above chance, so may any attack's be with no leak."""
-    rows, truth = as_array(features).reshape(len(is_member), -1).astype(np.float32), np.asarray(is_member, bool)
+    rows, truth = filled(as_array(features).reshape(len(is_member), -1)), np.asarray(is_member, bool)
     scores = np.full(len(truth), 0.5)
     for fitted, scored in folds(len(truth), owners, np.ones(len(truth), bool), 3):
         if len(set(truth[fitted])) == 2:
@@ -57,6 +57,11 @@ def separation(features: Any, is_member: Any, *, owners: Any = None) -> Array:
             found = model.fit(rows[fitted], truth[fitted]).decision_function(rows[scored])
             scores[scored] = (rankdata(found) - 0.5) / len(found)
     return scores
+
+
+def filled(rows: np.ndarray) -> np.ndarray:
+    """With a value below all others for NaN. Boosting fails on a column that is all NaN in some fold."""
+    return np.nan_to_num(rows.astype(np.float64), nan=-1e30, posinf=1e30, neginf=-1e30)
 
 
 def folds(count: int, owners: Any, is_usable: NDArray[np.bool_], parts: int = _FOLDS) -> Iterator[tuple[Any, Any]]:

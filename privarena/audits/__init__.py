@@ -71,7 +71,7 @@ def audit(
             whose `member` column says what that model was trained on. With `train`, their number: 8 by default.
         train: `train(inputs, labels)` gives a new model, trained as `model` was.
         task: "classification" or "regression", where the labels leave it open.
-        base: the language model that `model` was fine-tuned from, or its name.
+        base: the language model that `model` was fine-tuned from, or its name. Without it, two attacks are left out.
         tokenizer: for texts, where it isn't in the model's folder.
         text: the column of the texts, in a table. By default it is "text".
         length: the most tokens of a text that are read: 256 by default.
@@ -94,7 +94,8 @@ def audit(
         raise UsageError(str(error)) from error
     result = findings.result_of(found, kind, given[modes[0]], time.perf_counter() - started)
     if folder:
-        findings.write(folder, result, found)
+        source = next(given[key] for key in ("predictions", "real", "members") if key in given)
+        findings.write(folder, result, found, is_from_file=isinstance(source, str | os.PathLike))
     return result
 
 
@@ -106,4 +107,4 @@ def _auditor(kind: str) -> Callable[..., findings.Findings]:
     from privarena.audits import language, models, predictions, synthetic
 
     modules = {"predictions": predictions, "classifier": models, "language model": language, "synthetic": synthetic}
-    return modules[kind].audited  # type: ignore[no-any-return]
+    return modules[kind].audited

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from attacks.membership import score_membership
+from attacks.membership import attributes, score_membership
 from attacks.membership.quantile import separation
 from privacy.files import write_text
 from privarena import reports, results
@@ -25,6 +25,10 @@ SUBJECTS = {"predictions": "predictions", "classifier": "a model", "language mod
 SUBJECTS["synthetic"] = "a synthetic table"
 FEWEST = 30  # members, and non-members
 _APART = 0.53  # the AUC on the features alone above which the two sets are taken to differ
+_REVERSED = (
+    "An attack does clearly worse than chance, which no model gives by accident. Check that members and non-members "
+    "aren't swapped, and that the outputs' columns are in the order of the classes."
+)
 _EXPOSED = 100
 _WRITTEN = (results.FILE, "report.html", "results.csv", "exposed.csv")
 
@@ -48,6 +52,11 @@ class Candidates:
         )
         return Candidates(self.is_member[rows], self.features[rows], self.names, self.places[rows], slices, owners)
 
+    def compared(self, is_hit: np.ndarray, tried: int = 1) -> dict[str, Any]:
+        """A person counts once, by their first row."""
+        rows = slice(None) if self.owners is None else np.unique(self.owners, return_index=True)[1]
+        return attributes.compared(is_hit[rows], self.is_member[rows], tried)
+
     def usable(self, keys: np.ndarray, notes: list[str]) -> np.ndarray:
         """Those to keep, given `keys` that are equal for equal records. Where records rarely repeat by chance, one that
         is on both sides is a member, and is left out; if many are, the sets overlap."""
@@ -68,7 +77,12 @@ class Candidates:
                 f"The members and the non-members overlap: {share:.0%} of the non-members are among the members too. "
                 "Give non-members that played no part in training."
             )
-        if by_chance > 0.05 or not is_shared.any():
+        cells = np.unique(keys, return_inverse=True)[1]
+        ins, outs = (np.bincount(cells, self.is_member == side) for side in (True, False))
+        ratio = (
+            2 * len(inside) * len(outside) / (len(inside) ** 2 + len(outside) ** 2)
+        )  # of pairs across to pairs within
+        if by_chance > 0.05 or ins @ outs <= 3 * ratio * (ins @ (ins - 1) + outs @ (outs - 1)) / 2:
             return np.ones(len(keys), bool)
         notes.append(f"{is_shared.sum():,} records are left out, as the members and the non-members overlap in them.")
         self._require_enough(~is_shared)
@@ -106,6 +120,8 @@ def result_of(found: Findings, kind: str, subject: Any, seconds: float) -> Resul
     name = max(rows, key=lambda name: strength(rows[name]))
     leads, apart = [one["lead"] for one in found.rates.values()], _why_apart(found.candidates)
     wins = rows[name].verdict == "attack wins" or any(leads)
+    if not wins and min(row.metrics["ordinary"]["auc_interval"][1] for row in rows.values()) < 1 - _APART:
+        apart = apart or _REVERSED
     verdict = "inconclusive" if apart else "attack wins" if wins else "near chance"
     each = {
         own: {
@@ -129,7 +145,7 @@ def result_of(found: Findings, kind: str, subject: Any, seconds: float) -> Resul
         "defense": {"name": "as given"},
         "attack": {"name": name},
     }
-    notes = [*found.notes, "Non-members that were used for early stopping or tuning make a leak look smaller."]
+    notes = [*found.notes, "Non-members that were used for tuning or early stopping make a leak look smaller."]
     if rows[name].metrics["ordinary"]["non_members"] < 1000:
         notes.append("With under 1,000 non-members, a leak of a few records can't be seen.")
     return Result(
@@ -155,7 +171,9 @@ def _scored(candidates: Candidates, scores: np.ndarray, tried: int) -> Row:
     metrics = {"auc": ordinary["auc"], "records": "ordinary", "tried": tried, "ordinary": ordinary}
     for part, values in candidates.slices.items():
         names, numbers = np.unique(values, return_inverse=True)
-        metrics[f"by_{part}"] = split_scores(scores, candidates.is_member, numbers, names.tolist())
+        metrics[f"by_{part}"] = split_scores(
+            scores, candidates.is_member, numbers, [one or "missing" for one in names.tolist()]
+        )
     return Row(Result("ok", attack=metrics, kind="membership"), ())
 
 
@@ -187,14 +205,17 @@ def require_room(out: Path) -> None:
         raise UsageError(f"{path} is there already, and would be replaced. Choose another folder with out=DIR.")
 
 
-def write(out: Path, result: Result, found: Findings) -> None:
+def write(out: Path, result: Result, found: Findings, *, is_from_file: bool) -> None:
     """Only exposed.csv names single records."""
     candidates, scores = found.candidates, found.scores[result.attack["name"]]
     rows = np.flatnonzero(candidates.is_member)
     rows, outside = rows[np.argsort(-scores[rows], kind="stable")[:_EXPOSED]], np.sort(scores[~candidates.is_member])
-    columns = {"row": candidates.places[rows], **({} if candidates.owners is None else {"id": candidates.owners[rows]})}
+    columns = {
+        "line" if is_from_file else "row": candidates.places[rows],
+        **({} if candidates.owners is None else {"id": candidates.owners[rows]}),
+    }
     columns |= {part: values[rows] for part, values in candidates.slices.items()} | {"score": scores[rows]}
-    columns["non_members_above"] = 1 - np.searchsorted(outside, scores[rows]) / len(outside)
+    columns["non_members_above"] = (1 - np.searchsorted(outside, scores[rows]) / len(outside)).round(6)
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / "exposed.csv", pd.DataFrame(columns).map(as_text).to_csv(index=False, lineterminator="\n"))
     results.write(out, result)

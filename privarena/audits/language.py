@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from attacks.membership import attributes
 from attacks.membership.language import language_attacks, reading, written_back
 from privacy.errors import install, require_count
 from privacy.sequences import require_causal, tokens_of
@@ -22,6 +21,7 @@ from privarena.data.tables import read_text
 from privarena.errors import UsageError
 from privarena.models.language import loaded
 
+_VERBATIM = "writing a text's second half"
 _ADAPTER, _PICKLES = "adapter_config.json", (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -39,14 +39,12 @@ def audited(
     folder = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
     if folder:
         base = _checked(folder, base)
-    elif base is None and not hasattr(model, "disable_adapter"):
-        raise UsageError("base= is needed: the model that this one was fine-tuned from.")
     sides = [
         _texts(one, name, text, file_encoding) for name, one in (("members", members), ("non_members", non_members))
     ]
     texts, notes = [one for own in sides for one in own.values()], list[str]()
     tokenizer, length = tokenizer or _tokenizer(folder or model, base), require_count("length", length, least=4)
-    first = _model(base, device) if base is not None else model
+    first = _model((folder or model) if base is None else base, device)
     length = min(length, getattr(first.config, "max_position_embeddings", None) or length)
     tokens = tokenizer(texts, verbose=False)["input_ids"]
     if cut := sum(len(one) > length for one in tokens):
@@ -62,19 +60,22 @@ def audited(
     candidates, rows = candidates.take(is_usable), np.flatnonzero(is_kept)[is_usable]
     ids = tokens_of([tokens[row] for row in rows], first, name="the texts")
     require_causal(first)
-    with model.disable_adapter() if base is None else nullcontext():
+    if base is None and not hasattr(first, "disable_adapter"):
+        notes.append("With no base=, the two strongest attacks, reference and ez_mia, are left out.")
+        after = reading(first, ids)
+        scores = {name: one for name, one in language_attacks(after, after).items() if name in ("loss", "min_k")}
+        return Findings(candidates, scores, {_VERBATIM: candidates.compared(written_back(after))}, notes=notes)
+    with first.disable_adapter() if base is None else nullcontext():
         before = reading(first, ids)
-    target = (
-        _with_adapter(first, folder) if folder and (folder / _ADAPTER).exists() else _model(folder or model, device)
-    )
-    require_causal(target)
+    is_adapter = folder and (folder / _ADAPTER).exists()
+    require_causal(target := _with_adapter(first, folder) if folder and is_adapter else _model(folder or model, device))
     after = reading(target, ids)
     if after.log_probability.equal(before.log_probability):
         raise UsageError(
             "The model and its base give the same outputs. Give the fine-tuned one, and its base from before."
         )
     candidates.features = np.column_stack([candidates.features, before.mean(before.log_probability)])
-    rates = {"writing a text's second half": attributes.compared(written_back(after), candidates.is_member)}
+    rates = {_VERBATIM: candidates.compared(written_back(after))}
     losses = {
         f"{name}loss": -float(one.mean(one.log_probability)[~candidates.is_member].mean())
         for name, one in (("", after), ("base_", before))
@@ -92,8 +93,12 @@ def _checked(folder: Path, base: Any) -> Any:
         )
     if base is None and (folder / _ADAPTER).exists():
         base = json.loads(read_text(folder / _ADAPTER)).get("base_model_name_or_path")
-    if not base:
-        raise UsageError("base= is needed: the name or the folder of the model that this one was fine-tuned from.")
+        if not base:
+            raise UsageError("base= is needed: the name or the folder of the model that this adapter was trained on.")
+    if (folder / "config.json").exists() and "ForSequenceClassification" in read_text(folder / "config.json"):
+        raise UsageError(
+            f"{folder} holds a classifier. Load it yourself, and give it to privarena.audit with its tokenizer."
+        )
     return base
 
 

@@ -45,13 +45,12 @@ def audited(
         np.concatenate([np.arange(len(own)) for _, own in sides]),
     )
     roles = {role: _column(whole, name) for role, name in (("group", group), ("id", id)) if name is not None}
-    inputs = whole
+    inputs, dropped = whole, list[Any]()
     if isinstance(whole, pd.DataFrame):
         dropped = [*(drop.split(",") if isinstance(drop, str) else drop or ()), *[id] * (id is not None)]
-        inputs = whole.drop(columns=[_column(whole, name).name for name in dropped])
-        inputs = (
-            inputs[list(names)] if set(names := getattr(model, "feature_names_in_", ["\0"])) <= set(inputs) else inputs
-        )
+        dropped = [_column(whole, name).name for name in dropped]
+        names = list(getattr(model, "feature_names_in_", ()))
+        inputs = whole[names] if names and set(names) <= set(whole) else whole.drop(columns=dropped)
     first = _called(model, inputs, tokenizer)
     outputs = _first_outputs(model, first, labels, task)
 
@@ -100,7 +99,16 @@ def audited(
         return read(model, _called(model, changed, tokenizer))
 
     secret = None if sensitive is None else (str(sensitive), _column(inputs, sensitive))
-    return attacked(candidates_of(is_member, _features(inputs), places, outputs, roles), outputs, [], secret, ask)
+    features, notes = _features(inputs.drop(columns=dropped, errors="ignore") if dropped else inputs), []
+    if (
+        outputs.classes
+        and labels.dtype.kind not in "biuf"
+        and _classes_of(model, first) != [*map(spelling, outputs.classes)]
+    ):
+        notes.append(
+            f"The model's outputs are taken to be for the classes {', '.join(outputs.classes[:10])}, in that order."
+        )
+    return attacked(candidates_of(is_member, features, places, outputs, roles), outputs, notes, secret, ask)
 
 
 def _pair(given: Any, name: str, label: str | None) -> tuple[Any, np.ndarray]:
@@ -174,10 +182,15 @@ def _of_module(model: torch.nn.Module, inputs: Any, tokenizer: Any) -> np.ndarra
     if isinstance(inputs, list) and tokenizer is None:
         raise UsageError("The records are texts, so the model's tokenizer is needed: tokenizer=...")
     inputs = inputs.to_numpy(float) if isinstance(inputs, pd.DataFrame) else inputs
+    longest = min(getattr(getattr(model, "config", None), "max_position_embeddings", 512), 512)
     with evaluating(model):
         for start in range(0, len(inputs), size := 32 if isinstance(inputs, list) else _BATCH):
             if isinstance(part := inputs[start : start + size], list):
-                outputs = model(**tokenizer(part, padding=True, truncation=True, return_tensors="pt").to(weight.device))
+                outputs = model(
+                    **tokenizer(part, padding=True, truncation=True, max_length=longest, return_tensors="pt").to(
+                        weight.device
+                    )
+                )
             else:
                 part = torch.as_tensor(part if torch.is_tensor(part) else np.array(part))
                 outputs = model(part.to(weight) if part.is_floating_point() else part.to(weight.device))
@@ -235,7 +248,7 @@ def _features(inputs: Any) -> Any:
         return inputs.rename(columns=str)
     if isinstance(inputs, list):
         return columns.text_features(inputs)
-    rows = inputs if sparse.issparse(inputs) else as_array(inputs).reshape(len(inputs), -1)
+    rows: Any = inputs if sparse.issparse(inputs) else as_array(inputs).reshape(len(inputs), -1)
     if rows.dtype.kind not in "biuf":
         return pd.DataFrame(rows).rename(columns=str)
     if rows.shape[1] > 4 * _MOST_FEATURES:

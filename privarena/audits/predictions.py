@@ -1,7 +1,7 @@
 """Auditing a classifier or a regression from its outputs on members and non-members."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,10 @@ def audited(
     is_labelled = ~pd.Series(names).map({one: is_blank(one) for one in set(names)}).to_numpy(bool)
     if not is_labelled.all():
         notes.append(f"{(~is_labelled).sum():,} rows have no {label}, and are left out.")
-    outputs, used = _outputs(whole, label, names, is_labelled)
+    kept = set(columns.others(whole, drop, []))
+    outputs, used = _outputs(
+        replace(whole, header=[one * (one in kept) for one in whole.header]), label, names, is_labelled
+    )
     for number, one in enumerate(references.split(",") if isinstance(references, str) else references, 1):
         own = columns.table(one, f"reference {number}", [], file_encoding)
         labels = [columns.texts(own.frame([label])[label])] if folded(label) in map(folded, own.header) else []
@@ -134,7 +137,7 @@ def attacked(
             is_other = [folded(one) != folded(name) for one in candidates.names]
             others = np.column_stack([candidates.features[:, is_other], scores["loss"]])
             guesses = attributes.imputed_values(others, truth, candidates.owners)
-        found.rates[f"guessing {name}"] = attributes.compared(guesses == truth, is_member)
+        found.rates[f"guessing {name}"] = candidates.compared(guesses == truth)
     return found
 
 
@@ -212,12 +215,17 @@ def _outputs(
         (only,) = values.values()
         values = dict.fromkeys(classes, 0 * only if is_logit else (1 - only).clip(0)) | values
     absent = [one for one in present if one not in values]
+    if absent and not like and (unmatched := [one for one in values if one not in present]):
+        raise UsageError(
+            f"{whole.path} has no column for the class {absent[0]}, and one for {unmatched[0]}, which no row has. "
+            f"Name the columns as {label} names the classes."
+        )
     if len(classes) < 2 or (not like and np.isin(names, absent).mean() > 0.05):
         raise UsageError(f"{whole.path} has no column for the class {next(iter(absent), 'other than ' + classes[0])}.")
     table = np.column_stack([values.get(one, np.full(len(names), LEAST_LOGIT * is_logit)) for one in classes])
     if not is_logit and (table.sum(1)[is_labelled] > 1.05).any():
         raise UsageError(
-            f"The columns {', '.join(given)} of {whole.path} add up to more than 1. Rename any that is a feature."
+            f"The columns {', '.join(given)} of {whole.path} add up to more than 1. Drop any that is a feature."
         )
     with np.errstate(divide="ignore"):
         logits = as_logits(

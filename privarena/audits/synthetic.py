@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from scipy.stats import rankdata
 
-from attacks.membership import attributes
 from attacks.synthetic import density_attack, nearest_attack
 from attacks.synthetic.tables import copied, nearest_values
 from generative import fidelity
@@ -20,6 +19,7 @@ from privarena.data.tables import folded
 from privarena.errors import UsageError
 
 _MOST, _MOST_GUESSED, _MOST_SEARCHED = 5000, 1500, 50_000  # real rows of each side; and synthetic ones
+_MANY = 250  # different values, above which a cell may single its owner out
 _MOST_COLUMNS = 12  # that are guessed, where none is named
 
 
@@ -83,15 +83,12 @@ def audited(
         notes.append(f"No value repeats in {', '.join(unused)}, so only copies of their cells are looked for.")
     is_real, is_made = side < 2, side == 2
     splits = {part: table.place(name) for part, name in (("class", label), ("group", group)) if name}
-    splits = {
-        part: table.names[one] for part, one in splits.items() if pd.Series(table.values[:, one]).nunique() <= 200
-    }
-    slices = {part: columns.texts(frame[name])[is_real].astype(str) for part, name in splits.items()}
+    splits = {part: one for part, one in splits.items() if pd.Series(table.values[:, one]).nunique() <= 200}
+    slices = {part: columns.texts(frame[table.names[one]])[is_real].astype(str) for part, one in splits.items()}
     owners = np.concatenate([one.column(id) for one in tables[:2]]) if id else None
     everyone = Candidates(
         side[is_real] == 0,
-        table.values[is_real],
-        table.names,
+        *columns.features(frame[is_real])[:2],  # which owe nothing to the synthetic rows
         np.concatenate([one.lines for one in tables[:2]]),
         slices,
         owners,
@@ -113,19 +110,22 @@ def audited(
     scores["nearest"] = nearest_attack(*((points[own], torch.zeros(len(own))) for own in (made, rows)))
     hits = {"rows that are copied": copied(exact[is_made], exact[is_real])}
     hits["rows that are nearly copied"] = copied(fine[is_made], fine[is_real], but_one=True)
-    for name in unused:
-        cells = pd.Series(columns.texts(frame[name]))
-        hits[f"cells of {name} that are copied"] = (
-            cells[is_real].isin(cells[is_made]) & (cells[is_real] != "")
-        ).to_numpy()
+    for name in [*names, *([id] if id and folded(id) in map(folded, tables[2].header) else [])]:
+        cells = pd.Series(
+            columns.texts(
+                frame[name] if name in names else pd.Series([one for own in tables for one in own.column(name)])
+            )
+        )
+        if cells[is_real].nunique() > min(_MANY, is_real.sum() / 2) and not _is_a_count(cells[is_made]):
+            hits[f"cells of {name} that are copied"] = (
+                cells[is_real].isin(cells[is_made]) & (cells[is_real] != "")
+            ).to_numpy()
     secrets = [table.place(sensitive)] if sensitive else list(range(len(table.names)))[-_MOST_COLUMNS:]
     asked, tried = _sample(rows, side, _MOST_GUESSED), len(hits) + len(secrets)
-    rates = {
-        name: attributes.compared(own[is_usable], everyone.is_member[is_usable], tried) for name, own in hits.items()
-    }
+    rates = {name: everyone.take(is_usable).compared(own[is_usable], tried) for name, own in hits.items()}
     for secret, nearest in zip(secrets, nearest_values(fine[made], fine[asked], secrets).T, strict=True):
         is_right = coarse[made[nearest], secret] == coarse[asked, secret]
-        rates[f"guessing {table.names[secret]}"] = attributes.compared(is_right, side[asked] == 0, tried)
+        rates[f"guessing {table.names[secret]}"] = everyone.take(asked).compared(is_right, tried)
     utility, sections = likeness(table, side, table.place(label) if label else len(table.names) - 1)
     return Findings(candidates, scores, rates, utility, sections, notes)
 
@@ -157,6 +157,12 @@ def likeness(table: Encoded, side: np.ndarray, label: int) -> tuple[dict[str, An
         test = f"{ours[0]} on the holdout of a model of {table.names[label]} that is trained on it"
         lines.append({"test": test, "synthetic": f"{ours[1]:.3f}", "real": f"{theirs[1]:.3f}"})
     return utility, [Section("Fidelity of the whole table", "Both models are gradient boosting.", lines), *sections]
+
+
+def _is_a_count(cells: pd.Series) -> bool:
+    """Fresh ids such as 1, 2, 3 match real ones by their nature."""
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float)
+    return bool((np.diff(np.unique(numbers)) == 1).all() and not np.isnan(numbers).any())
 
 
 def _sample(rows: np.ndarray, side: np.ndarray, most: int) -> np.ndarray:

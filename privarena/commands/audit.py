@@ -43,7 +43,7 @@ def run(words: Sequence[str]) -> int:
     result = audits.audit(**given)
     passes = reports.publish(given["out"], None if limit is None else Limits(success=limit))["any"]
     print(f"The most exposed records: {given['out'] / 'exposed.csv'}. All of these files are confidential.")
-    if gate is None:
+    if gate is None and limit is None:
         return 0
     passes = passes if limit is not None else result.verdict == "near chance"
     print(f"The gate {'passes' if passes else 'FAILS'}.")

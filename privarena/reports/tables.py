@@ -42,7 +42,7 @@ def _table(cells: list[dict[str, str]]) -> Table:
     if len(deltas := {one["δ"] for one in cells} - {"–"}) == 1:
         shared["δ"] = deltas.pop()
     columns = [key for key in filled_columns(cells) if key not in shared]
-    title = Text(" ".join(f"{key}={value}" for key, value in shared.items() if value != "–"))
+    title = Text(" ".join(f"{key}={value}" for key, value in shared.items() if value not in ("–", "")))
     table = Table(box=box.SIMPLE_HEAD, title=title, pad_edge=False)
     for column in columns:
         words = column in (*_SHARED, "defense", "verdict")

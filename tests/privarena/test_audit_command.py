@@ -53,7 +53,7 @@ def test_a_file_of_a_forests_predictions_gives_a_report_a_verdict_and_a_gate(cli
     assert page.index("By class") < page.index("By group") < page.index("Membership attacks")
     exposed = pd.read_csv("out/exposed.csv")
     assert (exposed["class"][:10] == "yes").all()
-    assert exposed.id[0] == f"'=p{exposed.row[0] - 2}"
+    assert exposed.id[0] == f"'=p{exposed.line[0] - 2}"
     assert exposed.id[0][1:] not in page + json.dumps(found) + done.out
     assert [
         cli("report", "out", limit, "gate=any").status
@@ -328,3 +328,51 @@ def test_the_new_attacks_win_in_sweeps(words, cli):
     rows(500, 0).to_csv("t.csv", index=False)
     assert cli("run", "-m", "defense=none", "baseline=false", *words.split(), "out=out").status == 0
     assert set(pd.read_csv("out/results.csv").verdict) == {"attack wins"}
+
+
+def test_swapped_sides_and_misnamed_classes_never_pass():
+    table = predictions()
+    assert privarena.audit(predictions=table.assign(member=~table.member), **KEYS).verdict == "inconclusive"
+    shifted = table.assign(y=np.where(table.index % 50, 1, 2)).rename(columns={"p_no": "p_0", "p_yes": "p_1"})
+    with pytest.raises(UsageError, match="no column for the class 2, and one for 0"):
+        privarena.audit(predictions=shifted, **KEYS)
+
+
+def test_odd_columns_and_natural_repeats_change_nothing():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.choice(4, (4200, 9), p=[0.6, 0.2, 0.1, 0.1])).add_prefix("x")
+    chance = expit(table.x0 - 1.0)
+    table = table.assign(p_1=chance, y=1 * (random.random(4200) < chance), member=table.index < 200, p_value=0.9)
+    result = privarena.audit(predictions=table.assign(lone=table.x1.where(table.index == 3)), drop="p_value", **KEYS)
+    assert (result.verdict, result.attack["ordinary"]["members"]) == ("near chance", 200)
+
+
+@pytest.mark.parametrize("kind", ["emails", "numbers", "ids"])
+def test_copied_identifiers_are_found(kind):
+    real, holdout, made = (rows(300, seed).assign(who=range(7 * seed, 10**5, 37)[:300]) for seed in range(3))
+    made["who"] = real.who.sample(300, replace=True, random_state=0).to_numpy()
+    if kind != "numbers":
+        real, holdout, made = (one.assign(who=one.who.astype(str) + "@example.org") for one in (real, holdout, made))
+    holdout.loc[: 2 if kind == "emails" else -1, "who"] = "not given" if kind != "numbers" else 0
+    result = privarena.audit(real=real, holdout=holdout, synthetic=made, id="who" if kind == "ids" else None)
+    assert (result.verdict, result.attack["rates"]["cells of who that are copied"]["lead"] > 0.5) == (
+        "attack wins",
+        True,
+    )
+
+
+def test_many_rows_of_each_person_make_no_false_rate():
+    for seed in range(0, 12, 3):
+        real, holdout, made = (
+            pd.concat([rows(60, seed + n).assign(who=np.arange(60) + 100 * n)] * 8) for n in range(3)
+        )
+        found = privarena.audit(real=real, holdout=holdout, synthetic=made, id="who").attack
+        assert not any(one["lead"] for one in found["rates"].values())
+
+
+def test_a_language_model_with_no_base_gets_the_attacks_that_need_none(language):
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(language / "base")
+    found = privarena.audit(
+        model=language / "whole", members=language / "in.txt", non_members=language / "out.csv", tokenizer=tokenizer
+    )
+    assert (list(found.attack["attacks"]), found.verdict) == (["loss", "min_k"], "attack wins")
