@@ -98,9 +98,8 @@ def _leak(study: Study, best: Option | None) -> str:
     own = best.worst if best else max(rows, key=lambda row: row.success or 0, default=None)
     if own is None:
         return "No attack was run on it, so no leak was measured." if best else "No attack was run."
-    found = (
-        f"Against {'it' if best else own.option}, the {own.attack_title} attack {own.kind.leak(own)} ({own.verdict})"
-    )
+    target = "it" if best else "no defense" if own.is_undefended else own.option
+    found = f"Against {target}, the {own.attack_title} attack {own.kind.leak(own)} ({own.verdict})"
     if best and exposed:
         found += (
             f"; with no defense, the {exposed.attack_title} attack {exposed.kind.leak(exposed)} ({exposed.verdict})"

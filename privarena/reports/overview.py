@@ -181,7 +181,7 @@ def studies(rows: list[Row], by: str | None = None) -> list[Study]:
             Option(f"{model}, {title}" if several else title, runs, measure) for (model, title), runs in own.items()
         ]
         found.append(Study(data, sorted(options, key=lambda one: (not one.is_undefended, one.epsilon is not None))))
-    return found
+    return sorted(found, key=lambda study: all(one.epsilon is None for one in study.options))
 
 
 def _suitable(results: list[Result]) -> str:
