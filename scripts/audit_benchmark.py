@@ -2,7 +2,7 @@
 
     python scripts/audit_benchmark.py PART --root DATA
 
-PART is tables, language, alarms or scale. DATA holds tabular/bank.csv.gz and text/e2e_dev.csv.gz.
+PART is tables, comments, restaurants, alarms or scale. DATA holds tabular/ and text/.
 """
 
 import argparse
@@ -44,12 +44,21 @@ def tables(root: Path) -> None:
         _line(title, found)
 
 
-def language(root: Path) -> None:
-    """distilgpt2 after 3 epochs on 400 of E2E's descriptions, with 1,000 others as non-members."""
+def comments(root: Path) -> None:
+    authors = pd.read_json(root / "text/synthpai.jsonl.gz", lines=True)
+    _language("SynthPAI's comments", authors["comments"].explode().str.split().str[:24].str.join(" "))
+
+
+def restaurants(root: Path) -> None:
+    _language("E2E's descriptions", pd.read_csv(root / "text/e2e_dev.csv.gz")["ref"])
+
+
+def _language(title: str, corpus: pd.Series) -> None:
+    """distilgpt2 after 3 epochs on 400 texts, with 1,000 others as non-members."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
-    texts = pd.read_csv(root / "text/e2e_dev.csv.gz")["ref"].drop_duplicates().sample(1400, random_state=0).tolist()
+    texts = corpus.dropna().drop_duplicates().sample(1400, random_state=0).tolist()
     base, tokenizer = (kind.from_pretrained("distilbert/distilgpt2") for kind in (AutoModelForCausalLM, AutoTokenizer))
     model, tokenizer.pad_token = copy.deepcopy(base).train(), tokenizer.eos_token
     optimizer, ordered = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), sorted(texts[:400], key=len)
@@ -59,7 +68,7 @@ def language(root: Path) -> None:
         optimizer.step()
         optimizer.zero_grad()
     result = privarena.audit(model=model, base=base, tokenizer=tokenizer, members=texts[:400], non_members=texts[400:])
-    _line(f"distilgpt2 ({result.verdict})", [result.attack["attacks"]])
+    _line(f"distilgpt2 on {title} ({result.verdict})", [result.attack["attacks"]])
 
 
 def _without_a_leak(count: int, seed: int, width: int = 4) -> pd.DataFrame:
@@ -90,7 +99,7 @@ def scale(root: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (tables, language, alarms, scale)}
+    parts = {part.__name__: part for part in (tables, comments, restaurants, alarms, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--root", type=Path, default=Path())

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.ensemble import HistGradientBoostingRegressor
 from torch import Tensor
 
 from privacy.errors import PrivacyError
 from privacy.sequences import PAD, chunks, evaluating, logits_of
 
+_FOLDS, _MOST_TOKENS = 6, 200_000
 _LOWEST = 0.2  # of a text's tokens, for Min-K%++
 
 
@@ -69,6 +71,42 @@ def language_attacks(target: Reading, base: Reading) -> dict[str, np.ndarray]:
         .numpy(),
         "min_k": (lowest.where(torch.arange(lowest.shape[1]) < counts, 0).sum(1) / counts[:, 0]).double().numpy(),
     }
+
+
+def token_quantile_attack(target: Reading, base: Reading, ids: Tensor, is_known_outside: np.ndarray) -> np.ndarray:
+    """The quantile attack, token by token. Fine-tuning teaches a style, which raises the likelihood of members and
+    non-members alike. So this learns from known non-members what each token gains in its context, and scores the rest.
+
+    The folds take turns: one is scored, and of the others' non-members each fold is described by the remaining ones.
+    """
+    is_token, tokens = target.is_token.numpy(), ids.numpy()
+    texts, positions = is_token.nonzero()
+    own, before, standardised = (
+        one.numpy()[is_token] for one in (target.log_probability, base.log_probability, base.standardised)
+    )
+    here, last = tokens[texts, positions + 1], tokens[texts, positions]
+    contexts = [np.unique(one, return_inverse=True)[1] for one in (here, last, last * (tokens.max() + 1) + here)]
+    fold = np.random.default_rng(0).permutation(len(ids))[texts] % _FOLDS
+    known, residuals = np.asarray(is_known_outside)[texts], np.zeros(len(own))
+
+    def described(rows: np.ndarray, by: np.ndarray) -> np.ndarray:
+        found = [before[rows], standardised[rows], positions[rows]]
+        for context in contexts:
+            counts, *sums = (
+                np.bincount(context[by], one[by], context.max() + 1)[context[rows]]
+                for one in (np.ones(len(own)), own, own - before)
+            )
+            found += [counts, *(np.where(counts, one / np.maximum(counts, 1), -100) for one in sums)]
+        return np.column_stack(found)
+
+    for scored in np.unique(fold):
+        others = [known & (fold == one) for one in range(_FOLDS) if one != scored]
+        usable = np.any(others, 0)
+        rows = np.concatenate([described(one, usable & ~one) for one in others])[:_MOST_TOKENS]
+        gains = np.concatenate([(own - before)[one] for one in others])[:_MOST_TOKENS]
+        model = HistGradientBoostingRegressor(max_iter=80, early_stopping=False, random_state=0).fit(rows, gains)
+        residuals[fold == scored] = (own - before)[fold == scored] - model.predict(described(fold == scored, usable))
+    return np.bincount(texts, residuals) / np.sqrt(np.bincount(texts))
 
 
 def written_back(target: Reading) -> np.ndarray:

@@ -71,7 +71,7 @@ def audit(
             whose `member` column says what that model was trained on. With `train`, their number: 8 by default.
         train: `train(inputs, labels)` gives a new model, trained as `model` was.
         task: "classification" or "regression", where the labels leave it open.
-        base: the language model that `model` was fine-tuned from, or its name. Without it, two attacks are left out.
+        base: the language model that `model` was fine-tuned from, or its name. Without it, three attacks are left out.
         tokenizer: for texts, where it isn't in the model's folder.
         text: the column of the texts, in a table. By default it is "text".
         length: the most tokens of a text that are read: 256 by default.

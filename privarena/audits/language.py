@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from attacks.membership.language import language_attacks, reading, written_back
+from attacks.membership.language import language_attacks, reading, token_quantile_attack, written_back
 from privacy.errors import install, require_count
 from privacy.sequences import require_causal, tokens_of
 from privarena.audits import columns
@@ -61,7 +61,7 @@ def audited(
     ids = tokens_of([tokens[row] for row in rows], first, name="the texts")
     require_causal(first)
     if base is None and not hasattr(first, "disable_adapter"):
-        notes.append("With no base=, the two strongest attacks, reference and ez_mia, are left out.")
+        notes.append("With no base=, the attacks quantile, reference and ez_mia are left out.")
         after = reading(first, ids)
         scores = {name: one for name, one in language_attacks(after, after).items() if name in ("loss", "min_k")}
         return Findings(candidates, scores, {_VERBATIM: candidates.compared(written_back(after))}, notes=notes)
@@ -80,7 +80,9 @@ def audited(
         f"{name}loss": -float(one.mean(one.log_probability)[~candidates.is_member].mean())
         for name, one in (("", after), ("base_", before))
     }
-    return Findings(candidates, language_attacks(after, before), rates, losses, notes=notes)
+    scores = language_attacks(after, before)
+    scores["quantile"] = token_quantile_attack(after, before, ids, ~candidates.is_member)
+    return Findings(candidates, scores, rates, losses, notes=notes)
 
 
 def _checked(folder: Path, base: Any) -> Any:

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 import privarena
 from attacks.membership import lira_attack, loss_attack, reference_splits, score_membership
-from attacks.membership.language import Reading, language_attacks, reading
+from attacks.membership.language import Reading, language_attacks, reading, token_quantile_attack
 from privacy.sequences import PAD
 from privarena import UsageError
 
@@ -279,7 +279,7 @@ def test_every_attack_wins_against_a_fine_tuned_language_model(language, name, c
     assert cli("audit", *(f"{key}={language / one}" for key, one in given.items()), "out=out").status == 0
     found = json.loads(Path("out/result.json").read_text())["attack"]
     assert {key: one["verdict"] for key, one in found["attacks"].items()} == dict.fromkeys(
-        ["loss", "reference", "ez_mia", "min_k"], "attack wins"
+        ["loss", "reference", "ez_mia", "min_k", "quantile"], "attack wins"
     )
     assert (found["verdict"], found["rates"]["writing a text's second half"]["lead"] > 0.5) == ("attack wins", True)
 
@@ -301,6 +301,16 @@ def test_the_best_memorised_texts_rank_first():
     logs, every = torch.tensor([[-0.1, -0.1], [-1.0, -1.0], [-1.0, -3.0]]), torch.ones(3, 2, dtype=torch.bool)
     scores = language_attacks(Reading(logs, logs, logs > -0.5, every), Reading(0 * logs - 2, logs, ~every, every))
     assert scores["ez_mia"].argsort().tolist() == [2, 1, 0]
+
+
+def test_a_learnt_style_is_no_leak_to_the_quantile_attack_and_hides_none():
+    torch.manual_seed(0)
+    ids, every, member = torch.randint(40, (600, 9)), torch.ones(600, 8, dtype=torch.bool), np.arange(600) < 300
+    before, style = -5 - torch.rand(600, 8), 4 * torch.rand(40)[ids[:, 1:]] + 0.1 * torch.randn(600, 8)
+    for leak, least, most in ((0, 0.43, 0.57), (0.15, 0.9, 1)):
+        after = before + style + leak * torch.from_numpy(member)[:, None]
+        readings = (Reading(one, one, ~every, every) for one in (after, before))
+        assert least <= score_membership(token_quantile_attack(*readings, ids, ~member), member).auc <= most
 
 
 def test_a_pickle_is_never_loaded(cli):
