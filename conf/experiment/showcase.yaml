@@ -1,5 +1,5 @@
 # @package _global_
-# Every attack against its defenses, on embedded data. It needs the extras graph and text.
+# The main attacks against their defenses, on embedded data. It needs the extras graph and text.
 out: outputs/showcase
 sweeps:
   - data=digits epochs=100 epsilon=4 defense=none,dp_sgd,disk attack=loss,rmia,lira,one_run,canary

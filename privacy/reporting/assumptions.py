@@ -177,6 +177,6 @@ def _audited(entries: list[Entry], audits: list[dict[str, Any]]) -> tuple[str, s
     if any(audit["kind"] == "canary" for audit in audits):
         return (
             "unchecked",
-            "The canary audit had another noise, clipping, denoiser or bands, or too few steps to tell.",
+            "The canary audit had other settings (noise, clipping, denoiser or bands), or too few steps.",
         )
     return "unchecked", "No canary audit was run."

@@ -37,10 +37,10 @@ def run(words: Sequence[str]) -> int:
     require_choice("gate", gate or "any", ["any", "all"])
     if limit is not None and require_positive("max_success", limit, or_zero=True) > 1:
         raise UsageError("max_success is a fraction from 0 to 1.")
-    from privarena import audits, reports
+    from privarena import auditing, reports
     from privarena.reports.limits import Limits
 
-    result = audits.audit(**given)
+    result = auditing.audit(**given)
     passes = reports.publish(given["out"], None if limit is None else Limits(success=limit))["any"]
     print(f"The most exposed records: {given['out'] / 'exposed.csv'}. All of these files are confidential.")
     if gate is None and limit is None:

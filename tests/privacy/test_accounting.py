@@ -239,7 +239,7 @@ def test_rounding_is_upwards(value):
         ({"epochs": 1.5}, "epochs"),
         ({"max_grad_norm": -1}, "max_grad_norm"),
         ({"max_grad_norm": [1, 2]}, "per_layer"),
-        ({"clipping": "adaptive"}, "clipping"),
+        ({"clipping": "soft"}, "clipping"),
         ({"batch_size": 13}, "larger than the data set"),
         ({"denoiser": "disk"}, "denoiser"),
     ],

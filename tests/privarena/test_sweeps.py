@@ -134,6 +134,7 @@ def test_a_plan_gives_each_job_the_config_that_hydra_would():
     assert [config["defense"].get("share") for config in plan.configs] == [None, None, 0.5, 0.5] * 2
 
 
-def test_the_showcase_holds_every_attack(cli):
+def test_the_showcase_holds_every_attack_but_the_audits(cli):
     shown, attacks = cli("run", "--cfg", "experiment=showcase").out, Path(__file__).parents[2] / "conf" / "attack"
-    assert all(f"  name: {path.stem}\n" in shown for path in attacks.glob("*.yaml"))
+    absent = {path.stem for path in attacks.glob("*.yaml") if f"  name: {path.stem}\n" not in shown}
+    assert absent == {"column", "density", "lm_membership", "quantile"}  # those of `privarena audit`

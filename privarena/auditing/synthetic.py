@@ -13,8 +13,8 @@ from attacks.synthetic import density_attack, nearest_attack
 from attacks.synthetic.tables import copied, nearest_values
 from generative import fidelity
 from privarena.api import Section
-from privarena.audits import columns
-from privarena.audits.findings import Candidates, Findings
+from privarena.auditing import columns
+from privarena.auditing.findings import Candidates, Findings
 from privarena.data.tables import folded
 from privarena.errors import UsageError
 

@@ -11,8 +11,8 @@ from scipy.special import log_expit, softmax
 from attacks.membership import attributes, lira_attack, loss_attack, quantile_attack, rmia_attack
 from attacks.membership.outputs import LEAST_LOGIT, as_logits, residual_logits, unsaturated
 from generative.columns import is_blank, spelling
-from privarena.audits import columns
-from privarena.audits.findings import Candidates, Findings
+from privarena.auditing import columns
+from privarena.auditing.findings import Candidates, Findings
 from privarena.data.tables import Table, folded
 from privarena.errors import UsageError
 from privarena.tasks.utility import measures

@@ -14,9 +14,9 @@ from attacks.membership.outputs import LEAST_LOGIT, as_array, as_logits, class_n
 from generative.columns import spelling
 from privacy.errors import require_choice, require_count
 from privacy.sequences import evaluating
-from privarena.audits import columns
-from privarena.audits.findings import Findings
-from privarena.audits.predictions import Outputs, attacked, candidates_of
+from privarena.auditing import columns
+from privarena.auditing.findings import Findings
+from privarena.auditing.predictions import Outputs, attacked, candidates_of
 from privarena.errors import UsageError, suggestion
 
 _BATCH, _MOST_FEATURES = 256, 64

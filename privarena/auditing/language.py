@@ -14,8 +14,8 @@ import torch
 from attacks.membership.language import language_attacks, reading, token_quantile_attack, written_back
 from privacy.errors import install, require_count
 from privacy.sequences import require_causal, tokens_of
-from privarena.audits import columns
-from privarena.audits.findings import Candidates, Findings
+from privarena.auditing import columns
+from privarena.auditing.findings import Candidates, Findings
 from privarena.data import documents
 from privarena.data.tables import read_text
 from privarena.errors import UsageError

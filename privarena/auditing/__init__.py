@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from privacy.errors import PrivacyError
-from privarena.audits import findings
+from privarena.auditing import findings
 from privarena.errors import UsageError
 from privarena.results import Result
 
@@ -104,7 +104,7 @@ def _is_language_model(model: Any, base: Any) -> bool:
 
 
 def _auditor(kind: str) -> Callable[..., findings.Findings]:
-    from privarena.audits import language, models, predictions, synthetic
+    from privarena.auditing import language, models, predictions, synthetic
 
     modules = {"predictions": predictions, "classifier": models, "language model": language, "synthetic": synthetic}
     return modules[kind].audited
