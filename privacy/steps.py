@@ -184,7 +184,7 @@ class PrivateSteps:
             means, total = private_gradient(run.mechanism, loss, batch, release)
         self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
         del loss, points, batch
-        update.set_gradients(self.optimizer, means, denoiser, release.max_grad_norm)
+        update.set_gradients(self.optimizer, means, denoiser, release.max_grad_norm, run.adaptive_bound)
         if denoiser:
             denoiser.moved(parameters)
         if not len(self):

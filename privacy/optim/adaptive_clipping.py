@@ -31,7 +31,8 @@ class AdaptiveClipping:
         min_bound: Opacus's `min_clipbound`.
         max_bound: Opacus's `max_clipbound`.
         hold_at: a floor for the bound. The norms of records that are learnt fall to nearly 0, and a bound that followed
-            them would weigh a rare class down. If the first norms are smaller than this, the floor is lowered to them.
+            them would weigh a rare class down. If the first norms are smaller than this, the floor is lowered to them,
+            in a few steps whose gradients are dropped.
     """
 
     quantile: float = 0.5
@@ -70,6 +71,12 @@ class AdaptiveBound:
         self.holder: Any = None
         self.floor = 0.0  # where `hold_at` has set one
 
+    @property
+    def is_searching(self) -> bool:
+        """For its floor. The weights must stand still meanwhile: learning can shrink the norms faster than any
+        search."""
+        return bool(self._settings.hold_at) and not self.floor
+
     def noise_multiplier(self, of_step: float) -> float:
         return self._wanted if self._settings.count_noise else max(self._wanted, of_step / math.sqrt(_DEFAULT_SHARE))
 
@@ -82,8 +89,8 @@ class AdaptiveBound:
         settings, bound = self._settings, self.holder.max_grad_norm
         speed = self._wanted / self.noise_multiplier(self.holder.noise_multiplier)
         moved = bound * math.exp(min(max(-settings.learning_rate * speed * self._reach * mean, -20), 20))
-        if settings.hold_at and not self.floor:
-            if mean > 0:  # the search must outrun the norms, which fall as the model learns
+        if settings.hold_at and self.is_searching:
+            if mean > 0 and bound > settings.min_bound:
                 moved = bound / _STRIDE**speed
             else:
                 self.floor = min(bound * _STRIDE**speed, settings.hold_at)

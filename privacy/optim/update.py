@@ -5,13 +5,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from privacy.core.mechanism import Means
+from privacy.optim.adaptive_clipping import AdaptiveBound
 from privacy.optim.automatic import AutomaticAdam
 from privacy.optim.disk import Filter
 from privacy.optim.state import parameters_of
 
 
 @torch.no_grad()
-def set_gradients(optimizer: Optimizer, means: Means, denoiser: Filter | None, bound: float) -> None:
+def set_gradients(
+    optimizer: Optimizer, means: Means, denoiser: Filter | None, bound: float, adaptive: AdaptiveBound | None
+) -> None:
     """Afterwards, each `.grad` in `optimizer` is a noisy mean, filtered if there is a `denoiser`, or is None.
 
     An `AutomaticAdam` gets it in units of the step's `bound`, so that its noise keeps one size while the bound adapts.
@@ -21,7 +24,9 @@ def set_gradients(optimizer: Optimizer, means: Means, denoiser: Filter | None, b
     if denoiser:
         denoiser.forget_points()
     for parameter, noisy in means:
-        if isinstance(optimizer, AutomaticAdam):
+        if adaptive and adaptive.is_searching:
+            noisy.zero_()
+        elif isinstance(optimizer, AutomaticAdam):
             noisy.div_(bound)
         if denoiser:  # copy-on-write, so that whatever changes .grad leaves the filter alone
             noisy = torch._lazy_clone(denoiser.update(parameter, noisy))

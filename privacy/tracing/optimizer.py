@@ -294,7 +294,7 @@ class PrivateOptimizer(Optimizer):
             if self._loaded:
                 run.catch_up()
         self._loaded = False
-        update.set_gradients(self.original_optimizer, means, self._filter, release.max_grad_norm)
+        update.set_gradients(self.original_optimizer, means, self._filter, release.max_grad_norm, run.adaptive_bound)
         self.diagnostics = Diagnostics.of(step.total.norms) if run.options.diagnostics else None
         self._stepping = True
         try:

@@ -173,3 +173,13 @@ def test_the_safe_form_is_adam_on_gradients_taken_ahead(kind):
         run.step()
         before = now
     torch.testing.assert_close(run.weights, flat(reference.parameters()))
+
+
+def test_a_rare_class_keeps_its_weight_where_the_first_norms_are_small():
+    x = torch.rand(2000, 30).double()
+    model = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 2)).double()
+    case = Case(model, TensorDataset(x, (x[:, 0] > 0.9).long()), lambda m, b: 0.2 * classify(m, b))
+    _, optimizer, steps = untuned(case, 100, steps=80)
+    list(steps)
+    assert optimizer.max_grad_norm > 0.2
+    assert model(x).softmax(1)[:, 1].mean() > 0.005
