@@ -4,6 +4,7 @@ defaults:
   - data: digits # each data set brings a model, epochs and a batch size that suit it
   - defense: disk
   - attack: loss
+  - preset: null # data.task=nodes chooses its own
   - experiment: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

@@ -19,7 +19,7 @@ from privacy.core.randomness import generators_kept
 from privacy.core.ranks import digest
 from privacy.core.records import origins
 from privacy.core.sampler import Sampler
-from privacy.errors import PrivacyError
+from privacy.errors import ONE_GRAPH, PrivacyError
 from privacy.optim import update
 
 _COMPARED = 64
@@ -90,7 +90,7 @@ def data_lies_outside_records(module: nn.Module, sampler: Sampler) -> bool:
     if (passes_messages and only_numbers) or (has_ids and _holds_adjacency(module, len(sampler.records))):
         raise PrivacyError(
             "The records are node numbers, and the model passes messages over one big graph. A node then reaches its "
-            "neighbours' gradients, so node-level privacy isn't supported. Make each record a whole graph."
+            f"neighbours' gradients, so clipping gives no node-level privacy. {ONE_GRAPH}"
         )
     if has_ids and (only_numbers or passes_messages):
         warnings.warn(

@@ -5,6 +5,10 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from numbers import Integral, Real
 
+ONE_GRAPH = (
+    "For the nodes of one graph, use privacy.graphs.fit_edge_private or fit_node_private, or data.task=nodes in a run."
+)
+
 
 class PrivacyError(ValueError):
     """Something was refused because the privacy guarantee would not hold, or a setting makes no sense."""

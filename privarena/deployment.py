@@ -133,6 +133,9 @@ def _release_in(folder: Path) -> Path:
     folder = folder / "release" if (folder / "release").is_dir() else folder
     if not (folder / WEIGHTS).exists():
         hint = " In a sweep, give runs/ID/release; `privarena report` names the best." * (folder / "runs").is_dir()
+        hint += " A classifier of nodes has written predictions.csv; see docs/nodes.md." * any(
+            (folder / name).exists() for name in ("predictions.csv", "classifier.safetensors")
+        )
         raise UsageError(f"{folder} holds no released model.{hint}")
     return folder
 

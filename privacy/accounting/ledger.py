@@ -16,6 +16,12 @@ NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out", "banded": "add_rem
 STATISTICS = "statistics"
 _OPTIONAL = {"settings", "commitment", "delta"}  # of an entry's fields
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
+BY_EDGE, BY_DIRECTED_EDGE = "add_remove_edge", "add_remove_directed_edge"
+EDGE_UNITS = {BY_EDGE: "edge", BY_DIRECTED_EDGE: "directed edge"}
+AGGREGATION, NODE = (
+    "aggregation",
+    "node",
+)  # the origin of noisy sums over a graph, and the unit of training on its nodes
 
 
 class Basis(StrEnum):
@@ -165,11 +171,12 @@ class DeclaredEntry:
 
     `schedule` holds [noise multiplier, uses] pairs. A use is one Poisson step, one release, or one epoch of
     `steps_per_use` shuffled batches. "statistics" are noisy counts that this package takes of the training records,
-    such as those behind a learned schema. `delta` is the part of δ that their thresholds use.
+    such as those behind a learned schema. `delta` is the part of δ that their thresholds use. An "aggregation" is
+    this package's noisy sums over a graph's edges, of vectors that it made itself.
     """
 
     name: str
-    origin: str  # "plan", "opacus", "release" or "statistics"
+    origin: str  # "plan", "opacus", "release", "statistics" or "aggregation"
     schedule: list[list[Any]]
     sample_rate: float = 1.0
     mechanism: str = "gaussian"
@@ -181,11 +188,11 @@ class DeclaredEntry:
     delta: float = 0.0
 
     def __post_init__(self) -> None:
-        require_choice("origin", self.origin, ["plan", "opacus", "release", STATISTICS])
+        require_choice("origin", self.origin, ["plan", "opacus", "release", STATISTICS, AGGREGATION])
         if self.delta:
             require_probability("The δ of a threshold", self.delta)
         require_choice("mechanism", self.mechanism, ["gaussian", "laplace"] if self.sample_rate == 1 else ["gaussian"])
-        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one", BY_PERSON])
+        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one", BY_PERSON, *EDGE_UNITS])
         require_count("steps_per_use", self.steps_per_use)
         if self.dataset_size is not None:
             require_count("dataset_size", self.dataset_size)
@@ -208,6 +215,10 @@ class DeclaredEntry:
 
 def is_statistics(entry: Entry | DeclaredEntry) -> bool:
     return isinstance(entry, DeclaredEntry) and entry.origin == STATISTICS
+
+
+def is_aggregation(entry: Entry | DeclaredEntry) -> bool:
+    return isinstance(entry, DeclaredEntry) and entry.origin == AGGREGATION
 
 
 class Ledger:
@@ -238,7 +249,7 @@ class Ledger:
     @property
     def basis(self) -> Basis:
         bases = {
-            entry.basis if isinstance(entry, Entry) else Basis.TESTING
+            entry.basis if isinstance(entry, Entry) else Basis.CONSTRUCTION if is_aggregation(entry) else Basis.TESTING
             for entry in self.used
             if not is_statistics(entry)
         }
@@ -249,6 +260,8 @@ class Ledger:
             raise PrivacyError(
                 f"The ledger holds steps with {self.neighbours} neighbours, which don't compose with {neighbours}. "
                 "Keep poisson_sampling, the use of ids and the neighbours of releases the same for one data set."
+                + " A ledger of edges holds one kind of edge, and nothing else."
+                * bool(EDGE_UNITS.keys() & {self.neighbours, neighbours})
             )
 
     def add(self, entry: Entry | DeclaredEntry) -> None:

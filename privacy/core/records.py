@@ -21,7 +21,7 @@ from torch.utils.data import (
 from privacy.core import nested
 from privacy.core.randomness import generators_kept
 from privacy.core.ranks import Ranks
-from privacy.errors import PrivacyError
+from privacy.errors import ONE_GRAPH, PrivacyError
 
 _MISSING = ("", "nan", "<NA>", "NaT", "None")
 _UNIFORM = "Private batches must be drawn uniformly. To train on a part of the data, use Subset or SubsetRandomSampler."
@@ -56,7 +56,7 @@ def read_loader(loader: DataLoader[Any]) -> tuple[NDArray[np.int64], int, bool]:
     if len(indices) == 1 and nested.is_graph(loader.dataset[int(indices[0])]):
         raise PrivacyError(
             "The data set is one graph. The unit of privacy is a whole graph: a node reaches its neighbours' "
-            "gradients, so node-level privacy isn't supported."
+            f"gradients, so clipping gives no node-level privacy. {ONE_GRAPH}"
         )
     return indices, batches.batch_size * getattr(batches.sampler, "num_replicas", 1), batches.drop_last
 

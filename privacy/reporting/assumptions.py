@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry, is_statistics
+from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry, is_aggregation, is_statistics
+from privacy.reporting import graphs
 
 AUDITED = "Clipping and noise are as stated"
 _FRESH, _CRYPTOGRAPHIC = "Noise is fresh and its seed secret", "The generator is cryptographic"
@@ -72,9 +73,12 @@ class Assumption:
 def assumptions(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any]], *, tuned: bool) -> list[Assumption]:
     if not entries:
         return []
+    of_graph = [Assumption(claim, "unchecked", detail) for claim, detail in graphs.conditions(entries)]
+    if graphs.is_of_edges(entries):
+        return [*_of_edges(entries, audits), *of_graph]
     watched = [entry for entry in entries if isinstance(entry, Entry)]
-    origins = [entry.origin for entry in entries if isinstance(entry, DeclaredEntry) and not is_statistics(entry)]
-    noisy = [*watched, *filter(is_statistics, entries)]
+    noisy = [*watched, *filter(is_statistics, entries), *filter(is_aggregation, entries)]
+    origins = [entry.origin for entry in entries if isinstance(entry, DeclaredEntry) and entry not in noisy]
     checks = {
         **{claim: _observed(watched, name) for name, claim in _CLAIMS.items()},
         _FRESH: _noise(noisy),
@@ -84,7 +88,9 @@ def assumptions(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any
     if checks[AUDITED][0] == "checked" and len(noisy) > len(watched):
         checks[AUDITED] = "checked", f"{checks[AUDITED][1]} The noisy counts beside the training weren't audited."
     drawn = [entry for entry in entries if entry.noise]
-    if not watched and drawn == entries:  # an aggregator's releases, which have no sampling, model or loss
+    if (
+        not watched and not of_graph and drawn == entries
+    ):  # an aggregator's releases, which have no sampling, model or loss
         return [
             Assumption("All other inputs are public", "unchecked", _INPUTS),
             Assumption("Each teacher sees only its shard", "unchecked", "Code of your own in a teacher isn't watched."),
@@ -109,7 +115,23 @@ def assumptions(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any
     if tuned:
         detail = "The other runs and their number must stay secret, and the score that picks the best must be public."
         found.append(Assumption("Only the best run is released", "unchecked", detail))
-    return [*found, _unit(entries)]
+    return [*found, *of_graph, _unit(entries)]
+
+
+def _of_edges(entries: list[Entry | DeclaredEntry], audits: list[dict[str, Any]]) -> list[Assumption]:
+    """Sums over a graph have no sampling, model or loss."""
+    unseen = "unchecked", _UNSEEN["release"]
+    is_drawn, is_built = all(entry.noise for entry in entries), all(map(is_aggregation, entries))
+    status, detail = _audited([], audits)
+    if status != "broken" and audits:
+        detail = "One run's canary edges leaked no more than is allowed, which rules out gross faults only."
+    own = ("checked", graphs.BOUNDED) if is_built else ("unchecked", "Code of your own isn't watched.")
+    return [
+        Assumption("Edges reach the release only through noisy sums", *own),
+        Assumption(_FRESH, *(_noise(entries) if is_drawn else unseen)),
+        Assumption(_CRYPTOGRAPHIC, *(_generator(entries) if is_drawn else unseen)),
+        Assumption(AUDITED, status, detail),
+    ]
 
 
 def _unit(entries: list[Entry | DeclaredEntry]) -> Assumption:
@@ -134,7 +156,7 @@ def wording(assumption: dict[str, str]) -> str:
     """A stored status, as a reader sees it. "checked" alone would promise more than a test gives."""
     if assumption["status"] != "checked":
         return assumption["status"]
-    if assumption["detail"] in (details[_BUILT] for details in _DETAILS.values()):
+    if assumption["detail"] in (graphs.BOUNDED, *(details[_BUILT] for details in _DETAILS.values())):
         return "holds by construction"
     return "holds" if assumption["claim"] in (_FRESH, _CRYPTOGRAPHIC) else "tested, no fault found"
 

@@ -18,7 +18,7 @@ from privacy.accounting.risk import LEAST_FPR, Risk
 from privacy.accounting.rounding import round_up
 from privacy.errors import PrivacyError, require_probability
 from privacy.files import read_json, write_text
-from privacy.reporting import render, statement
+from privacy.reporting import graphs, render, statement
 from privacy.reporting.assumptions import assumptions
 
 FORMAT = 1
@@ -39,7 +39,7 @@ class Sweep:
 class Report:
     """A privacy statement. `epsilon` is rounded up, and is None where there is no guarantee.
 
-    `basis` is "construction" if `private_steps` took every step, and otherwise "testing".
+    `basis` is "construction" if `private_steps` or `privacy.graphs` took every step, and otherwise "testing".
 
     Print it, or `save` it. Reports come from `PrivacyEngine.report`, `LedgerFile.report` and `Report.from_opacus`.
     """
@@ -216,7 +216,8 @@ class Report:
         return [[round(end), round_up(value)] for end, value in zip(ends, found, strict=True)]
 
     def _warnings(self) -> list[str]:
-        entries, found = self._ledger.used, []
+        entries = self._ledger.used
+        found = graphs.warnings(entries)
         if self._uncovered:
             found.append(
                 f"ε holds only if the following is public, as it was read off the data without noise: "

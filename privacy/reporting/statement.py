@@ -2,8 +2,18 @@
 
 from typing import Any
 
-from privacy.accounting.ledger import BY_PERSON, Basis, DeclaredEntry, Entry, Ledger, is_statistics
+from privacy.accounting.ledger import (
+    BY_PERSON,
+    EDGE_UNITS,
+    Basis,
+    DeclaredEntry,
+    Entry,
+    Ledger,
+    is_aggregation,
+    is_statistics,
+)
 from privacy.accounting.rounding import round_up, shown
+from privacy.reporting import graphs
 from privacy.reporting.assumptions import AUDITED, wording
 from privacy.reporting.chart import Chart
 from privacy.reporting.render import Document, Section
@@ -12,6 +22,7 @@ Figures = dict[str, Any]
 _Rows = list[tuple[str, str]]
 _CHANGES = {"add_remove": "adding or removing", "zero_out": "zeroing the gradient of", "replace_one": "replacing"}
 _CHANGES[BY_PERSON] = "adding or removing all the records of"
+_CHANGES |= dict.fromkeys(EDGE_UNITS, _CHANGES["add_remove"])
 LARGEST_DELTA = 1e-3
 _TERMS = [
     ("ε and δ", "One record can make any outcome at most e^ε times as likely, give or take a probability of δ."),
@@ -46,20 +57,34 @@ def summary(figures: Figures) -> list[str]:
     vouched = any(one["claim"] == AUDITED and one["status"] == "checked" for one in figures["assumptions"])
     if vouched or any(audit["kind"] == "one_run" for audit in figures["audits"]):
         audited = "an audit found no more leakage than is claimed"
+    attack = (
+        "Someone who tries to tell whose data was used, and wrongly names 1 in 100 of those whose data wasn't, can "
+        f"find {share} of those whose data was, whatever else they know."
+    )
+    if graphs.is_of_edges(_entries(figures)):
+        attack = (
+            "Someone who tests the release for one edge, and raises a false alarm 1 time in 100 where it is absent, "
+            f"can find it in {share} cases where it is present, beyond what the public features and labels suggest."
+        )
     return [
         f"{subject} differentially private at ε = {shown(figures['epsilon'])} and δ = {figures['delta']:g}, which by "
         f"custom counts as {figures['tier']} protection for {_unit(figures)}.",
-        "Someone who tries to tell whose data was used, and wrongly names 1 in 100 of those whose data wasn't, can "
-        f"find {share} of those whose data was, whatever else they know.",
+        attack,
         f"{_basis(figures)} Of its {len(statuses)} assumptions, {statuses.count('checked') or 'none'} "
         f"{'is' if statuses.count('checked') < 2 else 'are'} backed by design or by a test, and {audited}.",
     ]
 
 
+def _entries(figures: Figures) -> list[Entry | DeclaredEntry]:
+    return Ledger.from_dict(figures["ledger"]).used
+
+
 def _basis(figures: Figures) -> str:
+    entries = _entries(figures)
+    if figures["basis"] == Basis.CONSTRUCTION and all(map(is_aggregation, entries)):
+        return "The guarantee holds by construction: the engine read the edges only through noisy sums."
     if figures["basis"] == Basis.CONSTRUCTION:
         return "The guarantee holds by construction: the engine ran the loop, and showed the loss one record at a time."
-    entries = Ledger.from_dict(figures["ledger"]).used
     if any(isinstance(entry, Entry) and entry.basis == Basis.TESTING for entry in entries):
         return "The guarantee rests on testing, which can miss a fault: the engine traced a loop over whole batches."
     return "The guarantee takes some or all of the steps as they were described to the ledger."
@@ -68,7 +93,7 @@ def _basis(figures: Figures) -> str:
 def document(figures: Figures) -> Document:
     proved = figures["epsilon"] is not None
     headline = f"ε = {shown(figures['epsilon'])} at δ = {figures['delta']:g}" if proved else "No privacy guarantee"
-    entries = Ledger.from_dict(figures["ledger"]).used
+    entries = _entries(figures)
     about = [(_ABOUT.get(key, key), text) for key, text in figures.get("about", {}).items()]
     sections = [Section("About", [*about, ("Made with", f"Privarena {figures['versions']['privarena']}")])]
     sections += [_guarantee(figures)] if proved else []
@@ -87,7 +112,8 @@ def document(figures: Figures) -> Document:
     utility = [(name, f"{value:.4g}") for name, value in figures["utility"].items()]
     sections += [_scope(figures), Section("Utility, which carries no noise", utility)]
     sections.append(Section("The files that this is about, by SHA-256", list(figures.get("files", {}).items())))
-    sections.append(Section("Terms", _TERMS if proved else []))
+    of_edges = [("Record and member", "Here, an edge, and one that is in the graph.")] * graphs.is_of_edges(entries)
+    sections.append(Section("Terms", _TERMS + of_edges if proved else []))
     sections.append(Section("To check this report", [("Save it as JSON, then", "privarena account report=FILE.json")]))
     shown_sections = [section for section in sections if section.rows]
     return Document("Privacy report", headline, " ".join(figures["summary"]), figures["warnings"], shown_sections)
@@ -97,6 +123,7 @@ def _unit(figures: Figures) -> str:
     units = {entry.get("unit") for entry in figures["ledger"]["entries"]}
     unit, size = "graph" if units == {"graph"} else "record", figures["analysis"]["group_size"]
     unit = "person" if any(one["neighbours"] == BY_PERSON for one in figures["ledger"]["entries"]) else unit
+    unit = graphs.unit(_entries(figures)) or unit
     return f"any one {unit}" if size == 1 else f"any group of {size} {unit}s"
 
 
@@ -156,16 +183,27 @@ def _audit(audit: Figures) -> _Rows:
 
 
 def _scope(figures: Figures) -> Section:
+    trust = ("Trust", "Whoever runs the training sees the raw data. Everyone else sees only what is covered.")
+    if graphs.is_of_edges(_entries(figures)):
+        return Section("Scope", [
+            trust,
+            ("Covered", "The edges, in the noisy sums above and in all weights and predictions that come of them."),
+            ("Not covered", "The nodes, their features and their labels; audits, attack scores and counts of edges; "
+             "settings chosen by any of those; any other run."),
+        ])  # fmt: skip
     is_sampled = any(one["kind"] == "training" or one["origin"] != "release" for one in figures["ledger"]["entries"])
     size = "the size of the data set and of each batch; " * (figures["neighbours"].startswith("add_") and is_sampled)
     tuning = "" if figures["analysis"]["tuning"] else "settings chosen by looking at results; "
     has_counts = any(one.get("origin") == "statistics" for one in figures["ledger"]["entries"])
     statistics = "other statistics" if has_counts else "statistics"
+    of_graph = "how records were cut from one network"
+    if graphs.conditions(_entries(figures)):
+        of_graph = "a node's own prediction and noisy sums"
     return Section("Scope", [
-        ("Trust", "Whoever runs the training sees the raw data. Everyone else sees only what is covered."),
+        trust,
         ("Covered", "Every noisy gradient, optimizer state, set of weights and release from the steps above."),
         ("Not covered", f"Losses, metrics and one-run audits on the private data; {statistics} used to preprocess it; "
-         f"how records were cut from one network; {tuning}{size}any other run."),
+         f"{of_graph}; {tuning}{size}any other run."),
     ])  # fmt: skip
 
 
@@ -200,6 +238,8 @@ def _stated(entry: DeclaredEntry) -> _Rows:
     if is_statistics(entry):
         threshold = [("Part of δ, for its thresholds", f"{entry.delta:g}")] * bool(entry.delta)
         return [("Noisy counts", entry.name), noise, *threshold]
+    if is_aggregation(entry):
+        return [("Noisy aggregation", entry.name), ("Hops", str(entry.steps)), noise]
     if entry.origin == "release":
         return [
             ("Release", entry.name),

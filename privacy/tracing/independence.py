@@ -43,7 +43,7 @@ def mixing(where: str) -> PrivacyError:
     return MixingError(
         f"Examples are mixed at or next to {where}: one example's gradient depends on the others in its batch, so "
         "clipping would not bound its influence. Look for batch statistics, attention or a reshape across the batch, "
-        "a loss that compares examples, or one big graph whose nodes are the examples (the unit must be a whole graph)."
+        "a loss that compares examples, or one big graph whose nodes are the examples (for that, use privacy.graphs)."
     )
 
 

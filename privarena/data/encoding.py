@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from generative import TableSchema, discovery
-from generative.columns import MOST_VALUES, AmbiguousCellError, Category, Column, Number, is_blank, spelling
+from generative.columns import MOST_VALUES, AmbiguousCellError, Category, Column, Number, column, is_blank, spelling
 from generative.schema import MOST_CELLS
 from privacy.counts import Counter
 from privacy.errors import require_probability
@@ -248,6 +248,12 @@ def _left_out(role: Column, cells: pd.Series, is_missing: np.ndarray) -> list[st
         f"{outside:,} cells of {role.name} are outside its bounds, and count as the nearer one.": outside,
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def column_of_cells(name: str, cells: pd.Series) -> Column | None:
+    """A number or a category, read off `cells` with no noise. None if they are empty, or nearly all differ."""
+    spec = _fitted(name, cells, {})
+    return column(name, spec) if spec and spec is not _TOO_MANY else None
 
 
 def _fitted(name: str, cells: pd.Series, stated: Mapping[str, Any]) -> dict[str, Any] | None:

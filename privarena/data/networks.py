@@ -15,14 +15,13 @@ from torch_geometric.data import Data
 from attacks.graph import FeatureSchema
 from generative.columns import is_blank, spelling
 from privacy.errors import require_count
-from privarena.data.files import located
+from privarena.data import network_files as files
 from privarena.data.records import Records, Source, skipped
 from privarena.data.tables import folded, read_table
 from privarena.errors import UsageError
 
 MOST_VALUES = 10_000
 MOST_NODES = 200  # of a subgraph
-_COLUMNS = " data.columns=[node,source,target] and data.label name them."
 _UNIT = (
     "Each record is a subgraph, and they were cut from the network without noise. ε protects a record, given that "
     "cut: it is not a guarantee for a person or an edge of the network."
@@ -108,52 +107,41 @@ def read(
     other values share one more place. A column in `words` lists the places of a
     node's ones among that many. Nodes whose label is empty, -1 or not among `classes` are left out.
     """
-    table = read_table(nodes, [names[0], label, *(attributes or []), *words], _COLUMNS, file_encoding)
+    table = read_table(nodes, [names[0], label, *(attributes or []), *words], files.COLUMNS, file_encoding)
     if attributes is None:
-        attributes = [
-            name for name in table.header if name and folded(name) not in map(folded, (names[0], label, *words))
-        ]
+        attributes = files.other_columns(table, (names[0], label, *words))
     if not (attributes or words) or "degree" in attributes:
         raise UsageError(
             f"{nodes} needs an attribute column, and none that is called degree. List them in data.attributes."
         )
-    ids, answers = list(map(_id, table.column(names[0]))), list(map(spelling, table.column(label)))
-    known = _numbered(sorted(one for one in set(answers) - {"-1"} if not is_blank(one)) if classes is None else classes)
+    ids, answers = list(map(files.node_id, table.column(names[0]))), list(map(spelling, table.column(label)))
+    known = files.numbered(
+        sorted(one for one in set(answers) - {"-1"} if not is_blank(one)) if classes is None else classes
+    )
     kept = [row for row, answer in enumerate(answers) if ids[row] and answer in known]
     if not kept:
         raise UsageError(f"{nodes} holds no node with both a {names[0]} and a {label}.")
-    place: dict[str, int] = {}
-    for row in kept:
-        if ids[row] in place:
-            raise UsageError(f"{nodes} has the same {names[0]} twice, the second time on line {table.lines[row]}.")
-        place[ids[row]] = len(place)
+    place = files.places_of(table, names[0], ids, kept)
     columns, fields = [list[int]() for _ in kept], dict[str, int]()
     for name in (*attributes, *words):
-        cells, start = np.array(list(map(spelling, table.column(name))), object)[kept], sum(fields.values())
+        start = sum(fields.values())
         if name in words:
-            fields[name] = require_count(f"data.words.{name}", words[name])
-            own = [[int(word) if word.isdecimal() else -1 for word in cell.split()] for cell in cells]
+            own, fields[name] = files.words_in(table, name, words[name], kept), words[name]
         else:
-            values = _numbered(
+            cells = np.array(list(map(spelling, table.column(name))), object)[kept]
+            values = files.numbered(
                 attributes[name] if isinstance(attributes, Mapping) else _in_order(table.column(name), kept)
             )
             fields[name] = len(values) + isinstance(attributes, Mapping)
             own = [[values.get(cell, len(values))] for cell in cells]
-        for row, found, mine in zip(kept, columns, own, strict=True):
-            if not all(0 <= one < fields[name] for one in mine):
-                raise UsageError(f"{nodes}, line {table.lines[row]}: {name} must list numbers below {fields[name]}.")
+        for found, mine in zip(columns, own, strict=True):
             found += [start + one for one in mine]
     if sum(fields.values()) > MOST_VALUES:
         raise UsageError(f"{nodes} has over {MOST_VALUES:,} attribute values. List fewer columns in data.attributes.")
-    links, graph, unknown = read_table(edges, names[1:], _COLUMNS, file_encoding), nx.empty_graph(len(kept)), []
-    for line, *ends in zip(links.lines, *(map(_id, links.column(name)) for name in names[1:]), strict=True):
-        if not all(end in place for end in ends):
-            unknown.append(line)
-        elif ends[0] != ends[1]:
-            graph.add_edge(place[ends[0]], place[ends[1]])
+    (pairs, of_edges), graph = files.read_edges(edges, names[1:], place, file_encoding), nx.empty_graph(len(kept))
+    graph.add_edges_from(pairs[:, pairs[0] != pairs[1]].T.tolist())
     left_out = sorted(set(table.lines).difference(table.lines[row] for row in kept)) + table.ragged
-    notes = skipped(nodes, left_out, f"no {names[0]}, no {label} or too many cells")
-    notes += skipped(edges, unknown + links.ragged, "no pair of known nodes")
+    notes = skipped(nodes, left_out, f"no {names[0]}, no {label} or too many cells") + of_edges
     labels, is_public = (
         torch.tensor([known[answers[row]] for row in kept]),
         isinstance(attributes, Mapping) or not attributes,
@@ -161,17 +149,8 @@ def read(
     return Network(graph, columns, labels, fields, tuple(words), notes, len(known) if classes and is_public else None)
 
 
-def _id(cell: str) -> str:
-    """One empty cell makes pandas write whole numbers as 7.0."""
-    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
-
-
 def _in_order(cells: list[str], rows: list[int]) -> list[str]:
     return sorted({folded(cells[row]) for row in rows})
-
-
-def _numbered(values: Sequence[Any]) -> dict[str, int]:
-    return {name: number for number, name in enumerate(dict.fromkeys(spelling(str(value)) for value in values))}
 
 
 def load(
@@ -186,11 +165,7 @@ def load(
     classes: Sequence[Any] | None = None,
     file_encoding: str | None = None,
 ) -> Source:
-    if nodes is None or edges is None:
-        raise UsageError("Name your two CSV files with data.nodes=FILE data.edges=FILE.")
-    if isinstance(attributes, str) or len(columns) != 3:
-        raise UsageError("data.attributes must be a list, and data.columns a list of three: [node,source,target].")
-    paths = [located(str(name), root, None, True) for name in (nodes, edges)]
+    paths = files.paths_of(nodes, edges, root, attributes, columns)
     return read(paths[0], paths[1], str(label), attributes, words or {}, columns, classes, file_encoding).source(sizes)
 
 

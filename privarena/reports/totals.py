@@ -21,8 +21,12 @@ def totals(results: list[Result], out: Path) -> list[str]:
     found = []
     for name, own in claims.items():
         ledger, delta = Ledger(), min(privacy["delta"] for privacy, _ in own)
-        for privacy, _ in own:
-            ledger.merge(Ledger.from_dict(privacy["ledger"]))
+        parts = [Ledger.from_dict(privacy["ledger"]) for privacy, _ in own]
+        if len({part.neighbours for part in parts}) > 1:
+            found.append(f"The releases of {name} protect different units, such as edges and nodes. No ε covers all.")
+            continue
+        for part in parts:
+            ledger.merge(part)
         if any(refuted for _, refuted in own):
             found.append(f"The releases of {name} have no guarantee together, since an audit refuted one.")
             continue

@@ -128,7 +128,7 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
     """Every job's config, so that all can be checked before any runs."""
     with initialize_config_module("privarena.conf", version_base="1.3"), _plain_errors():
         given = _values(words)
-        first = _fitted([values[0] for values in given.values()])[0]
+        first = _fitted(_with_preset([values[0] for values in given.values()]))[0]
         HydraConfig.instance().set_config(first.copy())  # for ${hydra:runtime.cwd} and the like
         launcher, sweeper = (first.hydra.runtime.choices[f"hydra/{kind}"] for kind in ("launcher", "sweeper"))
         is_sweep = multirun or first.hydra.mode == RunMode.MULTIRUN or bool(first.sweeps) or sweeper != "basic"
@@ -143,7 +143,7 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
         if sweeper == "basic" and (ranges := [one for one in _parsed([*swept, *words]) if one.is_interval_sweep()]):
             raise UsageError(f"{ranges[0].input_line} gives no list of values to sweep over. Add hydra/sweeper=optuna.")
         every = itertools.chain.from_iterable(itertools.product(*axes.values()) for axes in grids)
-        jobs: Any = [list(job) for job in itertools.islice(every, MOST_JOBS + 1 if sweeper == "basic" else 1)]
+        jobs: Any = [_with_preset(job) for job in itertools.islice(every, MOST_JOBS + 1 if sweeper == "basic" else 1)]
         if len(jobs) > MOST_JOBS:
             raise UsageError(f"A sweep can have {MOST_JOBS:,} jobs at most. Split this one.")
         jobs = [[*job, "sweeps=null"] if first.sweeps else job for job in jobs]
@@ -151,7 +151,14 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
         jobs, configs, unknown = zip(*_configs(jobs, plain), strict=True)
         for key in (key for key in unknown[0] if all(key in errors for errors in unknown)):
             raise unknown[0][key]
-        return Plan(is_sweep, list(configs), list(jobs), list(words), launcher, sweeper)
+        return Plan(is_sweep, list(configs), list(jobs), _with_preset(words), launcher, sweeper)
+
+
+def _with_preset(words: Sequence[str]) -> list[str]:
+    """A task that a data set's own defaults don't suit brings others, from conf/preset."""
+    pairs = (word.lstrip("+").partition("=") for word in words)
+    given = {key: value.strip("'\"") for key, _, value in pairs}
+    return [*words, *["preset=nodes"] * (given.get("data.task") == "nodes" and "preset" not in given)]
 
 
 def _configs(

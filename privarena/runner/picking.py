@@ -12,7 +12,8 @@ from privarena.runner import store
 
 
 def restate(out: Path, about: dict[str, Any] | None = None) -> None:
-    """Every private release of one data set in `out` counts, whichever command made it. `about` is added to each.
+    """Every private release of one data set in `out` counts, whichever command made it, if it has the same
+    neighbours. `about` is added to each.
 
     What an earlier version published stays as it is.
     """
@@ -20,7 +21,8 @@ def restate(out: Path, about: dict[str, Any] | None = None) -> None:
     same_data = defaultdict(list)
     for path in paths:
         if (result := results.read(path)).privacy:
-            same_data[result.name("data")].append((path.parent / "release", result))
+            neighbours = Ledger.from_dict(result.privacy.get("ledger")).neighbours
+            same_data[result.name("data"), neighbours].append((path.parent / "release", result))
     for own in same_data.values():
         ledger, count = Ledger(), len({result.release for _, result in own})
         for _, result in own:

@@ -1,0 +1,9 @@
+name: edge_dp
+_target_: privarena.defenses.graphs.EdgePrivacy
+epsilon: ${epsilon}
+delta: ${delta}
+hops: 1
+secure_mode: false
+ledger: ${ledger}
+budget: ${budget}
+insecure_noise_seed: ${insecure_noise_seed}

@@ -1,0 +1,103 @@
+"""Attacks on the edges of one graph. Each also faces a model that never saw an edge, as its floor."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from attacks import links
+from attacks.audit import one_run_audit
+from attacks.membership import score_membership
+from privacy.errors import require_probability
+from privarena.api import Attack, AttackResult, Release
+from privarena.errors import NotApplicableError
+from privarena.tasks.nodes import EDGE_LEVEL, NODE_PREDICTIONS, NodeTask, require_nodes
+
+
+@dataclass(frozen=True, repr=False)
+class Questions:
+    """The nodes' features, and the `pairs` to judge. Only an auditor is told the graph's `other_edges`."""
+
+    x: Tensor
+    pairs: Tensor
+    other_edges: Tensor | None = None
+    directed: bool = False
+
+
+@dataclass(frozen=True)
+class _OnPairs(Attack):
+    """`pairs` edges, and as many pairs of nodes that aren't linked."""
+
+    reads: ClassVar[str] = NODE_PREDICTIONS
+    pairs: int
+
+    def check(self, task: NodeTask) -> None:
+        require_nodes(task, "An attack on links")
+        self._candidates(task)
+
+    def side_knowledge(self, release: Release, task: NodeTask) -> Questions:
+        return Questions(task.source.x.double(), self._candidates(task)[0])
+
+    def guess(self, release: Release, knowledge: Questions) -> tuple[np.ndarray, np.ndarray]:
+        return self._scores(release.content.predict, knowledge), self._floor(release.content.without_edges, knowledge)
+
+    def score(self, guesses: tuple[np.ndarray, np.ndarray], task: NodeTask) -> AttackResult:
+        is_edge = self._candidates(task)[1]
+        own, floor = (asdict(score_membership(scores, is_edge)) for scores in guesses)
+        return AttackResult("links", metrics=own | {"no_edges": {key: floor[key] for key in ("auc", "auc_interval")}})
+
+    def _scores(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
+        raise NotImplementedError
+
+    def _floor(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
+        return self._scores(predict, knowledge)
+
+    def _candidates(self, task: NodeTask) -> tuple[Tensor, np.ndarray]:
+        source = task.source
+        return links.candidate_pairs(
+            source.edge_index, len(source.x), self.pairs, directed=source.directed, seed=task.seed
+        )
+
+
+class LinkStealing(_OnPairs):
+    def _scores(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
+        return links.link_stealing(predict(knowledge.x), knowledge.pairs)
+
+
+class LinkTeller(_OnPairs):
+    def _scores(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
+        return links.linkteller(predict, knowledge.x, knowledge.pairs)
+
+    def _floor(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
+        """With no edges, no node moves another, so the queries are spared."""
+        return np.zeros(knowledge.pairs.shape[1])
+
+
+@dataclass(frozen=True)
+class CanaryEdgeAudit(Attack):
+    """It reads the noisy sums where a release has them, and otherwise asks as LinkTeller does."""
+
+    reads: ClassVar[str] = EDGE_LEVEL
+    significance: float
+
+    def check(self, task: NodeTask) -> None:
+        require_nodes(task, "attack=canary_edges")
+        require_probability("attack.significance", self.significance)
+        if task.canaries is None:
+            raise NotApplicableError("attack=canary_edges needs canaries. Set data.canaries to 300 or so.")
+
+    def side_knowledge(self, release: Release, task: NodeTask) -> Questions:
+        assert task.canaries is not None
+        return Questions(task.source.x.double(), task.canaries.pairs, task.source.edge_index, task.source.directed)
+
+    def guess(self, release: Release, knowledge: Questions) -> np.ndarray:
+        if (classifier := release.content.classifier) is None or knowledge.other_edges is None:
+            return links.linkteller(release.content.predict, knowledge.x, knowledge.pairs)
+        return links.score_canary_edges(classifier, knowledge.other_edges, knowledge.pairs, directed=knowledge.directed)
+
+    def score(self, guesses: np.ndarray, task: NodeTask) -> AttackResult:
+        assert task.canaries is not None
+        audit = one_run_audit(guesses, task.canaries.included, significance=self.significance)
+        return AttackResult("audit", audit=audit)

@@ -1,0 +1,52 @@
+"""What a report says of a classifier of one graph's nodes."""
+
+from collections import defaultdict
+from statistics import fmean
+
+from privacy.accounting.ledger import Ledger
+from privacy.reporting import graphs
+from privarena.reports.kinds import OfRelease, number
+from privarena.reports.rows import Row
+
+
+class Nodes(OfRelease):
+    subject = "Node classification"
+    terms = (
+        (
+            "Accuracy, no edges",
+            "That of a model of the features alone, which is the floor. Under node privacy, it has the same ε.",
+        ),
+        ("ε for", "What counts as one record in a graph: an edge, or a node with its features, label and edges."),
+    )
+
+    def cells(self, row: Row) -> dict[str, str]:
+        floor = number(row.result.utility.get("no_edges_accuracy"), ".1%")
+        return {"accuracy, no edges": floor, "ε for": _unit(row) or "–"}
+
+    def notes(self, row: Row) -> list[str]:
+        if _unit(row) != "node":
+            return []
+        return ["Under node privacy, predictions.csv is in store/, and no part of the release."]
+
+    def closing_notes(self, rows: list[Row]) -> list[str]:
+        gains = defaultdict(dict[str | None, float])
+        for row in rows:
+            if "no_edges_accuracy" in (own := row.result.utility) and row.result.config["defense"].get("hops", 1):
+                gains[row.result.name("data"), row.option][row.result.release] = (
+                    own["accuracy"] - own["no_edges_accuracy"]
+                )
+        found = [
+            f"On {data}, {option} does no better than the model with no edges, which reveals none."
+            for (data, option), own in gains.items()
+            if fmean(own.values()) <= 0
+        ]
+        if len(set(map(_unit, rows)) - {None}) > 1:
+            found.append("These ε have different units, and can't be compared. A node's protects far more.")
+        return found
+
+
+def _unit(row: Row) -> str | None:
+    return graphs.unit(Ledger.from_dict(row.result.privacy["ledger"]).used) if row.result.privacy else None
+
+
+KIND = Nodes()
