@@ -53,7 +53,9 @@ def score_canary_edges(
     known, ends = adjacency(known_edges, len(model.receives), directed), pairs.cpu().numpy()
     scores = np.zeros(ends.shape[1])
     for sums, sent in zip(model.sums, model.sent, strict=True):
-        rest = sums - known @ sent
+        expected = (known @ sent) * model.receives[:, None]
+        # The factor is 1 unless the release is faulty. It is fitted, or that fault would pass for noise.
+        rest = sums - expected * ((sums * expected).sum() / max((expected**2).sum(), 1e-12))
         for senders, receivers in [ends] if directed else [ends, ends[::-1]]:
             scores += model.receives[receivers] * ((rest[receivers] - sent[senders] / 2) * sent[senders]).sum(1)
     return scores

@@ -5,7 +5,7 @@ defaults:
   - override /defense: edge_dp
   - override /attack: link_stealing
 
-epochs: 100 # of model, which defense=none and the baseline train. Each is one step on the whole graph.
+epochs: 40 # of model, which defense=none and the baseline train. Each is one step on the whole graph.
 lr: ${oc.select:unset,0.01}
 data:
   _target_: privarena.data.nodes.load

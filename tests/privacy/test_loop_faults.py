@@ -230,7 +230,7 @@ def test_one_big_graph_is_refused_and_row_numbers_are_warned_of(kind):
     by_hand = Net(lambda m, nodes: m.head(m.adjacency @ features)[nodes], head=nn.Linear(6, 3))
     by_hand.adjacency = torch.rand(30, 30)
     for model in (by_layer, by_hand):
-        with pytest.raises(PrivacyError, match="node-level"):
+        with pytest.raises(PrivacyError, match=r"node-level.*fit_edge_private.*data\.task=nodes"):
             kind.of(Case(model, records))
     with pytest.warns(UserWarning, match="row numbers"):
         run = kind.of(Case(Net(lambda m, rows: m.head(features[rows]), head=nn.Linear(6, 3)), records))

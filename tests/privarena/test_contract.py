@@ -14,11 +14,13 @@ from privarena.data.records import Source
 from privarena.data.split import Data
 from privarena.reports import kinds
 from privarena.runner import builder, overrides
+from privarena.tasks.nodes import NodeTask
 from privarena.tasks.text import TextTask
 
 DIGITS = "epochs=1 data.train_size=300"
 GRAPHS = "data=nci model=gcn2 epochs=1 data.train_size=64 batch_size=32 defense=none attack.clients=1"
 LANGUAGE = "data=arithmetic epochs=1 data.train_size=64 data.planted=8 batch_size=32"
+NODES = "data=social data.task=nodes data.people=120 epochs=1"
 TEXTS = "data=authors data.authors=2 data.attributes=[age]"
 SERVER = "{0}.model.id=any {0}.model.url={{url}}"
 DEFENSES = {
@@ -27,6 +29,8 @@ DEFENSES = {
     **dict.fromkeys(["adversarial", "rewrite"], f"{TEXTS} {SERVER.format('defense')}"),
     "pate": f"{DIGITS} defense.teachers=3 defense.steps=2",
     "unlearn": f"{LANGUAGE} defense.steps=2",
+    "edge_dp": NODES,
+    "node_dp": f"{NODES} defense.steps=2 defense.hops=1 defense.max_degree=30",
     "function": TEXTS,
     "presidio": f"{TEXTS} defense.function.pipeline={{pipeline}}",
     "given": TEXTS,
@@ -41,6 +45,8 @@ ATTACKS = {
     "shadow": "data=breast_cancer defense=none epochs=1 attack.shadows=4",
     "grain": f"{GRAPHS} attack.time_limit=2",
     **dict.fromkeys(["dlg", "tableak"], f"{GRAPHS} attack.steps=2 attack.runs=1"),
+    **dict.fromkeys(["link_stealing", "linkteller"], f"{NODES} defense=none model=gcn attack.pairs=5"),
+    "canary_edges": f"{NODES} defense=none data.planted=10",
     "extraction": f"{LANGUAGE} defense=none attack.relearn_steps=1",
     "attribute": f"{TEXTS} defense=none {SERVER.format('attack')}",
 }
@@ -104,7 +110,7 @@ def reaches_private_data(*roots):
             seen.add(id(one))
             continue
         seen.add(id(one))
-        if isinstance(one, TextTask) or (isinstance(one, Data) and len(one.train)):
+        if isinstance(one, TextTask | NodeTask) or (isinstance(one, Data) and len(one.train)):
             return True
         if (isinstance(one, Source) and len(one.records)) or (
             isinstance(one, Data) and one.held_out is not one.test and len(one.held_out)

@@ -1,0 +1,137 @@
+"""`data.task=nodes`: its files, its defaults, and what a sweep publishes and says."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support.networks import communities
+
+import privarena
+from privarena import results
+from privarena.data import nodes
+from privarena.errors import UsageError
+from privarena.runner import overrides
+
+FILES = ["data=network", "data.task=nodes", "data.nodes=n.csv", "data.edges=e.csv"]
+NODES = "node,label,town,age,name\nann,Yes,Graz,20,\nbob,No,Linz,30,\ncy,,Graz,,\ndi,yes,,60,\n,No,Graz,40,\n"
+EDGES = "source,target\nann,bob\nbob,ann\nann,bob\ncy,cy\ncy,ann\nann,nobody\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def loaded(node_text=NODES, edge_text=EDGES, **options):
+    Path("n.csv").write_text(node_text), Path("e.csv").write_text(edge_text)
+    return nodes.load("n.csv", "e.csv", sizes=[], **options)
+
+
+def write_communities():
+    data = communities()
+    ids = ["=1+1", *(f"n{node}" for node in range(1, 300))]
+    frame = pd.DataFrame(data.x[:, :3].numpy(), columns=[*"abc"]).assign(node=ids, label=data.y.numpy())
+    frame.to_csv("n.csv", index=False)
+    pd.DataFrame(data.edge_index.T, columns=["source", "target"]).map(ids.__getitem__).to_csv("e.csv", index=False)
+
+
+def test_every_node_stays_and_odd_edges_are_counted():
+    source = loaded()
+    assert (source.ids, source.classes) == (["ann", "bob", "cy", "di"], ["No", "Yes"])
+    assert source.labels.tolist() == [1, 0, -1, 1]
+    assert source.x.tolist() == [[1, 0, -1], [0, 1, -0.5], [1, 0, 0], [0, 0, 1]]
+    assert sorted(source.edge_index.T.tolist()) == [[0, 1], [0, 2], [1, 0], [2, 0]]
+    said = " ".join(source.notes)
+    assert all(words in said for words in ("n.csv: 1 of", "e.csv: 1 of", "2 rows repeat", "to itself", "values: name"))
+    assert sorted(loaded(directed=True).edge_index.T.tolist()) == [[0, 1], [1, 0], [2, 0]]
+    fewer = loaded(edge_text="source,target\ndi,bob\n")
+    assert (fewer.ids, fewer.x.tolist()) == (source.ids, source.x.tolist())
+    assert fewer.fingerprint != source.fingerprint
+
+
+def test_stated_attributes_owe_nothing_to_other_nodes():
+    stated = {"attributes": {"town": ["Linz", "Wien"], "age": {"min": 0, "max": 40}}, "classes": ["no", "yes"]}
+    source = loaded(**stated)
+    assert source.x.tolist() == [[0, 0, 0], [1, 0, 0.5], [0, 0, 0], [0, 0, 1]]
+    assert loaded(NODES.replace("di,yes,,60,\n", ""), **stated).x.tolist() == source.x[:3].tolist()
+    assert (source.unprotected, "Node privacy needs" in loaded(classes=["no", "yes"]).unprotected) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("node_text", "edge_text", "options", "cause"),
+    [
+        (NODES + "ann,No,Graz,1,\n", EDGES, {}, "same node twice"),
+        (NODES, "source,target\n1,2\n", {}, "same ids"),
+        (NODES, "source,target\n", {}, "same ids"),
+        (NODES, EDGES, {"label": "name"}, "2 to 1,000 classes"),
+        ("node,label\nann,a\nbob,b\n", EDGES, {}, "0 features"),
+        (NODES, EDGES, {"file": "t.csv"}, "needs one network"),
+    ],
+)
+def test_bad_files_name_their_cause(node_text, edge_text, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        loaded(node_text, edge_text, **options)
+
+
+def test_the_task_brings_its_defaults_and_the_command_overrides_them():
+    cut, whole = overrides.plan(["data=cora", "data.task=classification,nodes", "data.test_size=9"], True).configs
+    assert (cut["model"]["name"], cut["epochs"], "directed" in cut["data"]) == ("gat2", 10, False)
+    assert [whole[group]["name"] for group in ("model", "defense", "attack")] == [
+        "node_gcn",
+        "edge_dp",
+        "link_stealing",
+    ]
+    assert whole["data"]["test_size"] == 9
+
+
+def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_covered(cli):
+    write_communities()
+    stated = "data.attributes={" + ",".join(f"{name}:{{min:-3,max:3}}" for name in "abc") + "}"
+    words = [*FILES, "defense=none,edge_dp,node_dp", "defense.steps=8", "epsilon=8", "epochs=15", "data.directed=true"]
+    words += ["data.classes=[0,1,2]", stated]
+    done = cli("run", "-m", *words, "out=o")
+    assert done.status == 0, done.err
+    found = {(one := results.read(path)).name("defense"): one for path in Path("o/runs").glob("*/result.json")}
+    none, edge, node = found["none"], found["edge_dp"], found["node_dp"]
+    assert (none.verdict, node.verdict) == ("attack wins", "near chance")
+    assert none.attack["no_edges"] == edge.attack["no_edges"]
+    assert edge.utility["accuracy"] > 0.8 > edge.utility["no_edges_accuracy"] == none.utility["no_edges_accuracy"]
+    assert edge.baseline["accuracy"] > 0.85
+    assert all(words in done.out for words in ("directed edge", "different units", "No ε covers all"))
+    assert all(words in Path("o/report.html").read_text() for words in ("accuracy, no edges", "AUC, no edges"))
+    published = {one.id: {path.name for path in Path("o/runs", one.id, "release").iterdir()} for one in (edge, node)}
+    assert published[node.id] == {"classifier.safetensors", "privacy.html", "privacy.json"}
+    assert published[edge.id] == published[node.id] | {"predictions.csv"}
+    assert Path("o/store", node.release, "predictions.csv").exists()
+    table = pd.read_csv(Path("o/runs", edge.id, "release/predictions.csv"))
+    assert ([*table], len(table), table.node[0]) == (["node", "prediction", "p_0", "p_1", "p_2"], 300, "'=1+1")
+    with pytest.raises(UsageError, match=r"predictions\.csv"):
+        privarena.load(Path("o/runs", edge.id))
+
+
+def test_a_run_is_charged_to_its_ledger_and_audited_with_canary_edges(cli):
+    write_communities()
+    words = [*FILES, "attack=canary_edges", "data.canaries=30", "epsilon=4", "ledger=l.json", "budget=5"]
+    assert "now holds ε = 4" in cli("run", *words, "baseline=false", "out=o").out
+    statement = json.loads(Path("o/statement.json").read_text())
+    assert (statement["neighbours"], statement["audits"][0]["refuted"]) == ("add_remove_edge", False)
+    assert "was refused" in cli("run", *words, "out=again").out
+    assert "one kind of edge" in cli("run", *words, "data.directed=true", "out=other").err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("data=digits defense=edge_dp", "Add data.task=nodes"),
+        ("data=digits data.task=nodes", "needs one network"),
+        ("{files} defense=dp_sgd", "Use defense=edge_dp"),
+        ("{files} defense=node_dp", "Node privacy needs the classes"),
+        ("{files} attack=canary_edges", "Set data.canaries"),
+        ("{files} data.canaries=100", "from 10 to 37"),
+    ],
+)
+def test_parts_that_do_not_fit_name_the_remedy(cli, words, cause):
+    write_communities()
+    done = cli("run", *words.format(files=" ".join(FILES)).split(), "out=o")
+    assert cause in done.out + done.err
