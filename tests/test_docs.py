@@ -35,7 +35,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/accounting.md", "docs/memorization.md", "docs/tables.md", "docs/teachers.md"]
+    "page",
+    ["README.md", "docs/accounting.md", "docs/memorization.md", "docs/nodes.md", "docs/tables.md", "docs/teachers.md"],
 )
 def test_commands_to_account_run_and_those_to_train_compose(page, tmp_path, monkeypatch):
     from privarena.cli import main
@@ -112,6 +113,13 @@ def test_the_steps_pages_code_stops_early_and_is_charged_in_full():
 def test_the_graph_pages_code_recovers_its_graph(capsys):
     exec(first_snippet("docs/graphs.md").replace("time_limit=10", "time_limit=120"), {})
     assert capsys.readouterr().out == "solved True\n"
+
+
+def test_the_nodes_pages_code_beats_its_floor(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(snippets("docs/nodes.md")), names := {})
+    with_edges, floor, epsilon = map(float, capsys.readouterr().out.split())
+    assert (with_edges > floor + 0.1, epsilon, names["model"].report.epsilon) == (True, 4, 8)
 
 
 def test_the_synthetic_pages_code_draws_fair_rows(tmp_path, monkeypatch):

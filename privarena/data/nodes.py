@@ -108,7 +108,7 @@ def _labels(table: Table, label: str, rows: list[int], classes: Sequence[Any] | 
     cells = table.column(label)
     spelled = {cell: spelling(cell) for cell in dict.fromkeys(cells[row] for row in rows)}
     given = [cell for cell, one in spelled.items() if one != "-1" and not is_blank(one)]
-    names = {}
+    names: dict[str, str] = {}
     for name in sorted(given, key=spelling) if classes is None else map(str, classes):
         names.setdefault(spelling(name), files.node_id(name))
     require_no_typo(names.keys() - spelled.values(), (cell for cell in given if spelled[cell] not in names))

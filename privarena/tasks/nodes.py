@@ -118,8 +118,8 @@ class NodeTask(Task):
         if not chances.isfinite().all():
             raise UsageError("Training diverged: the model's outputs aren't finite. Lower lr.")
         guesses, labels = chances.argmax(1), self.source.labels
-        columns = (one[self.test].numpy() for one in (chances, guesses, labels))
-        found = measures.of_classifier(*columns, None, {"class": self.source.classes})  # type: ignore[call-arg]
+        test, names = self.test, {"class": self.source.classes}
+        found = measures.of_classifier(chances[test].numpy(), guesses[test].numpy(), labels[test].numpy(), None, names)
         if len(self.held_out):
             found["validation_accuracy"] = float((guesses == labels)[self.held_out].double().mean())
         return found
@@ -180,10 +180,11 @@ class NetworkTraining(Defense):
 
     def trained(self, task: NodeTask) -> nn.Module:
         model, source = task.new_model(), task.source
-        given = (one.to(task.device) for one in (source.x, task.edge_index, task.train, source.labels[task.train]))
+        given = source.x, task.edge_index, task.train, source.labels[task.train]
+        x, edge_index, train, labels = (one.to(task.device) for one in given)
         with torch.random.fork_rng([]):
             torch.manual_seed(task.seed)  # for dropout
-            return networks.train(model, self.optimizer(model.parameters()), *given, epochs=self.epochs)
+            return networks.train(model, self.optimizer(model.parameters()), x, edge_index, train, labels, self.epochs)
 
     def fit(self, task: NodeTask, folder: Path) -> Outcome:
         source, train = task.source, task.train.sort().values

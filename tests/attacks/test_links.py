@@ -76,13 +76,13 @@ def test_canary_edges_come_near_an_honest_claim_and_refute_twice_the_sensitivity
     data = communities(3000, degree=1)
     known, canaries = data.edge_index, plant_canary_edges(data.edge_index, data.train_mask, 1500, directed=directed)
     data.edge_index = canaries.edge_index
-    model = fit_edge_private(data, epsilon=8, delta=1e-5, directed=directed, insecure_noise_seed=0)
+    model = fit_edge_private(data, epsilon=3, delta=1e-5, directed=directed, insecure_noise_seed=0)
     scores = score_canary_edges(model, known, canaries.pairs, directed=directed)
     inside, outside = scores[canaries.included], scores[~canaries.included]
     claimed = model.report.to_dict()["risk"]["gdp"]["mu"]
-    assert (inside.mean() - outside.mean()) / outside.std() == pytest.approx(too_loud * claimed, rel=0.12)
+    assert (inside.mean() - outside.mean()) / outside.std() == pytest.approx(too_loud * claimed, abs=0.15)
     report = model.report.extended([one_run_audit(scores, canaries.included)])
-    assert report.epsilon == (8 if too_loud == 1 else None)
+    assert report.epsilon == (3 if too_loud == 1 else None)
 
 
 def test_the_canaries_owe_nothing_to_the_edges_and_none_was_an_edge_already():

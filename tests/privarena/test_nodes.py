@@ -89,7 +89,7 @@ def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_co
     write_communities()
     stated = "data.attributes={" + ",".join(f"{name}:{{min:-3,max:3}}" for name in "abc") + "}"
     words = [*FILES, "defense=none,edge_dp,node_dp", "defense.steps=8", "epsilon=8", "epochs=15", "data.directed=true"]
-    words += ["data.classes=[0,1,2]", stated]
+    words += ["data.classes=[0,1,2]", stated, "insecure_noise_seed=0"]
     done = cli("run", "-m", *words, "out=o")
     assert done.status == 0, done.err
     found = {(one := results.read(path)).name("defense"): one for path in Path("o/runs").glob("*/result.json")}

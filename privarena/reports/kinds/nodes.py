@@ -29,7 +29,7 @@ class Nodes(OfRelease):
         return ["Under node privacy, predictions.csv is in store/, and no part of the release."]
 
     def closing_notes(self, rows: list[Row]) -> list[str]:
-        gains = defaultdict(dict[str | None, float])
+        gains: dict[tuple[str, str], dict[str | None, float]] = defaultdict(dict)
         for row in rows:
             if "no_edges_accuracy" in (own := row.result.utility) and row.result.config["defense"].get("hops", 1):
                 gains[row.result.name("data"), row.option][row.result.release] = (
