@@ -100,12 +100,14 @@ def attacks(root: Path, splits: int) -> None:
     planted, x = data.clone(), data.x.double()
     planted.edge_index = (canaries := links.plant_canary_edges(data.edge_index, data.train_mask, 600)).edge_index
     many, few = (links.candidate_pairs(data.edge_index, len(x), count) for count in (5000, 200))
+    matched = links.candidate_pairs(data.edge_index, len(x), 5000, classes=data.y)
 
     def line(title: str, predict, canary_scores: np.ndarray) -> None:
-        stealing = score_membership(links.link_stealing(predict(x), many[0]), many[1]).auc
+        aucs = (score_membership(links.link_stealing(predict(x), pairs), truth).auc for pairs, truth in (many, matched))
+        stealing = "{:.3f} ({:.3f} in the same classes)".format(*aucs)
         teller = score_membership(links.linkteller(predict, x, few[0]), few[1]).auc
         audit = one_run_audit(canary_scores, canaries.included)
-        print(f"{title}: link stealing {stealing:.3f}, LinkTeller {teller:.3f}, ε ≥ {audit.epsilon(DELTA):.2f}")
+        print(f"{title}: link stealing {stealing}, LinkTeller {teller:.3f}, ε ≥ {audit.epsilon(DELTA):.2f}")
 
     line("GCN", _gcn(data), links.linkteller(_gcn(planted), x, canaries.pairs))
     for epsilon in (8, 4, 1):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from attacks import links
@@ -28,7 +30,8 @@ class Questions:
 
 @dataclass(frozen=True)
 class _OnPairs(Attack):
-    """`pairs` edges, and as many pairs of nodes that aren't linked."""
+    """`pairs` edges are judged twice: against unlinked pairs of any classes, as in the papers, and against pairs of the
+    same classes. A model that only classifies well wins the first, and not the second."""
 
     reads: ClassVar[str] = NODE_PREDICTIONS
     pairs: int
@@ -38,15 +41,17 @@ class _OnPairs(Attack):
         self._candidates(task)
 
     def side_knowledge(self, release: Release, task: NodeTask) -> Questions:
-        return Questions(task.source.x.double(), self._candidates(task)[0])
+        return Questions(task.source.x.double(), torch.cat([pairs for pairs, _ in self._candidates(task)], 1))
 
     def guess(self, release: Release, knowledge: Questions) -> tuple[np.ndarray, np.ndarray]:
         return self._scores(release.content.predict, knowledge), self._floor(release.content.without_edges, knowledge)
 
     def score(self, guesses: tuple[np.ndarray, np.ndarray], task: NodeTask) -> AttackResult:
-        is_edge = self._candidates(task)[1]
-        own, floor = (asdict(score_membership(scores, is_edge)) for scores in guesses)
-        return AttackResult("links", metrics=own | {"no_edges": {key: floor[key] for key in ("auc", "auc_interval")}})
+        (_, is_edge), (_, is_matched_edge) = self._candidates(task)
+        own, floor = (np.split(scores, [len(is_edge)]) for scores in guesses)
+        matched = _auc(own[1], is_matched_edge) | {"no_edges": _auc(floor[1], is_matched_edge)}
+        metrics = asdict(score_membership(own[0], is_edge)) | {"no_edges": _auc(floor[0], is_edge)}
+        return AttackResult("links", metrics=metrics | {"same_classes": matched})
 
     def _scores(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
         raise NotImplementedError
@@ -54,11 +59,15 @@ class _OnPairs(Attack):
     def _floor(self, predict: Callable[[Tensor], Tensor], knowledge: Questions) -> np.ndarray:
         return self._scores(predict, knowledge)
 
-    def _candidates(self, task: NodeTask) -> tuple[Tensor, np.ndarray]:
+    def _candidates(self, task: NodeTask) -> list[tuple[Tensor, np.ndarray]]:
         source = task.source
-        return links.candidate_pairs(
-            source.edge_index, len(source.x), self.pairs, directed=source.directed, seed=task.seed
-        )
+        draw = partial(links.candidate_pairs, source.edge_index, len(source.x), self.pairs, seed=task.seed)
+        return [draw(classes=classes, directed=source.directed) for classes in (None, source.labels)]
+
+
+def _auc(scores: np.ndarray, is_edge: np.ndarray) -> dict[str, Any]:
+    found = score_membership(scores, is_edge)
+    return {"auc": found.auc, "auc_interval": found.auc_interval}
 
 
 class LinkStealing(_OnPairs):

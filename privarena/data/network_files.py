@@ -1,5 +1,6 @@
 """What the two readers of a network's node and edge files have in common."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def other_columns(table: Table, used: Iterable[str]) -> list[str]:
 
 
 def node_id(cell: str) -> str:
-    """One empty cell makes pandas write whole numbers as 7.0."""
+    """One empty cell makes pandas write whole numbers as 7.0, and numpy.savetxt writes 7.000000000000000000e+00."""
+    if re.fullmatch(r"\d\.\d+e\+(0\d|1[0-4])", cell) and float(cell).is_integer():
+        return str(int(float(cell)))
     return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
 
 

@@ -92,6 +92,8 @@ def load(
     labels, names = _labels(table, label, rows, classes)
     if unlabelled := int((labels < 0).sum()):
         notes.append(f"{unlabelled:,} nodes have no {label} among the classes. They are predicted, but not scored.")
+    if lone := int((labels[labels >= 0].bincount() == 1).sum()):
+        notes.append(f"{lone:,} classes have only one node. Check the spelling in {label}, or list data.classes.")
     if attributes is None:
         attributes = files.other_columns(table, (columns[0], label, *words))
     x = _features(table, rows, attributes, words, notes)

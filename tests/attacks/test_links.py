@@ -39,6 +39,15 @@ def test_link_stealing_beats_the_floor_against_a_gcn_and_not_against_edge_privac
     assert 0.5 < floor.auc_interval[0] < defended.auc < floor.auc + 0.05
 
 
+def test_knowing_every_class_wins_on_any_pairs_and_not_on_pairs_of_the_same_classes():
+    data = communities()
+    plain, matched = (
+        score_membership(link_stealing(torch.eye(3)[data.y], pairs), is_edge).auc
+        for pairs, is_edge in (candidate_pairs(data.edge_index, 300, 300, classes=own) for own in (None, data.y))
+    )
+    assert (plain > 0.75, matched) == (True, pytest.approx(0.5))
+
+
 def test_link_stealing_is_the_correlation_and_ranks_two_classes_too():
     chances = torch.rand(2, 5).softmax(1)
     assert link_stealing(chances, torch.tensor([[0], [1]])) == pytest.approx([1 - correlation(*chances)], abs=1e-6)
@@ -101,5 +110,9 @@ def test_candidates_are_distinct_and_rightly_marked_and_a_clique_has_none():
     linked, asked = {*map(frozenset, edges.T.tolist())}, [*map(frozenset, pairs.T.tolist())]
     assert [one in linked for one in asked] == is_edge.tolist()
     assert (len(set(asked)), np.mean(is_edge), {*map(len, asked)}) == (len(asked), 0.5, {2})
+    classes = torch.arange(30) % 4 - 1
+    pairs, is_edge = candidate_pairs(edges, 30, 1000, classes=classes)
+    kinds = [sorted(classes[pairs[:, own]].T.tolist()) for own in (is_edge, ~is_edge)]
+    assert (kinds[0], int(classes[pairs[1]].min())) == (kinds[1], 0)
     with pytest.raises(PrivacyError, match="2 unlinked pairs"):
         candidate_pairs(torch.ones(5, 5).nonzero().T, 5, 10)

@@ -50,6 +50,11 @@ def test_every_node_stays_and_odd_edges_are_counted():
     assert fewer.fingerprint != source.fingerprint
 
 
+def test_ids_may_be_written_as_numpy_saves_them_and_a_stray_class_is_noted():
+    source = loaded("node,label,a\n0,x,1\n10,x,2\n2,x.,1\n", f"source,target\n{0:.18e},{10:.18e}\n")
+    assert (source.edge_index.tolist(), source.notes[0][:28]) == ([[1, 0], [0, 1]], "1 classes have only one node")
+
+
 def test_stated_attributes_owe_nothing_to_other_nodes():
     stated = {"attributes": {"town": ["Linz", "Wien"], "age": {"min": 0, "max": 40}}, "classes": ["no", "yes"]}
     source = loaded(**stated)
@@ -95,6 +100,7 @@ def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_co
     found = {(one := results.read(path)).name("defense"): one for path in Path("o/runs").glob("*/result.json")}
     none, edge, node = found["none"], found["edge_dp"], found["node_dp"]
     assert (none.verdict, node.verdict) == ("attack wins", "near chance")
+    assert none.success > edge.success > node.success == 0
     assert none.attack["no_edges"] == edge.attack["no_edges"]
     assert edge.utility["accuracy"] > 0.8 > edge.utility["no_edges_accuracy"] == none.utility["no_edges_accuracy"]
     assert edge.baseline["accuracy"] > 0.85
