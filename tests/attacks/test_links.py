@@ -37,6 +37,8 @@ def test_link_stealing_beats_the_floor_against_a_gcn_and_not_against_edge_privac
     )
     assert exposed.auc > floor.auc + 0.15
     assert 0.5 < floor.auc_interval[0] < defended.auc < floor.auc + 0.05
+    pairs, is_edge = candidate_pairs(data.edge_index, 300, 1000, classes=data.y)
+    assert score_membership(link_stealing(gcn(data.x), pairs), is_edge).auc_interval[0] > 0.55
 
 
 def test_knowing_every_class_wins_on_any_pairs_and_not_on_pairs_of_the_same_classes():

@@ -11,6 +11,7 @@ import privarena
 from privarena import results
 from privarena.data import nodes
 from privarena.errors import UsageError
+from privarena.reports.rows import Row
 from privarena.runner import overrides
 
 FILES = ["data=network", "data.task=nodes", "data.nodes=n.csv", "data.edges=e.csv"]
@@ -99,8 +100,8 @@ def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_co
     assert done.status == 0, done.err
     found = {(one := results.read(path)).name("defense"): one for path in Path("o/runs").glob("*/result.json")}
     none, edge, node = found["none"], found["edge_dp"], found["node_dp"]
-    assert (none.verdict, node.verdict) == ("attack wins", "near chance")
-    assert none.success > edge.success > node.success == 0
+    assert none.attack["auc"] > none.attack["no_edges"]["auc"] + 0.1
+    assert (none.success > 0.05, node.success, node.verdict) == (True, 0, "near chance")
     assert none.attack["no_edges"] == edge.attack["no_edges"]
     assert edge.utility["accuracy"] > 0.8 > edge.utility["no_edges_accuracy"] == none.utility["no_edges_accuracy"]
     assert edge.baseline["accuracy"] > 0.85
@@ -114,6 +115,15 @@ def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_co
     assert ([*table], len(table), table.node[0]) == (["node", "prediction", "p_0", "p_1", "p_2"], 300, "'=1+1")
     with pytest.raises(UsageError, match=r"predictions\.csv"):
         privarena.load(Path("o/runs", edge.id))
+
+
+@pytest.mark.parametrize(
+    ("auc", "margin", "verdict"), [(0.8, 0.02, "attack wins"), (0.8, 0.2, "inconclusive"), (0.62, 0.001, "near chance")]
+)
+def test_a_verdict_on_links_needs_a_clear_lead_over_the_floor(auc, margin, verdict):
+    own, floor = ({"auc": one, "auc_interval": [one - margin, one + margin]} for one in (auc, 0.6))
+    row = Row(results.Result("ok", kind="links", attack={"same_classes": own | {"no_edges": floor}}), ())
+    assert (row.verdict, row.success) == (verdict, pytest.approx((auc - 0.6) / 0.4))
 
 
 def test_a_run_is_charged_to_its_ledger_and_audited_with_canary_edges(cli):
