@@ -18,10 +18,9 @@ _OPTIONAL = {"settings", "commitment", "delta"}  # of an entry's fields
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
 BY_EDGE, BY_DIRECTED_EDGE = "add_remove_edge", "add_remove_directed_edge"
 EDGE_UNITS = {BY_EDGE: "edge", BY_DIRECTED_EDGE: "directed edge"}
-AGGREGATION, NODE = (
-    "aggregation",
-    "node",
-)  # the origin of noisy sums over a graph, and the unit of training on its nodes
+BY_NODE, NODE = "add_remove_node", "node"  # with its edges, which the other nodes' records may show
+GRAPH_UNITS = EDGE_UNITS | {BY_NODE: NODE}
+AGGREGATION = "aggregation"  # the origin of noisy sums over a graph
 
 
 class Basis(StrEnum):
@@ -128,7 +127,7 @@ class Entry:
 
     @property
     def neighbours(self) -> str:
-        return BY_PERSON if self.unit == "user" else self.sampling.neighbours
+        return {"user": BY_PERSON, NODE: BY_NODE}.get(self.unit, self.sampling.neighbours)
 
     @property
     def basis(self) -> Basis:
@@ -192,7 +191,7 @@ class DeclaredEntry:
         if self.delta:
             require_probability("The δ of a threshold", self.delta)
         require_choice("mechanism", self.mechanism, ["gaussian", "laplace"] if self.sample_rate == 1 else ["gaussian"])
-        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one", BY_PERSON, *EDGE_UNITS])
+        require_choice("neighbours", self.neighbours, [*NEIGHBOURS.values(), "replace_one", BY_PERSON, *GRAPH_UNITS])
         require_count("steps_per_use", self.steps_per_use)
         if self.dataset_size is not None:
             require_count("dataset_size", self.dataset_size)
@@ -257,11 +256,12 @@ class Ledger:
 
     def require_compatible(self, neighbours: str) -> None:
         if self.neighbours not in (None, neighbours):
+            remedy = "Keep poisson_sampling, the use of ids and the neighbours of releases the same for one data set."
+            if GRAPH_UNITS.keys() & {self.neighbours, neighbours}:
+                remedy = "A graph's ledger holds nodes or one kind of edge, and nothing else. Give each unit its own."
             raise PrivacyError(
                 f"The ledger holds steps with {self.neighbours} neighbours, which don't compose with {neighbours}. "
-                "Keep poisson_sampling, the use of ids and the neighbours of releases the same for one data set."
-                + " A ledger of edges holds one kind of edge, and nothing else."
-                * bool(EDGE_UNITS.keys() & {self.neighbours, neighbours})
+                + remedy
             )
 
     def add(self, entry: Entry | DeclaredEntry) -> None:

@@ -16,6 +16,7 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
+    TensorDataset,
 )
 
 from privacy.core import nested
@@ -25,6 +26,10 @@ from privacy.errors import ONE_GRAPH, PrivacyError
 
 _MISSING = ("", "nan", "<NA>", "NaT", "None")
 _UNIFORM = "Private batches must be drawn uniformly. To train on a part of the data, use Subset or SubsetRandomSampler."
+
+
+class NodeRecords(TensorDataset):
+    """A row for each training node of one graph. Training on them is charged with the node as its unit."""
 
 
 @generators_kept()

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from privacy.accounting.ledger import Sampling
+from privacy.accounting.ledger import NODE, Sampling
 from privacy.core import nested
 from privacy.core.randomness import Randomness, generators_kept
 from privacy.core.ranks import Ranks
-from privacy.core.records import read_loader, read_users
+from privacy.core.records import NodeRecords, read_loader, read_users
 from privacy.errors import PrivacyError, require_count
 
 Indices = NDArray[np.int64]
@@ -54,7 +54,8 @@ class Sampler:
         self.batches_per_epoch = (math.floor if drop_last else math.ceil)(size / batch_size)
         with generators_kept():
             is_graph = nested.is_graph(loader.dataset[int(self.records[0])])
-        self.unit = "user" if self.users is not None else "graph" if is_graph else "example"
+        record = NODE if isinstance(loader.dataset, NodeRecords) else "graph" if is_graph else "example"
+        self.unit = record if self.users is None else "user"
         self.turn = 0  # the one after the last step's
         self._epochs = itertools.count()
         self._groups: list[Indices] = []

@@ -123,7 +123,8 @@ class EdgeAggregator:
     """Edge-private sums over neighbours, for a model of your own. `fit_edge_private` says what the arguments mean.
 
     Each call of `sum` is a hop. The vectors, and all else that you release, may depend on the edges only through
-    earlier sums. Nothing checks that, so the report's basis is "testing".
+    earlier sums. Nothing checks that, so the report's basis is "testing". `nodes` is public, so it must not be read
+    off the edges, as PyG's `num_nodes` is where a graph has no features.
 
     Attributes:
         deviation: that of the noise on each value of a sum.

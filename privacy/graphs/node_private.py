@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array, issparse
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from privacy.accounting.events import Event
-from privacy.accounting.ledger import NODE, Ledger, Sampling
+from privacy.accounting.ledger import BY_NODE, Ledger, Sampling
 from privacy.accounting.planning import Target, calibrate_noise_multiplier
+from privacy.core.records import NodeRecords
 from privacy.engine import PrivacyEngine
 from privacy.errors import PrivacyError, require_count, require_probability
 from privacy.graphs.aggregation import LedgerPlace, NoisySums, noise_for, randomness, require_hops
@@ -49,7 +50,8 @@ def fit_node_private(
     """Classify a graph's nodes, and hide whether any one node is there, with its features, its label and its edges.
 
     ε covers the weights. A node's prediction and its noisy sums must go to that node alone. The number of training
-    nodes is taken to be public.
+    nodes is taken to be public. Whether a node is one of them must owe nothing to the others: draw a coin for each,
+    since a shuffle moves many nodes when one is left out.
 
     Args:
         data: as for `fit_edge_private`. Each row of `x` must come from its own node alone. Scale its columns to
@@ -73,7 +75,7 @@ def fit_node_private(
     for_sums, noisy_sums = list[Event](), None
     if hops and max_degree:
         noise = noise_for(epsilon, delta) / math.sqrt(_SHARE_FOR_SUMS)
-        noisy_sums = NoisySums(graph.adjacency, max_degree, noise, hops, sampling.neighbours, secret, file)
+        noisy_sums = NoisySums(graph.adjacency, max_degree, noise, hops, BY_NODE, secret, file)
         for_sums = noisy_sums.entry.events()
     noise = calibrate_noise_multiplier([sampling.event(1.0, sum(lengths))], target, for_sums)
     if file is not None:
@@ -124,14 +126,13 @@ class _Trainer:
         columns = torch.tensor(inputs).float(), torch.tensor(offsets).float(), torch.tensor(self.graph.labels)
         run = self.engine.private_steps(
             module=model,
-            data_loader=DataLoader(TensorDataset(*columns), self.batch_size),
+            data_loader=DataLoader(NodeRecords(*columns), self.batch_size),
             loss=lambda model, batch: F.cross_entropy(model(batch[0]) + batch[1], batch[2]),
             noise_multiplier=self.noise_multiplier,
             steps=steps,
             insecure_noise_seed=self.seed,
             progress=False,
         )
-        run._run.entry.unit = NODE
         for _ in run:
             pass
         return Layer(model.weight.detach().double().numpy().T, model.bias.detach().double().numpy())

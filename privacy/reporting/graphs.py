@@ -2,7 +2,15 @@
 
 from collections.abc import Sequence
 
-from privacy.accounting.ledger import EDGE_UNITS, NODE, DeclaredEntry, Entry, is_aggregation
+from privacy.accounting.ledger import (
+    BY_DIRECTED_EDGE,
+    EDGE_UNITS,
+    GRAPH_UNITS,
+    NODE,
+    DeclaredEntry,
+    Entry,
+    is_aggregation,
+)
 
 Entries = Sequence[Entry | DeclaredEntry]
 BOUNDED = "The engine bounded each node's vector, and read the edges only through noisy sums."
@@ -12,6 +20,7 @@ _PUBLIC = (
     "node left out for having no edge.",
 )
 _ONE_EDGE = ("Each secret is one edge", "Someone's edges together are protected less, as a group of that many.")
+_ONE_WAY = (_ONE_EDGE[0], f"{_ONE_EDGE[1]} A link that is listed both ways is a group of 2.")
 _OWN_ROW = (
     "A node's prediction goes to that node alone",
     "Its noisy sums and its prediction show its own features and edges. ε covers what everyone else sees.",
@@ -24,10 +33,8 @@ _CAP = ("The cap on degrees is public", "The graph met it. It must hold by desig
 
 
 def unit(entries: Entries) -> str | None:
-    """None unless all the entries are about the edges, or all about the nodes."""
-    if entries and entries[0].neighbours in EDGE_UNITS:
-        return EDGE_UNITS[entries[0].neighbours]
-    return NODE if entries and all(map(_is_of_nodes, entries)) else None
+    """None unless the entries, which share their neighbours, are about a graph's edges or its nodes."""
+    return GRAPH_UNITS.get(entries[0].neighbours) if entries else None
 
 
 def is_of_edges(entries: Entries) -> bool:
@@ -37,8 +44,8 @@ def is_of_edges(entries: Entries) -> bool:
 def conditions(entries: Entries) -> list[tuple[str, str]]:
     """The assumptions that nothing here can check."""
     if is_of_edges(entries):
-        return [_PUBLIC, _ONE_EDGE]
-    if not any(map(_is_of_nodes, entries)):
+        return [_PUBLIC, _ONE_WAY if entries[0].neighbours == BY_DIRECTED_EDGE else _ONE_EDGE]
+    if unit(entries) != NODE:
         return []
     return [_OWN_FEATURES, _OWN_ROW, *[_CAP] * any(map(is_aggregation, entries))]
 
@@ -46,8 +53,4 @@ def conditions(entries: Entries) -> list[tuple[str, str]]:
 def warnings(entries: Entries) -> list[str]:
     if is_of_edges(entries):
         return ["ε protects edges only. The release can reveal which nodes there are, their features and their labels."]
-    return ["ε covers the weights. Give each node's prediction to that node alone."] * any(map(_is_of_nodes, entries))
-
-
-def _is_of_nodes(entry: Entry | DeclaredEntry) -> bool:
-    return entry.unit == NODE if isinstance(entry, Entry) else is_aggregation(entry)
+    return ["ε covers the weights. Give each node's prediction to that node alone."] * (unit(entries) == NODE)

@@ -4,7 +4,7 @@ from typing import Any
 
 from privacy.accounting.ledger import (
     BY_PERSON,
-    EDGE_UNITS,
+    GRAPH_UNITS,
     Basis,
     DeclaredEntry,
     Entry,
@@ -22,7 +22,7 @@ Figures = dict[str, Any]
 _Rows = list[tuple[str, str]]
 _CHANGES = {"add_remove": "adding or removing", "zero_out": "zeroing the gradient of", "replace_one": "replacing"}
 _CHANGES[BY_PERSON] = "adding or removing all the records of"
-_CHANGES |= dict.fromkeys(EDGE_UNITS, _CHANGES["add_remove"])
+_CHANGES |= dict.fromkeys(GRAPH_UNITS, _CHANGES["add_remove"])
 LARGEST_DELTA = 1e-3
 _TERMS = [
     ("ε and δ", "One record can make any outcome at most e^ε times as likely, give or take a probability of δ."),

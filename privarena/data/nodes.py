@@ -1,6 +1,7 @@
 """`data.task=nodes`: a whole network, from its node and edge files. The nodes never depend on the edges."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,12 @@ from privarena.data.tables import Table, read_table, require_no_typo
 from privarena.errors import UsageError
 
 MOST_CELLS = 250_000_000  # nodes × features
+# Names of the columns that tools such as Gephi, igraph and NetworkX compute from the edges.
+_OF_THE_EDGES = re.compile(
+    r"degree|page.?rank|centrality|betweenness|closeness|eccentricity|coreness|clustering|triangles|modularity|louvain"
+    r"|leiden|node2vec|deepwalk|neighbou?rs|friends|followers|(?<![a-z])(in|out)?deg(?![a-z])",
+    re.IGNORECASE,
+)
 _READ_OFF = (
     "Node privacy needs the classes and each attribute's values or range stated, or the model would give them away, as "
     "in 'data.classes=[no,yes]' 'data.attributes={town:[Graz,Linz],age:{min:0,max:100}}'."
@@ -95,7 +102,7 @@ def load(
     if lone := int((labels[labels >= 0].bincount() == 1).sum()):
         notes.append(f"{lone:,} classes have only one node. Check the spelling in {label}, or list data.classes.")
     if attributes is None:
-        attributes = files.other_columns(table, (columns[0], label, *words))
+        attributes = _default_attributes(files.other_columns(table, (columns[0], label, *words)), notes)
     x = _features(table, rows, attributes, words, notes)
     pairs, of_edges = files.read_edges(edge_file, columns[1:], places, file_encoding)
     edge_index = _simple(pairs, len(rows), directed, of_edges)
@@ -103,6 +110,16 @@ def load(
         raise UsageError(f"{edge_file} has no edge between two nodes of {node_file}. Do both use the same ids?")
     is_stated = classes is not None and (not attributes or isinstance(attributes, Mapping))
     return NodeSource(x, labels, edge_index, directed, [*places], names, notes + of_edges, _READ_OFF * (not is_stated))
+
+
+def _default_attributes(names: list[str], notes: list[str]) -> list[str]:
+    """By their names alone. Comparing their values with the edges would make the choice depend on the edges."""
+    if derived := [*filter(_OF_THE_EDGES.search, names)]:
+        notes.append(
+            f"Left out, as they seem to be computed from the edges, which they would reveal: {', '.join(derived)}. "
+            "If they aren't, list the columns to use in data.attributes."
+        )
+    return [name for name in names if name not in derived]
 
 
 def _labels(table: Table, label: str, rows: list[int], classes: Sequence[Any] | None) -> tuple[Tensor, list[str]]:

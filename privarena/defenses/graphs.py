@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from safetensors.numpy import load_file, save_file
 
-from privacy.accounting.ledger import BY_DIRECTED_EDGE, BY_EDGE, NEIGHBOURS, Sampling
+from privacy.accounting.ledger import BY_DIRECTED_EDGE, BY_EDGE, BY_NODE, Sampling
 from privacy.errors import require_count
 from privacy.files import require_space
 from privacy.graphs import NodeClassifier, fit_edge_private, fit_node_private
@@ -15,7 +15,7 @@ from privacy.graphs.inputs import adjacency
 from privacy.graphs.node_private import require_degrees
 from privarena.api import Defense, Outcome
 from privarena.defenses.guarantees import Guaranteed, proved
-from privarena.errors import UsageError
+from privarena.errors import NotApplicableError, UsageError
 from privarena.tasks.nodes import EDGE_LEVEL, NODE_PREDICTIONS, NodeModel, NodeTask, require_nodes
 
 CLASSIFIER, SUMS = "classifier.safetensors", "sums.safetensors"
@@ -41,10 +41,11 @@ class _OnNodes(Guaranteed, Defense):
         """For the sums and the predictions, which are kept and also published."""
         require_space(folder, 32 * (self.hops + 1) * len(task.source.classes) * sum(task.source.x.shape))
 
-    def _save(self, classifier: NodeClassifier, folder: Path) -> dict[str, Any]:
+    def _save(self, classifier: NodeClassifier, folder: Path, records: int) -> dict[str, Any]:
+        """`records` counts the edges or the nodes, for a gate to hold δ against. It stays out of the release."""
         classifier.save(folder / CLASSIFIER)
         classifier.report.save(folder / "privacy.json")
-        return proved(classifier.report)
+        return proved(classifier.report) | {"records": records}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,7 +62,7 @@ class EdgePrivacy(_OnNodes):
     def fit(self, task: NodeTask, folder: Path) -> Outcome:
         self._require_space(task, folder)
         classifier, x = fit_edge_private(**self._arguments(task), hops=self.hops, ledger=self.file()), task.source.x
-        privacy = self._save(classifier, folder)
+        privacy = self._save(classifier, folder, task.edge_index.shape[1] // (1 if task.source.directed else 2))
         return Outcome(privacy, task.finish(classifier.predict(x), classifier.predict(x, use_edges=False), folder))
 
     def load(self, task: NodeTask, folder: Path, kind: str) -> NodeModel:
@@ -81,11 +82,21 @@ class NodePrivacy(_OnNodes):
         require_nodes(task, "defense=node_dp")
         if task.source.unprotected:
             raise UsageError(task.source.unprotected)
+        if not task.is_split_by_id:
+            raise UsageError(
+                "Node privacy needs data.test_size, data.held_out and data.train_size as shares, such as 0.25. With a "
+                "count, whether one node is there would decide which others are trained on."
+            )
+        if task.canaries and self.hops:
+            raise NotApplicableError(
+                "Node privacy with hops takes no canary edges: where they go depends on all the nodes. Leave "
+                "data.canaries out."
+            )
         edges = adjacency(task.edge_index, len(task.source.x), task.source.directed)
         require_degrees(edges, require_hops(self.hops, 0), self.max_degree)
         require_count("defense.steps", self.steps)
         Sampling("poisson", len(task.train), 1 if self.batch_size is None else self.batch_size)
-        self._check(NEIGHBOURS["poisson"])
+        self._check(BY_NODE)
 
     def fit(self, task: NodeTask, folder: Path) -> Outcome:
         self._require_space(task, folder)
@@ -93,7 +104,7 @@ class NodePrivacy(_OnNodes):
         floor = classifier = fit_node_private(
             **self._arguments(task), **training, hops=self.hops, max_degree=self.max_degree, ledger=self.file()
         )
-        privacy, x = self._save(classifier, folder), task.source.x
+        privacy, x = self._save(classifier, folder, len(task.source.x)), task.source.x
         if self.hops:  # the whole ε spent on features alone. Like a baseline, it is measured and thrown away.
             floor = fit_node_private(**self._arguments(task, " no edges"), **training)
             save_file({str(hop): sums for hop, sums in enumerate(classifier.sums)}, folder.parent / SUMS)

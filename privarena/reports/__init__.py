@@ -6,7 +6,7 @@ from privacy.files import write_text
 from privarena import results
 from privarena._moved import forwarder
 from privarena.errors import UsageError, suggestion
-from privarena.reports.answer import answer
+from privarena.reports.answer import answers_for
 from privarena.reports.limits import Limits
 from privarena.reports.overview import studies
 from privarena.reports.rows import distinct, rows_of
@@ -17,7 +17,7 @@ __all__ = ["ledger_total", "print_cost", "print_table", "publish"]
 
 
 def publish(out: Path, limits: Limits | None = None, by: str | None = None, *, quiet: bool = False) -> dict[str, bool]:
-    """Returns whether, on every data set, "any" and "all" of the defenses are within the limits."""
+    """Returns whether, on every data set and for each unit, "any" and "all" of the defenses are within the limits."""
     from privarena.reports.page import page  # loads matplotlib
 
     found = results.read_all(out)
@@ -27,7 +27,7 @@ def publish(out: Path, limits: Limits | None = None, by: str | None = None, *, q
         if by and not any(isinstance(row.result.utility.get(by), float) for row in rows):
             known = {key for row in rows for key in row.result.utility}
             raise UsageError(f"No run here has the utility {by}.{suggestion(by, known)}")
-        answers = [answer(study, limits) for study in studies(rows, by)]
+        answers = answers_for(studies(rows, by), limits)
         judged = [limits.judge(study) for study in studies(rows)] if limits else []
         choices = [sentence for sentences, _ in judged for sentence in sentences]
         if missing := [one.name for one in out.glob("runs/*/") if not (one / results.FILE).exists()]:

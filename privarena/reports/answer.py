@@ -19,6 +19,11 @@ class Answer:
     is_within: bool
 
 
+def answers_for(studies: list[Study], limits: Limits | None) -> list[Answer]:
+    """One for each data set and unit of privacy."""
+    return [answer(own, limits) for study in studies for own in study.by_unit()]
+
+
 def answer(study: Study, limits: Limits | None) -> Answer:
     won, measure = study.won(), study.measure
     if limits:

@@ -31,7 +31,8 @@ class Limits:
             entries = [(one, claim["delta"]) for claim in claims for one in Ledger.from_dict(claim["ledger"]).used]
             if any(entry.noise == "seeded" for entry, _ in entries):
                 return "its noise came from a fixed seed"
-            if any(delta * (entry.dataset_size or 0) >= 1 for entry, delta in entries):
+            records = max(claim.get("records", 0) for claim in claims)  # of a graph, whose ledger can't hold it
+            if any(delta * max(entry.dataset_size or 0, records) >= 1 for entry, delta in entries):
                 return "its δ lets whole records leak"
             if not self.assume_public and any(claim.get("uncovered") for claim in claims):
                 return "its ε needs facts that were read off the data to be public (if so, add assume_public=true)"
@@ -40,7 +41,10 @@ class Limits:
         if self.success is not None:
             if (worst := option.worst) and (worst.success or 0) > self.success:
                 return f"an attack's success is {worst.success:.1%}"
-            if not any(won.get(row.attack_title) and row.verdict != "inconclusive" for row in option.done):
+            seeing = [row for row in option.done if not row.kind.blindness(row)]
+            if not any(won.get(row.attack_title) and row.verdict != "inconclusive" for row in seeing):
+                if blindness := next(filter(None, (row.kind.blindness(row) for row in option.done)), None):
+                    return blindness
                 if any(row.verdict == "inconclusive" and row.kind.answer(row) for row in option.done):
                     return "its audit is inconclusive"
                 remedy = "try attack=lira or data.canaries=100" if won else "add that to the sweep"

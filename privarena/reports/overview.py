@@ -6,7 +6,7 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
-from privarena.reports.rows import Row
+from privarena.reports.rows import RECORD, Row
 from privarena.reports.utility import Measure
 from privarena.reports.utility import spread as spread
 from privarena.results import Result
@@ -35,6 +35,10 @@ class Option:
         """The highest of its runs', or None if any has no guarantee."""
         found = [None if row.breaks_bound else row.epsilon for row in self.done]
         return None if None in found else max(filter(None, found), default=None)
+
+    @property
+    def unit(self) -> str | None:
+        return next((row.unit for row in self.rows if row.unit), None)
 
     def utilities(self, key: str) -> list[float]:
         return list(
@@ -108,6 +112,19 @@ class Study:
             if one.is_undefended and one.shown_utility
         ]
         return max(named, key=lambda pair: fmean(pair[1]), default=None)
+
+    def by_unit(self) -> list["Study"]:
+        """One for each unit of privacy, since an edge's ε and a node's can't be ranked, or stand in for each other."""
+        units = [*dict.fromkeys(one.unit for one in self.options if one.unit)]
+        if units in ([], [RECORD]):
+            return [self]
+        return [
+            Study(
+                f"{self.data}, with the {unit} as the unit of privacy",
+                [one for one in self.options if one.unit in (unit, None)],
+            )
+            for unit in units
+        ]
 
     def cost(self, option: Option) -> str:
         if not (self.baseline and option.shown_utility):

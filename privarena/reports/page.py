@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from privarena.reports import overview, plots
-from privarena.reports.answer import Answer, answer
+from privarena.reports.answer import Answer, answers_for
 from privarena.reports.kinds import Detail, Figure
 from privarena.reports.pages import render
 from privarena.reports.rows import Row, cells_of, filled_columns, kinds_of
@@ -113,7 +113,7 @@ def page(
         "report",
         sections=[Section(title, own, study_of[id(own[0])]) for title, own in grouped.items()],
         overviews=[(study, plots.front(study.options)) for study in studies if not _stands_alone(study)],
-        answers=answers or [answer(study, None) for study in studies],
+        answers=answers or answers_for(studies, None),
         notes=notes(rows),
         costs=costs,
         choices=choices,

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from privacy.accounting.ledger import BY_DIRECTED_EDGE, BY_EDGE, GRAPH_UNITS, NODE
 from privacy.accounting.rounding import round_up
 from privarena.reports.kinds import ABOVE_BOUND, Kind, named, number
 from privarena.results import GROUPS, Result
 from privarena.settings import essence, flatten
 
+RECORD = "record"
 _NOT_SETTINGS = ("defense.epsilon", "defense.noise_multiplier", "defense.ledger", "defense.budget")
 # A table's further columns: each one's key, the measure of the tasks that show it, and its format.
 _UTILITIES = {
@@ -99,6 +101,19 @@ class Row:
         if not self.result.privacy:
             return None
         return round_up(exact := self.result.privacy["epsilon"], 3 if exact >= 0.1 else 6)
+
+    @cached_property
+    def unit(self) -> str | None:
+        """What its ε protects: a "record", or one of a graph's units. A failed run's is the one that it was to have."""
+        result = self.result
+        if result.privacy:
+            entries = result.privacy.get("ledger", {}).get("entries", ())
+            return next((GRAPH_UNITS.get(one["neighbours"], RECORD) for one in entries), RECORD)
+        if result.status != "failed":
+            return None
+        edge = GRAPH_UNITS[BY_DIRECTED_EDGE if result.config["data"].get("directed") else BY_EDGE]
+        planned = {"privarena.defenses.graphs.EdgePrivacy": edge, "privarena.defenses.graphs.NodePrivacy": NODE}
+        return planned.get(result.config["defense"].get("_target_"))
 
     @property
     def bound(self) -> float | None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from privacy.accounting import accountant
-from privacy.accounting.ledger import Ledger
+from privacy.accounting.ledger import GRAPH_UNITS, Ledger
 from privacy.accounting.ledger_store import Store
 from privacy.accounting.rounding import round_up, shown
 from privacy.files import read_json
@@ -13,36 +13,20 @@ from privarena.results import Result
 
 
 def totals(results: list[Result], out: Path) -> list[str]:
-    """A sentence for each data set with private releases, and one for randomized tuning."""
-    claims = defaultdict(list)
+    """A sentence for the private releases of each data set and unit, and one for randomized tuning."""
+    groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         if result.privacy:
-            claims[result.name("data")].append((result.privacy, result.refuted))
+            groups[result.name("data")][Ledger.from_dict(result.privacy["ledger"]).neighbours or ""].append(result)
     found = []
-    for name, own in claims.items():
-        ledger, delta = Ledger(), min(privacy["delta"] for privacy, _ in own)
-        parts = [Ledger.from_dict(privacy["ledger"]) for privacy, _ in own]
-        if len({part.neighbours for part in parts}) > 1:
-            found.append(f"The releases of {name} protect different units, such as edges and nodes. No ε covers all.")
-            continue
-        for part in parts:
-            ledger.merge(part)
-        if any(refuted for _, refuted in own):
-            found.append(f"The releases of {name} have no guarantee together, since an audit refuted one.")
-            continue
-        if accountant.epsilon(ledger.charged(), delta).epsilon == math.inf:
-            found.append(f"The releases of {name} have no ε together at δ = {delta:g}: their thresholds use it up.")
-            continue
-        epsilon, count = (
-            round_up(accountant.epsilon(ledger.charged(), delta).epsilon),
-            len({result.release for result in results if result.privacy and result.name("data") == name}),
-        )
-        subject = (
-            f"all {count} private releases on {name}, or picking among them,"
-            if count > 1
-            else f"the private release on {name}"
-        )
-        found.append(f"Publishing {subject} costs ε = {shown(epsilon)} at δ = {delta:g}.")
+    for name, by_neighbours in groups.items():
+        for neighbours, own in by_neighbours.items():
+            if neighbours in GRAPH_UNITS:
+                found.append(_total(f"{name} that protect{'s' * (_count(own) == 1)} {GRAPH_UNITS[neighbours]}s", own))
+            else:
+                found.append(_total(f"{name} with {neighbours} neighbours" if len(by_neighbours) > 1 else name, own))
+        if len(by_neighbours) > 1:
+            found.append(f"The releases of {name} protect different units. No ε covers all, or a pick among them.")
     if (out / "tuning.json").exists() and (path := out / "release" / "privacy.json").exists():
         best = read_json(path)
         found.append(
@@ -55,6 +39,25 @@ def totals(results: list[Result], out: Path) -> list[str]:
         if found
         else []
     )
+
+
+def _count(results: list[Result]) -> int:
+    return len({result.release for result in results})
+
+
+def _total(name: str, results: list[Result]) -> str:
+    claims = [result.privacy or {} for result in results]
+    ledger, delta = Ledger(), min(claim["delta"] for claim in claims)
+    for claim in claims:
+        ledger.merge(Ledger.from_dict(claim["ledger"]))
+    if any(result.refuted for result in results):
+        return f"The releases of {name} have no guarantee together, since an audit refuted one."
+    if (epsilon := accountant.epsilon(ledger.charged(), delta).epsilon) == math.inf:
+        return f"The releases of {name} have no ε together at δ = {delta:g}: their thresholds use it up."
+    subject = f"the private release on {name}"
+    if (count := _count(results)) > 1:
+        subject = f"all {count} private releases on {name}, or picking among them,"
+    return f"Publishing {subject} costs ε = {shown(round_up(epsilon))} at δ = {delta:g}."
 
 
 def ledger_total(path: Path, delta: float) -> str:

@@ -1,7 +1,9 @@
 """`data.task=nodes`: classifying the nodes of one graph, and doing so with no defense."""
 
 import csv
+import hashlib
 import io
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -70,6 +72,7 @@ class NodeTask(Task):
     seed: int
     device: torch.device
     model_name: str
+    is_split_by_id: bool
     canaries: CanaryEdges | None = None
 
     @property
@@ -149,17 +152,45 @@ def build(setup: Setup) -> NodeTask:
     if not isinstance(source := setup.source, NodeSource):
         raise UsageError("In a config file, data.task=nodes needs the preset too. Add preset=nodes to the command.")
     labelled, split = (source.labels >= 0).nonzero()[:, 0], Split(**setup.sizes)
-    as_records = Source(Records(labelled, source.labels[labelled]), len(source.classes))
-    parts = replace(split, planted=0).apply(as_records, setup.seed)
+    if is_by_id := _is_in_shares(split):
+        nodes = _split_by_id(source, labelled, split, setup.seed)
+    else:
+        as_records = Source(Records(labelled, source.labels[labelled]), len(source.classes))
+        parts = replace(split, planted=0).apply(as_records, setup.seed)
+        nodes = parts.train.tensor, parts.held_out.tensor, parts.test.tensor
     new_model = partial(setup.new_model, shape=(None, source.x.shape[1]), classes=len(source.classes))
-    nodes = parts.train.tensor, parts.held_out.tensor, parts.test.tensor
-    task = NodeTask(source, *nodes, new_model, setup.seed, setup.device, str((setup.model or {}).get("name", "model")))
+    model_name = str((setup.model or {}).get("name", "model"))
+    task = NodeTask(source, *nodes, new_model, setup.seed, setup.device, model_name, is_by_id)
     if not (planted := require_count("data.canaries", split.planted, least=0)):
         return task
     if not 10 <= planted <= (most := min(len(source.x) - len(task.train), len(source.x) // 2) // 2):
         raise UsageError(f"data.canaries must be from 10 to {most}, half of the nodes that aren't trained on.")
     options: dict[str, Any] = {"directed": source.directed, "seed": setup.seed}
     return replace(task, canaries=plant_canary_edges(source.edge_index, task.train_mask, 2 * planted, **options))
+
+
+def _is_in_shares(split: Split) -> bool:
+    def is_share(size: object) -> bool:
+        return isinstance(size, float) and 0 < size < 1
+
+    fits = split.held_out == 0 or is_share(split.held_out)
+    return is_share(split.test_size) and fits and (split.train_size is None or is_share(split.train_size))
+
+
+def _split_by_id(source: NodeSource, labelled: Tensor, split: Split, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each node's part follows from its own id and the seed, so adding or removing a node moves no other."""
+    hashes = (hashlib.blake2b(f"{seed} {source.ids[node]}".encode(), digest_size=6) for node in labelled.tolist())
+    draws = torch.tensor([int.from_bytes(one.digest()) / 2**48 for one in hashes], dtype=torch.float64)
+    ends = [*itertools.accumulate([0, split.test_size or 0, split.held_out, split.train_size or 1])]
+    test, held_out, train = (labelled[(low <= draws) & (draws < high)] for low, high in itertools.pairwise(ends))
+    if split.train_size and ends[-1] > 1 + 1e-9:
+        raise UsageError("data.train_size, data.test_size and data.held_out add up to more than 1. Lower one.")
+    if min(len(train), len(test)) < 2 or (split.held_out and not len(held_out)):
+        raise UsageError(
+            f"Of {len(labelled):,} nodes with a label, the split gives {len(train):,} to train on, {len(held_out):,} "
+            f"held out and {len(test):,} to test, which is too few. Change data.test_size, data.held_out or seed."
+        )
+    return train, held_out, test
 
 
 @dataclass(frozen=True)

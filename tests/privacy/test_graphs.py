@@ -26,6 +26,7 @@ from privacy.graphs import (
     node_private,
     regression,
 )
+from privacy.graphs.aggregation import to_receivers
 from privacy.graphs.classifier import Layer
 from privacy.graphs.inputs import adjacency
 
@@ -116,6 +117,12 @@ def test_no_node_moves_the_other_rows_past_their_sensitivity_or_changes_another_
     assert 1 - 1e-9 < max(moves) <= 1
 
 
+@pytest.mark.parametrize("receives", [*itertools.product([False, True], repeat=2)])
+def test_an_edge_stays_within_its_sensitivity_whichever_of_its_ends_get_sums(receives):
+    weights = to_receivers(adjacency(index([(0, 1), (1, 0), (0, 1)]), 2, False), np.array(receives)).toarray()
+    assert (weights**2).sum() == pytest.approx(2 * any(receives))
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=12),
     st.lists(st.floats(), min_size=10, max_size=10),
@@ -196,6 +203,7 @@ def test_it_learns_where_linked_nodes_differ_and_features_are_badly_scaled_and_r
     assert accuracy(model.predict(given.x), data) > 0.85
     assert accuracy(model.predict(given.x, use_edges=False), data) > 0.55
     assert "any one directed edge" in model.report.to_dict()["summary"][0]
+    assert "listed both ways is a group of 2" in model.report.assumptions[-1].detail
 
 
 def test_the_regression_agrees_with_scikit_learns_and_survives_a_class_of_one_node():
@@ -240,6 +248,8 @@ def test_node_privacy_composes_its_stages_and_saves_no_nodes_row(tmp_path):
     assert [accountant.get_epsilon(1e-5), file.get_epsilon(1e-5)] == pytest.approx([8, model.report.epsilon], abs=0.03)
     text = " ".join(str(model.report).split())
     assert all(words in text for words in ("any one node", "that node alone", "cap on degrees", "by construction"))
+    with pytest.raises(PrivacyError, match="Give each unit its own"):
+        file.charge("subgraphs", noise_multiplier=50)
     model.save(tmp_path / "model.safetensors")
     assert {name.partition(".")[0] for name in load_file(tmp_path / "model.safetensors")} == {"weight", "bias"}
     spent = file.get_epsilon(1e-5)

@@ -8,13 +8,15 @@ import pytest
 from support.networks import communities
 
 import privarena
+from privacy.accounting.ledger import DeclaredEntry, Ledger
 from privarena import results
 from privarena.data import nodes
 from privarena.errors import UsageError
 from privarena.reports.rows import Row
-from privarena.runner import overrides
+from privarena.runner import builder, overrides
 
 FILES = ["data=network", "data.task=nodes", "data.nodes=n.csv", "data.edges=e.csv"]
+STATED = ["data.classes=[0,1,2]", "data.attributes={a:{min:-3,max:3},b:{min:-3,max:3},c:{min:-3,max:3}}"]
 NODES = "node,label,town,age,name\nann,Yes,Graz,20,\nbob,No,Linz,30,\ncy,,Graz,,\ndi,yes,,60,\n,No,Graz,40,\n"
 EDGES = "source,target\nann,bob\nbob,ann\nann,bob\ncy,cy\ncy,ann\nann,nobody\n"
 
@@ -80,6 +82,80 @@ def test_bad_files_name_their_cause(node_text, edge_text, options, cause):
         loaded(node_text, edge_text, **options)
 
 
+def test_columns_that_seem_to_come_of_the_edges_are_used_only_if_they_are_listed():
+    text = "node,label,grade,In-Degree,page_rank\nann,a,1,1,0.5\nbob,b,2,0,0.2\ncy,b,4,3,0.1\n"
+    source = loaded(text)
+    assert source.x.tolist() == loaded(text, attributes=["grade"]).x.tolist()
+    assert "In-Degree, page_rank" in " ".join(source.notes)
+    assert loaded(text, attributes=["grade", "page_rank"]).x.shape[1] > source.x.shape[1]
+
+
+def test_removing_a_node_moves_no_other_to_another_part_of_the_split():
+    def parts():
+        builder.forget()
+        task = builder.Builder(
+            overrides.plan([*FILES, "data.held_out=0.1", "data.train_size=0.5"], False).configs[0]
+        ).task
+        return [{task.source.ids[node] for node in own.tolist()} for own in (task.train, task.held_out, task.test)]
+
+    write_communities()
+    whole = parts()
+    assert [len(part) / 300 for part in whole] == pytest.approx([0.5, 0.1, 0.25], abs=0.07)
+    assert len(set.union(*whole)) == sum(map(len, whole))
+    pd.read_csv("n.csv").query("node != 'n7'").to_csv("n.csv", index=False)
+    assert parts() == [part - {"n7"} for part in whole]
+
+
+def stored(defense, epsilon=None, *, attack="link_stealing", auc=0.5, delta=1e-5, status="ok"):
+    """Writes the result of a run on 1,000 edges or nodes."""
+    name = f"{defense}{epsilon}{attack}"
+    target = {"edge_dp": "EdgePrivacy", "node_dp": "NodePrivacy"}.get(defense)
+    config = {"data": {"name": "network"}, "model": {"name": "gcn"}, "attack": {"name": attack}}
+    config["defense"] = {"name": defense, "epsilon": epsilon, "_target_": f"privarena.defenses.graphs.{target}"}
+    result = results.Result(status, name, config)
+    if status == "ok":
+        own, floor = ({"auc": one, "auc_interval": [one - 0.01, one + 0.01]} for one in (auc, 0.5))
+        own["no_edges"] = floor
+        result.release, result.kind, result.release_kind = f"{defense}{epsilon}", "links", "nodes"
+        result.attack, result.utility = own | {"same_classes": own}, {"accuracy": 0.7 if defense == "node_dp" else 0.9}
+    if status == "ok" and epsilon:
+        entry = DeclaredEntry("", "aggregation", [[5.0, 1]], neighbours=f"add_remove_{defense[:4]}", noise="entropy")
+        result.privacy = {"epsilon": epsilon, "delta": delta, "records": 1000, "ledger": Ledger(entry).to_dict()}
+    Path("o/runs", name).mkdir(parents=True, exist_ok=True)
+    results.write(Path("o/runs", name), result)
+
+
+@pytest.fixture
+def gate(cli, monkeypatch):
+    monkeypatch.setattr("privarena.reports.page.page", lambda *_: "")  # its plots are slow
+    return lambda limit: cli("report", "o", limit, "gate=any")
+
+
+@pytest.mark.parametrize("node_run", [{"epsilon": 8}, {"epsilon": 2, "status": "failed"}])
+def test_an_edges_epsilon_never_passes_a_gate_for_the_nodes(gate, node_run):
+    stored("edge_dp", 2)
+    done = gate("max_epsilon=3")
+    assert (done.status, "with the edge as the unit of privacy, the best" in done.out) == (0, True)
+    stored("node_dp", **node_run)
+    done = gate("max_epsilon=3")
+    assert (done.status, "with the node as the unit of privacy, nothing is within" in done.out) == (1, True)
+    stored("node_dp", 3)
+    done = gate("max_epsilon=3")
+    assert (done.status, "best within ε ≤ 3 is node_dp" in done.out) == (0, True)
+
+
+def test_a_delta_that_lets_whole_edges_leak_fails_the_gate(gate):
+    stored("edge_dp", 1, delta=1e-3)
+    done = gate("max_epsilon=3")
+    assert (done.status, "lets whole edges leak" in done.out) == (1, True)
+
+
+def test_linkteller_is_no_evidence_for_cached_sums(gate):
+    for attack, status in (("linkteller", 1), ("link_stealing", 0)):
+        stored("none", attack=attack, auc=0.9), stored("edge_dp", 500, attack=attack)
+        assert gate("max_success=0.1").status == status
+
+
 def test_the_task_brings_its_defaults_and_the_command_overrides_them():
     cut, whole = overrides.plan(["data=cora", "data.task=classification,nodes", "data.test_size=9"], True).configs
     assert (cut["model"]["name"], cut["epochs"], "directed" in cut["data"]) == ("gat2", 10, False)
@@ -93,9 +169,8 @@ def test_the_task_brings_its_defaults_and_the_command_overrides_them():
 
 def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_covered(cli):
     write_communities()
-    stated = "data.attributes={" + ",".join(f"{name}:{{min:-3,max:3}}" for name in "abc") + "}"
     words = [*FILES, "defense=none,edge_dp,node_dp", "defense.steps=8", "epsilon=8", "epochs=15", "data.directed=true"]
-    words += ["data.classes=[0,1,2]", stated, "insecure_noise_seed=0"]
+    words += [*STATED, "insecure_noise_seed=0"]
     done = cli("run", "-m", *words, "out=o")
     assert done.status == 0, done.err
     found = {(one := results.read(path)).name("defense"): one for path in Path("o/runs").glob("*/result.json")}
@@ -108,6 +183,11 @@ def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_co
     assert all(words in done.out for words in ("directed edge", "different units", "No ε covers all"))
     assert all(words in Path("o/report.html").read_text() for words in ("accuracy, no edges", "AUC, no edges"))
     published = {one.id: {path.name for path in Path("o/runs", one.id, "release").iterdir()} for one in (edge, node)}
+    assert done.out.count("as the unit of privacy, the best") == done.out.count("Publishing the private release") == 2
+    for one in (edge, node):
+        statement = Path("o/runs", one.id, "release/privacy.json").read_text()
+        assert "another unit of privacy" in statement
+        assert '"records"' not in statement
     assert published[node.id] == {"classifier.safetensors", "privacy.html", "privacy.json"}
     assert published[edge.id] == published[node.id] | {"predictions.csv"}
     assert Path("o/store", node.release, "predictions.csv").exists()
@@ -132,6 +212,8 @@ def test_a_run_is_charged_to_its_ledger_and_audited_with_canary_edges(cli):
     assert "now holds ε = 4" in cli("run", *words, "baseline=false", "out=o").out
     statement = json.loads(Path("o/statement.json").read_text())
     assert (statement["neighbours"], statement["audits"][0]["refuted"]) == ("add_remove_edge", False)
+    edges = {frozenset(pair) for pair in pd.read_csv("e.csv").to_numpy() if pair[0] != pair[1]}
+    assert 0 < results.read(Path("o/result.json")).privacy["records"] - len(edges) < 60  # with the canaries
     assert "was refused" in cli("run", *words, "out=again").out
     assert "one kind of edge" in cli("run", *words, "data.directed=true", "out=other").err
 
@@ -144,10 +226,14 @@ def test_a_run_is_charged_to_its_ledger_and_audited_with_canary_edges(cli):
         ("{files} defense=dp_sgd", "Use defense=edge_dp"),
         ("{files} defense=node_dp", "Node privacy needs the classes"),
         ("{files} attack=canary_edges", "Set data.canaries"),
-        ("{files} data.canaries=100", "from 10 to 37"),
+        ("{files} data.canaries=100", "must be from 10 to"),
+        ("{files} {stated} defense=node_dp data.test_size=50", "as shares"),
+        ("{files} {stated} defense=node_dp defense.hops=1 data.canaries=10", "takes no canary edges"),
+        ("{files} data.train_size=0.8", "more than 1"),
+        ("{files} data.test_size=0.9999", "too few"),
     ],
 )
 def test_parts_that_do_not_fit_name_the_remedy(cli, words, cause):
     write_communities()
-    done = cli("run", *words.format(files=" ".join(FILES)).split(), "out=o")
+    done = cli("run", *words.format(files=" ".join(FILES), stated=" ".join(STATED)).split(), "out=o")
     assert cause in done.out + done.err

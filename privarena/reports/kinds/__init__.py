@@ -58,6 +58,10 @@ class Kind:
         """Whether the attack beats chance with no defense, if this row shows that."""
         return row.is_alarming if row.is_undefended else None
 
+    def blindness(self, row: "Row") -> str | None:
+        """Why the attack would fail against this defense however much it leaked, if it would."""
+        return None
+
     def cells(self, row: "Row") -> dict[str, str]:
         return {"success": number(row.success, ".1%")}
 

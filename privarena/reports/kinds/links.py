@@ -35,6 +35,11 @@ class Links(Kind):
     def is_bounded(self, row: Row) -> bool:
         return False  # ε limits what the release adds to the features' evidence, and not that evidence
 
+    def blindness(self, row: Row) -> str | None:
+        if row.result.privacy and row.result.name("attack") == "linkteller":
+            return "LinkTeller finds nothing in cached sums, whatever their noise (add canary_edges or link_stealing)"
+        return None
+
     def leak(self, row: Row) -> str:
         own = row.metrics["same_classes"]
         return (

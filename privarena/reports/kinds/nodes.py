@@ -3,8 +3,7 @@
 from collections import defaultdict
 from statistics import fmean
 
-from privacy.accounting.ledger import Ledger
-from privacy.reporting import graphs
+from privacy.accounting.ledger import NODE
 from privarena.reports.kinds import OfRelease, number
 from privarena.reports.rows import Row
 
@@ -21,12 +20,18 @@ class Nodes(OfRelease):
 
     def cells(self, row: Row) -> dict[str, str]:
         floor = number(row.result.utility.get("no_edges_accuracy"), ".1%")
-        return {"accuracy, no edges": floor, "ε for": _unit(row) or "–"}
+        return {"accuracy, no edges": floor, "ε for": row.unit or "–"}
 
     def notes(self, row: Row) -> list[str]:
-        if _unit(row) != "node":
-            return []
-        return ["Under node privacy, predictions.csv is in store/, and no part of the release."]
+        found, privacy = [], row.result.privacy or {}
+        if row.unit == NODE:
+            found.append("Under node privacy, predictions.csv is in store/, and no part of the release.")
+        if privacy.get("delta", 0) * privacy.get("records", 0) >= 1:
+            found.append(
+                f"Warning: δ = {privacy['delta']:g} is not below one over the number of {row.unit}s, so it lets whole "
+                f"{row.unit}s leak. Set delta below one over a public bound on that number."
+            )
+        return found
 
     def closing_notes(self, rows: list[Row]) -> list[str]:
         gains: dict[tuple[str, str], dict[str | None, float]] = defaultdict(dict)
@@ -40,13 +45,9 @@ class Nodes(OfRelease):
             for (data, option), own in gains.items()
             if fmean(own.values()) <= 0
         ]
-        if len(set(map(_unit, rows)) - {None}) > 1:
+        if len({row.unit for row in rows} - {None}) > 1:
             found.append("These ε have different units, and can't be compared. A node's protects far more.")
         return found
-
-
-def _unit(row: Row) -> str | None:
-    return graphs.unit(Ledger.from_dict(row.result.privacy["ledger"]).used) if row.result.privacy else None
 
 
 KIND = Nodes()
