@@ -222,6 +222,7 @@ def _choices() -> str:
         "  hydra/launcher=joblib | ray | submitit_local | submitit_slurm  hydra/sweeper=optuna",
         "  data=table data.file=FILE data.label=COLUMN data.drop=[A,B] data.schema=FILE.yaml (see synthesize --help)",
         "  data.task=regression data.group=COLUMN data.classes=[A,B] defense.class_weight=balanced",
+        "  data=network data.task=nodes data.nodes=FILE data.edges=FILE classifies the nodes of one graph",
         "  about.dataset=TEXT about.owner=TEXT about.purpose=TEXT about.date=TEXT (for the privacy report)",
         "\nexample:\n  privarena run -m defense=none,disk epsilon=1,8 out=outputs/first",
         "  privarena run -m data=table data.file=my.csv data.label=churn defense=none,disk attack=rmia out=outputs/my",

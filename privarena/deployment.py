@@ -14,11 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, load_model
 from torch import nn
 
+from generative.columns import column
 from privacy import PrivacyError, Report
 from privacy.files import read_json, sha256
+from privacy.graphs.classifier import CLASSIFIER, NodeClassifier
 from privarena import models, results
+from privarena.data import nodes
 from privarena.data.features import Encoding
-from privarena.data.tables import folded
+from privarena.data.tables import folded, table_of
 from privarena.errors import UsageError, suggestion
 from privarena.tasks.classification import DESCRIPTION, ENCODING, WEIGHTS
 from privarena.tasks.utility.calibration import Decision
@@ -69,9 +72,16 @@ class Model:
         if self._decision is None:
             return pd.DataFrame({"prediction": outputs[:, 0] * self._target["scale"] + self._target["centre"]}, index)
         chances = self._decision.probabilities(outputs)
-        guesses = _typed(self.classes)[self._decision.predictions(chances)]
+        return self._frame(chances, self._decision.predictions(chances), index)
+
+    def _frame(self, chances: np.ndarray, guesses: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
         columns = {f"p_{name}": chances[:, place] for place, name in enumerate(self.classes)}
-        return pd.DataFrame({"prediction": guesses, **columns}, index)
+        return pd.DataFrame({"prediction": _typed(self.classes)[guesses], **columns}, index)
+
+    def _table(self, rows: Any) -> pd.DataFrame:
+        if not isinstance(rows, pd.DataFrame):
+            raise UsageError(f"The model takes a pandas DataFrame with the columns {', '.join(self.columns)}.")
+        return pd.DataFrame({name: _column(rows, name) for name in self.columns})
 
     def _records(self, rows: Any) -> tuple[torch.Tensor, Any]:
         if self._encoding is None:
@@ -86,15 +96,40 @@ class Model:
             if not given.isfinite().all():
                 raise UsageError("Some features are NaN or infinite. Fill them as you did for training.")
             return given.reshape(-1, *self._shape), lambda part: part
-        if not isinstance(rows, pd.DataFrame):
-            raise UsageError(f"The model takes a pandas DataFrame with the columns {', '.join(self.columns)}.")
-        table = pd.DataFrame({name: _column(rows, name) for name in self.columns})
+        table = self._table(rows)
         for note in self._encoding.strays(table):
             warnings.warn(note, stacklevel=3)
         return self._encoding.compact(table), self._encoding.expand
 
     def __repr__(self) -> str:
         return f"Model({self._folder})"
+
+
+class _OfNodes(Model):
+    """It classifies rows by their features alone, since new nodes have no noisy sums. It has no `network`."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / ENCODING).exists():
+            raise UsageError(f"{folder} was trained on no files, so it reads no rows. Use NodeClassifier.load.")
+        stored = results.read_versioned(folder / ENCODING, 1)
+        self._folder, self._classifier, self._words = folder, NodeClassifier.load(folder), stored["words"]
+        self._readers = [column(name, spec) for name, spec in stored["columns"].items()]
+        self.columns, self.classes = [*stored["columns"], *self._words], stored["classes"]
+
+    def predict(self, rows: Any) -> pd.DataFrame:
+        table, notes = table_of(self._table(rows), "The input"), list[str]()
+        if len(self._classifier.layers) > 1:
+            notes.append(
+                "These predictions use the features alone, so expect the accuracy with no edges. Those with edges, for "
+                "the graph's own nodes, are in the run's predictions.csv."
+            )
+        chances = np.empty((0, len(self.classes)))
+        if len(rows):
+            x = nodes.encoded(table, [*range(len(rows))], self._readers, self._words, notes)
+            chances = self._classifier.predict(x, use_edges=False).numpy()
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return self._frame(chances, chances.argmax(1), rows.index)
 
 
 _NO_ENCODING = "If it was trained on a table, its schema was read off the data and kept out. Train with data.schema."
@@ -111,12 +146,12 @@ def load(release: str | os.PathLike[str], network: nn.Module | None = None) -> M
     folder = _release_in(Path(release).expanduser())
     try:
         listed = read_json(folder / "privacy.json").get("files", {}) if (folder / "privacy.json").exists() else {}
-        for name in (name for name in (WEIGHTS, ENCODING) if listed):
+        for name in (name for name in (WEIGHTS, CLASSIFIER, ENCODING) if listed):
             if listed.get(name) != (sha256(folder / name) if (folder / name).exists() else None):
                 raise UsageError(
                     f"{folder / name} isn't the file that its privacy report is about. Restore it from a copy."
                 )
-        return Model(folder, network)
+        return _OfNodes(folder) if (folder / CLASSIFIER).exists() else Model(folder, network)
     except UsageError:
         raise
     except (AttributeError, LookupError, PrivacyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
@@ -131,11 +166,10 @@ def _release_in(folder: Path) -> Path:
             raise UsageError(f"The run in {folder} published no release: it failed, or an audit refuted its claim.")
         folder = out / "store" / result.release / "files"
     folder = folder / "release" if (folder / "release").is_dir() else folder
-    if not (folder / WEIGHTS).exists():
+    if not any((folder / name).exists() for name in (WEIGHTS, CLASSIFIER)):
         hint = " In a sweep, give runs/ID/release; `privarena report` names the best." * (folder / "runs").is_dir()
-        hint += " A classifier of nodes has written predictions.csv; see docs/nodes.md." * any(
-            (folder / name).exists() for name in ("predictions.csv", "classifier.safetensors")
-        )
+        if (folder / "predictions.csv").exists():
+            hint += " A graph network with no defense needs the edges. Its predictions.csv is there."
         raise UsageError(f"{folder} holds no released model.{hint}")
     return folder
 

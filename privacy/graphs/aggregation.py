@@ -20,7 +20,7 @@ from privacy.accounting.ledger import AGGREGATION, BY_DIRECTED_EDGE, BY_EDGE, De
 from privacy.accounting.planning import Target, calibrate_noise_multiplier
 from privacy.core.randomness import Randomness
 from privacy.counts import Counter
-from privacy.errors import BudgetExceededError, PrivacyError, require_count, require_probability
+from privacy.errors import BudgetExceededError, PrivacyError, require_count, require_positive, require_probability
 from privacy.graphs.inputs import Array, adjacency
 from privacy.ledger_file import LedgerFile
 from privacy.reporting.report import Report
@@ -54,7 +54,7 @@ def randomness(secure_mode: bool, seed: int | None) -> Randomness:
 
 def noise_for(epsilon: float, delta: float) -> float:
     """The noise multiplier of one Gaussian mechanism at (ε, δ)."""
-    target = Target("epsilon", epsilon, require_probability("delta", delta))
+    target = Target("epsilon", require_positive("epsilon", epsilon), require_probability("delta", delta))
     return calibrate_noise_multiplier([Event(1.0, 1.0, 1)], target)
 
 

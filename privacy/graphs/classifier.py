@@ -22,6 +22,7 @@ from privacy.graphs.inputs import Array, features
 from privacy.reporting.report import Report
 
 FORMAT = 1
+CLASSIFIER = "classifier.safetensors"  # its name in a run's release
 _KIND = "node classifier"
 _LEAST_LOG = -12.0
 
@@ -83,10 +84,10 @@ class NodeClassifier:
         return f"NodeClassifier(hops={len(self.layers) - 1}, epsilon={self.report.epsilon})"
 
     def predict(self, x: Tensor, *, use_edges: bool = True) -> Tensor:
-        """Class probabilities, [nodes, classes].
+        """Class probabilities, [nodes, classes]. Nodes outside `receives` get those of their features alone.
 
         Args:
-            x: the features of the graph's nodes, in the order of training.
+            x: the features of the graph's nodes, in the order of training, which nothing can check.
             use_edges: False uses the features alone. That is the floor to compare with, and works for new nodes.
         """
         rows, width = features(x, compress=False), len(self.layers[0].weight)
@@ -116,8 +117,11 @@ class NodeClassifier:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "NodeClassifier":
+        """From a file that `save` wrote, or from a run's release folder."""
+        if not (path := Path(path) / CLASSIFIER if Path(path).is_dir() else Path(path)).is_file():
+            raise PrivacyError(f"There is no file {path}.")
         try:
-            with safe_open(Path(path), "numpy") as file:
+            with safe_open(path, "numpy") as file:
                 header, names = json.loads((file.metadata() or {})["privarena"]), file.keys()
                 if (found := (header.get("kind"), header["format"])) != (_KIND, FORMAT):
                     raise ValueError(f"its kind and format are {found}, and this version reads {(_KIND, FORMAT)}")

@@ -40,6 +40,8 @@ def adjacency(edge_index: Any, nodes: int, directed: bool) -> csr_array:
 
 def features(x: Any, *, compress: bool = True) -> Any:
     """As a float64 array. With `compress`, it is sparse if most of it is zero, which speeds up training."""
+    if hasattr(x, "edge_index"):
+        raise PrivacyError("Give the nodes' features, data.x, and not the whole graph.")
     if isinstance(x, Tensor) and x.layout != torch.strided and x.ndim == 2:
         entries = x.detach().cpu().to_sparse_coo().coalesce()
         found = csr_array((entries.values().double().numpy(), tuple(entries.indices().numpy())), shape=tuple(x.shape))
@@ -75,7 +77,10 @@ class Graph:
         if (train_mask := getattr(data, "train_mask", None) if train_mask is None else train_mask) is None:
             raise PrivacyError("Say which nodes' labels to train on, with data.train_mask or train_mask=.")
         if (mask := _array(train_mask)).shape != (nodes,) or mask.dtype != bool or mask.sum() < 2:
-            raise PrivacyError(f"train_mask must hold True or False for each of the {nodes} nodes, and True twice.")
+            raise PrivacyError(
+                f"train_mask must hold True or False for each of the {nodes} nodes, and True for at least two; got "
+                f"{mask.dtype} {list(mask.shape)}. Convert 0 and 1 with .bool(), and indices with PyG's index_to_mask."
+            )
         labels = y[mask]
         if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels < MOST_CLASSES) & (labels % 1 == 0)).all():
             raise PrivacyError(

@@ -21,7 +21,7 @@ from privacy.accounting.ledger import BY_NODE, Ledger, Sampling
 from privacy.accounting.planning import Target, calibrate_noise_multiplier
 from privacy.core.records import NodeRecords
 from privacy.engine import PrivacyEngine
-from privacy.errors import PrivacyError, require_count, require_probability
+from privacy.errors import PrivacyError, require_count, require_positive, require_probability
 from privacy.graphs.aggregation import LedgerPlace, NoisySums, noise_for, randomness, require_hops
 from privacy.graphs.classifier import Layer, NodeClassifier, hop_inputs, vectors_to_send
 from privacy.graphs.inputs import Array, Graph
@@ -70,7 +70,7 @@ def fit_node_private(
     require_degrees(graph.adjacency, require_hops(hops, 0), max_degree)
     sampling = Sampling("poisson", size, min(math.ceil(size / 4), 4096) if batch_size is None else batch_size)
     lengths = [require_count("steps", steps), *[math.ceil(_STEPS_OF_A_HOP * steps)] * hops]
-    target = Target("epsilon", epsilon, require_probability("delta", delta))
+    target = Target("epsilon", require_positive("epsilon", epsilon), require_probability("delta", delta))
     file = ledger if isinstance(ledger, LedgerFile | None) else LedgerFile(ledger)
     for_sums, noisy_sums = list[Event](), None
     if hops and max_degree:

@@ -95,7 +95,9 @@ class CanaryEdgeAudit(Attack):
         require_nodes(task, "attack=canary_edges")
         require_probability("attack.significance", self.significance)
         if task.canaries is None:
-            raise NotApplicableError("attack=canary_edges needs canaries. Set data.canaries to 300 or so.")
+            most = task.most_canaries
+            remedy = f"Set data.canaries={min(300, most)}." if most >= 10 else "Raise data.test_size, to make room."
+            raise NotApplicableError(f"attack=canary_edges needs canaries. {remedy}")
 
     def side_knowledge(self, release: Release, task: NodeTask) -> Questions:
         assert task.canaries is not None

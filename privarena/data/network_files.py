@@ -14,7 +14,10 @@ from privarena.data.records import skipped
 from privarena.data.tables import Table, folded, read_table
 from privarena.errors import UsageError
 
-COLUMNS = " data.columns=[node,source,target] and data.label name them."
+COLUMNS = (
+    " Each file needs a header. If yours has other names, give those of the node's id and of an edge's two ends, as in "
+    "data.columns=[id,from,to], and data.label=NAME."
+)
 
 
 def paths_of(nodes: str | None, edges: str | None, root: str | None, attributes: Any, columns: Any) -> list[Path]:
@@ -22,7 +25,10 @@ def paths_of(nodes: str | None, edges: str | None, root: str | None, attributes:
         raise UsageError("Name your two CSV files with data.nodes=FILE data.edges=FILE.")
     if isinstance(attributes, str) or len(columns) != 3:
         raise UsageError("data.attributes must be a list, and data.columns a list of three: [node,source,target].")
-    return [located(str(name), root, None, True) for name in (nodes, edges)]
+    paths = [located(str(name), root, None, True) for name in (nodes, edges)]
+    for path in (path for path in paths if not path.is_file()):
+        raise UsageError(f"There is no file {path}. Give its folder as data.root; docs/graphs.md has its columns.")
+    return paths
 
 
 def other_columns(table: Table, used: Iterable[str]) -> list[str]:
@@ -64,12 +70,12 @@ def words_in(table: Table, name: str, width: int, rows: Iterable[int]) -> list[l
 
 def read_edges(
     path: Path, names: Sequence[str], places: Mapping[str, int], encoding: str | None
-) -> tuple[np.ndarray, list[str]]:
-    """Each row's two nodes, as [2, edges] in the file's order; and a note on the rows that name no known pair."""
+) -> tuple[np.ndarray, int, list[str]]:
+    """Each row's two nodes, as [2, edges] in the file's order; how many rows; and a note on those of no known pair."""
     table, ends = read_table(path, names, COLUMNS, encoding), []
     for name in names:
         column = table.cells[table.place(name)].array
         ends.append(np.array([places.get(node_id(str(one)), -1) for one in column.categories], np.int64)[column.codes])
     is_known = (np.stack(ends) >= 0).all(0)
     notes = skipped(path, table.lines[~is_known].tolist() + table.ragged, "no pair of known nodes")
-    return np.stack(ends)[:, is_known], notes
+    return np.stack(ends)[:, is_known], len(table.lines), notes

@@ -138,7 +138,7 @@ def read(
             found += [start + one for one in mine]
     if sum(fields.values()) > MOST_VALUES:
         raise UsageError(f"{nodes} has over {MOST_VALUES:,} attribute values. List fewer columns in data.attributes.")
-    (pairs, of_edges), graph = files.read_edges(edges, names[1:], place, file_encoding), nx.empty_graph(len(kept))
+    (pairs, _, of_edges), graph = files.read_edges(edges, names[1:], place, file_encoding), nx.empty_graph(len(kept))
     graph.add_edges_from(pairs[:, pairs[0] != pairs[1]].T.tolist())
     left_out = sorted(set(table.lines).difference(table.lines[row] for row in kept)) + table.ragged
     notes = skipped(nodes, left_out, f"no {names[0]}, no {label} or too many cells") + of_edges

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +17,7 @@ from privacy.graphs.inputs import MOST_CLASSES, adjacency
 from privarena.data import network_files as files
 from privarena.data.encoding import column_of_cells
 from privarena.data.records import skipped
-from privarena.data.tables import Table, read_table, require_no_typo
+from privarena.data.tables import Table, folded, read_table, require_no_typo
 from privarena.errors import UsageError
 
 MOST_CELLS = 250_000_000  # nodes × features
@@ -38,7 +37,8 @@ _READ_OFF = (
 class NodeSource:
     """`edge_index` has no repeat and no self-loop, and lists an undirected edge both ways. A label of −1 is none.
 
-    `unprotected` says why there can be no node privacy, if there can't.
+    `unprotected` says why there can be no node privacy, if there can't. `encoding` and `caveats` go into a release, so
+    they owe nothing to the edges, and to the nodes only if it is `unprotected`.
     """
 
     task: ClassVar[str] = "nodes"
@@ -50,6 +50,9 @@ class NodeSource:
     classes: Sequence[str]
     notes: Sequence[str] = ()
     unprotected: str = ""
+    encoding: Mapping[str, Any] | None = None
+    caveats: Sequence[str] = ()
+    uncovered: ClassVar[Sequence[str]] = ()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -80,8 +83,10 @@ def load(
     Each of `attributes` is a number or a category, as in a table; by default, every other column is one. Nodes whose
     label is empty, -1 or not among `classes` stay in the graph, and get a prediction.
     """
-    if others or sizes is None:
+    if sizes is None:
         raise UsageError("data.task=nodes needs one network. Use data=cora, citeseer or social, or data=network.")
+    if others:
+        raise UsageError(f"data.task=nodes has no key data.{min(others)}. To choose columns, list data.attributes.")
     if people is not None:
         return _generated(people, fields or {}, directed)
     (node_file, edge_file), words, label = (
@@ -103,13 +108,23 @@ def load(
         notes.append(f"{lone:,} classes have only one node. Check the spelling in {label}, or list data.classes.")
     if attributes is None:
         attributes = _default_attributes(files.other_columns(table, (columns[0], label, *words)), notes)
-    x = _features(table, rows, attributes, words, notes)
-    pairs, of_edges = files.read_edges(edge_file, columns[1:], places, file_encoding)
+    if folded(label) in map(folded, [*attributes, *words]):
+        raise UsageError(f"{label} is the label, so it can't be a feature too. Leave it out of data.attributes.")
+    readers = _readers(table, rows, attributes, notes)
+    x = encoded(table, rows, readers, words, notes)
+    pairs, listed, of_edges = files.read_edges(edge_file, columns[1:], places, file_encoding)
     edge_index = _simple(pairs, len(rows), directed, of_edges)
     if not edge_index.numel():
         raise UsageError(f"{edge_file} has no edge between two nodes of {node_file}. Do both use the same ids?")
+    if (lost := listed - pairs.shape[1]) > listed / 10:
+        notes.append(
+            f"Warning: {lost:,} of the {listed:,} edges in {edge_file.name} name a node that {node_file.name} "
+            "lacks. Do both use the same ids, in the same letter case?"
+        )
     is_stated = classes is not None and (not attributes or isinstance(attributes, Mapping))
-    return NodeSource(x, labels, edge_index, directed, [*places], names, notes + of_edges, _READ_OFF * (not is_stated))
+    encoding = {"kind": "nodes", "columns": {one.name: one.spec() for one in readers}, "words": words, "classes": names}
+    unprotected = _READ_OFF * (not is_stated)
+    return NodeSource(x, labels, edge_index, directed, [*places], names, notes + of_edges, unprotected, encoding)
 
 
 def _default_attributes(names: list[str], notes: list[str]) -> list[str]:
@@ -119,7 +134,11 @@ def _default_attributes(names: list[str], notes: list[str]) -> list[str]:
             f"Left out, as they seem to be computed from the edges, which they would reveal: {', '.join(derived)}. "
             "If they aren't, list the columns to use in data.attributes."
         )
-    return [name for name in names if name not in derived]
+    kept = [name for name in names if name not in derived]
+    if kept:
+        shown = ", ".join(kept[:20]) + f" and {len(kept) - 20:,} more" * (len(kept) > 20)
+        notes.append(f"Read as attributes, which must owe nothing to the edges: {shown}.")
+    return kept
 
 
 def _labels(table: Table, label: str, rows: list[int], classes: Sequence[Any] | None) -> tuple[Tensor, list[str]]:
@@ -135,35 +154,42 @@ def _labels(table: Table, label: str, rows: list[int], classes: Sequence[Any] | 
     labels = torch.tensor([known.get(spelled[cells[row]], -1) for row in rows], dtype=torch.int64)
     if not 2 <= len(names) <= MOST_CLASSES or not (labels >= 0).any():
         raise UsageError(
-            f"{table.path} needs nodes with a {label}, of 2 to {MOST_CLASSES:,} classes. Check data.label and "
-            "data.classes."
+            f"{table.path} needs nodes with a {label}, of 2 to {MOST_CLASSES:,} classes; it has {len(names):,}. "
+            "Check data.label and data.classes."
         )
     return labels, [*names.values()]
 
 
-def _features(table: Table, rows: list[int], attributes: Any, words: Mapping[str, int], notes: list[str]) -> Tensor:
-    """A category is one-hot, and a number runs from −1 to 1. A missing cell is zeros."""
-    readers: list[tuple[Column, pd.Series]] = []
-    unusable = []
+def _readers(table: Table, rows: list[int], attributes: Any, notes: list[str]) -> list[Column]:
+    readers, unusable = [], []
     for name in attributes:
-        cells = table.cells[table.place(name)].iloc[rows]
         if isinstance(attributes, Mapping):
             own = attributes[name]
-            readers.append((column(name, own if isinstance(own, Mapping) else {"values": own}), cells))
-        elif reader := column_of_cells(name, cells):
-            readers.append((reader, cells))
+            readers.append(column(name, own if isinstance(own, Mapping) else {"values": own}))
+        elif reader := column_of_cells(name, table.cells[table.place(name)].iloc[rows]):
+            readers.append(reader)
         else:
             unusable.append(name)
     if unusable:
         notes.append(f"Left out, as they are empty or have too many different values: {', '.join(unusable)}.")
+    return readers
+
+
+def encoded(
+    table: Table, rows: list[int], columns: Sequence[Column], words: Mapping[str, int], notes: list[str]
+) -> Tensor:
+    """A category is one-hot, and a number runs from −1 to 1. A missing cell is zeros."""
+    readers = [(one, table.cells[table.place(one.name)].iloc[rows]) for one in columns]
     if strays := [f"{count:,} of {one.name}" for one, cells in readers if (count := sum(one.strays(cells)))]:
         notes.append(f"Cells that are unreadable, or outside what was stated: {', '.join(strays)}.")
     bags = [files.words_in(table, name, width, rows) for name, width in words.items()]
     widths = [1 if isinstance(one, Number) else one.size - 1 for one, _ in readers] + [*words.values()]
-    if not 0 < sum(widths) * len(rows) <= MOST_CELLS:
+    if not widths:
+        raise UsageError(f"{table.path} gives 0 features. Add a column of numbers or categories that describe a node.")
+    if sum(widths) * len(rows) > MOST_CELLS:
         raise UsageError(
-            f"{table.path} gives {sum(widths):,} features for each of {len(rows):,} nodes. There must be one at least, "
-            f"and {MOST_CELLS:,} values at most. List the columns to use in data.attributes."
+            f"{table.path} gives {sum(widths):,} features for each of {len(rows):,} nodes. There can be "
+            f"{MOST_CELLS:,} values at most. List the columns to use in data.attributes."
         )
     x = np.zeros((len(rows), sum(widths)), np.float32)
     parts = np.hsplit(x, np.cumsum(widths)[:-1])
@@ -186,7 +212,7 @@ def _simple(pairs: np.ndarray, nodes: int, directed: bool, notes: list[str]) -> 
         either = "" if directed else ", one way or the other (data.directed=true keeps the two ways apart)"
         notes.append(f"{repeats:,} rows repeat an edge{either}. Each edge counts once.")
     if loops:
-        notes.append(f"{loops:,} edges from a node to itself are left out.")
+        notes.append(f"Edges from a node to itself are left out: {loops:,}.")
     return torch.from_numpy(np.stack(edges.nonzero()[::-1])).long()
 
 

@@ -11,6 +11,7 @@ from privacy.errors import require_count
 from privacy.files import require_space
 from privacy.graphs import NodeClassifier, fit_edge_private, fit_node_private
 from privacy.graphs.aggregation import noise_for, randomness, require_hops
+from privacy.graphs.classifier import CLASSIFIER
 from privacy.graphs.inputs import adjacency
 from privacy.graphs.node_private import require_degrees
 from privarena.api import Defense, Outcome
@@ -18,7 +19,7 @@ from privarena.defenses.guarantees import Guaranteed, proved
 from privarena.errors import NotApplicableError, UsageError
 from privarena.tasks.nodes import EDGE_LEVEL, NODE_PREDICTIONS, NodeModel, NodeTask, require_nodes
 
-CLASSIFIER, SUMS = "classifier.safetensors", "sums.safetensors"
+SUMS = "sums.safetensors"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -63,7 +64,8 @@ class EdgePrivacy(_OnNodes):
         self._require_space(task, folder)
         classifier, x = fit_edge_private(**self._arguments(task), hops=self.hops, ledger=self.file()), task.source.x
         privacy = self._save(classifier, folder, task.edge_index.shape[1] // (1 if task.source.directed else 2))
-        return Outcome(privacy, task.finish(classifier.predict(x), classifier.predict(x, use_edges=False), folder))
+        floor = classifier.predict(x, use_edges=False)
+        return Outcome(privacy, task.finish(classifier.predict(x), floor, classifier.receives, folder))
 
     def load(self, task: NodeTask, folder: Path, kind: str) -> NodeModel:
         return NodeModel.of(NodeClassifier.load(folder / CLASSIFIER))
@@ -108,7 +110,7 @@ class NodePrivacy(_OnNodes):
         if self.hops:  # the whole ε spent on features alone. Like a baseline, it is measured and thrown away.
             floor = fit_node_private(**self._arguments(task, " no edges"), **training)
             save_file({str(hop): sums for hop, sums in enumerate(classifier.sums)}, folder.parent / SUMS)
-        return Outcome(privacy, task.finish(classifier.predict(x), floor.predict(x), folder.parent))
+        return Outcome(privacy, task.finish(classifier.predict(x), floor.predict(x), self.hops > 0, folder.parent))
 
     def load(self, task: NodeTask, folder: Path, kind: str) -> NodeModel:
         sums = load_file(folder.parent / SUMS) if self.hops else {}

@@ -64,7 +64,8 @@ def answer(study: Study, limits: Limits | None) -> Answer:
         first = f"On {study.data}, the best {scope} is {best.title}{delta}{figure} (run {best.done[0].result.id})."
         if best.missed:
             first = f"{first[:-1]}, but only for ranking by p_{best.missed}: it hardly ever predicts that class."
-    return Answer([*filter(None, [first, _cost(study, best), _leak(study, best)])], best, bool(useful))
+    floor = f"With no edges, test accuracy is {best.without_edges}." if best and best.without_edges else ""
+    return Answer([*filter(None, [first, _cost(study, best), floor, _leak(study, best)])], best, bool(useful))
 
 
 def _best(options: list[Option], key: str, *, is_limited: bool) -> Option:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from privacy.accounting.ledger import Ledger
+from privacy.accounting.ledger import GRAPH_UNITS, Ledger
 from privarena.reports.overview import Option, Study
 
 
@@ -47,7 +47,10 @@ class Limits:
                     return blindness
                 if any(row.verdict == "inconclusive" and row.kind.answer(row) for row in option.done):
                     return "its audit is inconclusive"
-                remedy = "try attack=lira or data.canaries=100" if won else "add that to the sweep"
+                stronger = (
+                    "attack=canary_edges" if option.unit in GRAPH_UNITS.values() else "attack=lira or data.canaries=100"
+                )
+                remedy = f"try {stronger}" if won else "add that to the sweep"
                 return f"it faced no attack that wins against defense=none ({remedy})"
         return None
 

@@ -50,6 +50,11 @@ class Option:
         return self.utilities(self.measure.key)
 
     @property
+    def without_edges(self) -> str:
+        """For the nodes of one graph, the accuracy that is their floor."""
+        return _ACCURACY.shown(own) if (own := self.utilities("no_edges_accuracy")) else ""
+
+    @property
     def uselessness(self) -> str | None:
         """Why it isn't known to beat guessing, if it isn't."""
         lows = {key: fmean(own) for key in ("roc_auc_low", "r2_low") if (own := self.utilities(key))}
@@ -153,8 +158,9 @@ class Study:
             for row in one.done
             if row.breaks_bound
         ]
+        shortfalls = {row.attack_title: row.kind.shortfall for one in self.options for row in one.done}
         found += [
-            f"On {self.data}, {attack} didn't beat chance with no defense, so its failure against one is no evidence."
+            f"On {self.data}, {attack} {shortfalls[attack]} with no defense, so its failure against one is no evidence."
             for attack, wins in self.won().items()
             if not wins
         ]

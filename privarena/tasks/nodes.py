@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import load_model, save_model
@@ -84,6 +85,10 @@ class NodeTask(Task):
         return torch.zeros(len(self.source.x), dtype=torch.bool).index_fill(0, self.train, True)
 
     @property
+    def most_canaries(self) -> int:
+        return min(len(self.source.x) - len(self.train), len(self.source.x) // 2) // 2
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """For the functions of `privacy.graphs`."""
         source = self.source
@@ -127,14 +132,23 @@ class NodeTask(Task):
             found["validation_accuracy"] = float((guesses == labels)[self.held_out].double().mean())
         return found
 
-    def finish(self, chances: Tensor, without_edges: Tensor, folder: Path) -> dict[str, Any]:
-        """Write every node's prediction into `folder`, and return the utility, with that of a model with no edges."""
+    def finish(self, chances: Tensor, without_edges: Tensor, uses_edges: Any, folder: Path) -> dict[str, Any]:
+        """Write every node's prediction into `folder`, and return the utility, with that of a model with no edges.
+
+        `uses_edges` is one flag for all the predictions, or one for each.
+        """
         utility = self.scores(chances) | {"no_edges_accuracy": self.scores(without_edges)["accuracy"]}
         classes, writer = self.source.classes, csv.writer(text := io.StringIO())
-        writer.writerow(["node", "prediction", *(f"p_{name}" for name in classes)])
+        writer.writerow(["node", "prediction", *(f"p_{name}" for name in classes), "split", "uses_edges"])
+        parts = np.full(len(chances), "unused", object)
+        for name in ("train", "held_out", "test"):
+            parts[getattr(self, name).numpy()] = name
+        flags = np.where(np.broadcast_to(uses_edges, len(chances)), "true", "false")
         writer.writerows(
-            [as_text(node), as_text(classes[guess]), *(f"{one:.6g}" for one in row)]
-            for node, guess, row in zip(self.source.ids, chances.argmax(1).tolist(), chances.numpy(), strict=True)
+            [as_text(node), as_text(classes[guess]), *(f"{one:.6g}" for one in row), part, flag]
+            for node, guess, row, part, flag in zip(
+                self.source.ids, chances.argmax(1).tolist(), chances.numpy(), parts, flags, strict=True
+            )
         )
         write_text(folder / PREDICTIONS, text.getvalue())
         return utility
@@ -152,6 +166,8 @@ def build(setup: Setup) -> NodeTask:
     if not isinstance(source := setup.source, NodeSource):
         raise UsageError("In a config file, data.task=nodes needs the preset too. Add preset=nodes to the command.")
     labelled, split = (source.labels >= 0).nonzero()[:, 0], Split(**setup.sizes)
+    if not isinstance(size := split.test_size, int | float) or not (0 < size < 1 or (size >= 2 and size % 1 == 0)):
+        raise UsageError(f"data.test_size must be a share between 0 and 1, or a count of 2 or more; got {size!r}.")
     if is_by_id := _is_in_shares(split):
         nodes = _split_by_id(source, labelled, split, setup.seed)
     else:
@@ -163,10 +179,12 @@ def build(setup: Setup) -> NodeTask:
     task = NodeTask(source, *nodes, new_model, setup.seed, setup.device, model_name, is_by_id)
     if not (planted := require_count("data.canaries", split.planted, least=0)):
         return task
-    if not 10 <= planted <= (most := min(len(source.x) - len(task.train), len(source.x) // 2) // 2):
+    if not 10 <= planted <= (most := task.most_canaries):
         raise UsageError(f"data.canaries must be from 10 to {most}, half of the nodes that aren't trained on.")
     options: dict[str, Any] = {"directed": source.directed, "seed": setup.seed}
-    return replace(task, canaries=plant_canary_edges(source.edge_index, task.train_mask, 2 * planted, **options))
+    canaries = plant_canary_edges(source.edge_index, task.train_mask, 2 * planted, **options)
+    caveat = f"About {planted:,} invented edges were added as canaries, and they affect the predictions."
+    return replace(task, canaries=canaries, source=replace(source, notes=[*source.notes, caveat], caveats=[caveat]))
 
 
 def _is_in_shares(split: Split) -> bool:
@@ -222,7 +240,7 @@ class NetworkTraining(Defense):
         save_model(model := self.trained(task), str(folder / _NETWORK))
         floor, _ = regression.fit(features(source.x)[train.numpy()], source.labels[train].numpy(), len(source.classes))
         save_file({name: one.copy() for name, one in vars(floor).items()}, folder / _NO_EDGES)
-        return Outcome(None, task.finish(task.served(model)(source.x), _chances(floor, source.x), folder))
+        return Outcome(None, task.finish(task.served(model)(source.x), _chances(floor, source.x), True, folder))
 
     def load(self, task: NodeTask, folder: Path, kind: str) -> NodeModel:
         load_model(model := task.new_model(), folder / _NETWORK)

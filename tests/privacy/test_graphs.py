@@ -225,6 +225,10 @@ def test_a_saved_classifier_predicts_the_same_and_refuses_other_nodes(trained, t
     assert loaded.predict(data.x[:5], use_edges=False).shape == (5, 3)
     with pytest.raises(PrivacyError, match="would be a new release"):
         loaded.predict(data.x[:5])
+    with pytest.raises(PrivacyError, match="not the whole graph"):
+        loaded.predict(data)
+    with pytest.raises(PrivacyError, match=r"no file .*classifier\.safetensors"):
+        NodeClassifier.load(tmp_path)
     path.write_bytes(path.read_bytes().replace(b'{\\"format\\": 1, \\"kind', b'{\\"format\\": 7, \\"kind'))
     with pytest.raises(PrivacyError, match="this version reads"):
         NodeClassifier.load(path)
@@ -283,7 +287,7 @@ def test_node_privacy_takes_no_cap_and_no_class_from_the_data(options, cause):
         ({}, {"directed": None}, "directed must be"),
         ({}, {"hops": 0}, "hops must be"),
         ({}, {"hops": 99}, "16 at most"),
-        ({}, {"epsilon": 0}, "epsilon must be"),
+        ({}, {"epsilon": 0}, "^epsilon must be"),
         ({}, {"delta": 1}, "delta must lie"),
         ({}, {"secure_mode": True, "insecure_noise_seed": 0}, "can't be combined"),
     ],

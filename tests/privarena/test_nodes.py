@@ -46,7 +46,10 @@ def test_every_node_stays_and_odd_edges_are_counted():
     assert source.x.tolist() == [[1, 0, -1], [0, 1, -0.5], [1, 0, 0], [0, 0, 1]]
     assert sorted(source.edge_index.T.tolist()) == [[0, 1], [0, 2], [1, 0], [2, 0]]
     said = " ".join(source.notes)
-    assert all(words in said for words in ("n.csv: 1 of", "e.csv: 1 of", "2 rows repeat", "to itself", "values: name"))
+    assert all(
+        words in said
+        for words in ("n.csv: 1 of", "e.csv: 1 of", "1 of the 6 edges", "2 rows repeat", "to itself", "values: name")
+    )
     assert sorted(loaded(directed=True).edge_index.T.tolist()) == [[0, 1], [1, 0], [2, 0]]
     fewer = loaded(edge_text="source,target\ndi,bob\n")
     assert (fewer.ids, fewer.x.tolist()) == (source.ids, source.x.tolist())
@@ -74,7 +77,8 @@ def test_stated_attributes_owe_nothing_to_other_nodes():
         (NODES, "source,target\n", {}, "same ids"),
         (NODES, EDGES, {"label": "name"}, "2 to 1,000 classes"),
         ("node,label\nann,a\nbob,b\n", EDGES, {}, "0 features"),
-        (NODES, EDGES, {"file": "t.csv"}, "needs one network"),
+        (NODES, EDGES, {"drop": ["town"]}, "no key data.drop"),
+        (NODES, EDGES, {"attributes": ["age", "Label"]}, "can't be a feature"),
     ],
 )
 def test_bad_files_name_their_cause(node_text, edge_text, options, cause):
@@ -150,6 +154,12 @@ def test_a_delta_that_lets_whole_edges_leak_fails_the_gate(gate):
     assert (done.status, "lets whole edges leak" in done.out) == (1, True)
 
 
+def test_a_small_lead_on_links_is_not_said_to_be_none(gate):
+    stored("none", auc=0.54), stored("edge_dp", 4)
+    done = gate("max_success=0.1")
+    assert (done.status, "didn't beat chance" in done.out, "try attack=canary_edges" in done.out) == (1, False, True)
+
+
 def test_linkteller_is_no_evidence_for_cached_sums(gate):
     for attack, status in (("linkteller", 1), ("link_stealing", 0)):
         stored("none", attack=attack, auc=0.9), stored("edge_dp", 500, attack=attack)
@@ -188,13 +198,27 @@ def test_a_sweep_shows_the_floor_keeps_units_apart_and_publishes_only_what_is_co
         statement = Path("o/runs", one.id, "release/privacy.json").read_text()
         assert "another unit of privacy" in statement
         assert '"records"' not in statement
-    assert published[node.id] == {"classifier.safetensors", "privacy.html", "privacy.json"}
+    assert published[node.id] == {"classifier.safetensors", "encoding.json", "privacy.html", "privacy.json"}
     assert published[edge.id] == published[node.id] | {"predictions.csv"}
     assert Path("o/store", node.release, "predictions.csv").exists()
     table = pd.read_csv(Path("o/runs", edge.id, "release/predictions.csv"))
-    assert ([*table], len(table), table.node[0]) == (["node", "prediction", "p_0", "p_1", "p_2"], 300, "'=1+1")
+    assert ([*table], len(table), table.node[0]) == (
+        ["node", "prediction", "p_0", "p_1", "p_2", "split", "uses_edges"],
+        300,
+        "'=1+1",
+    )
+    rows, is_test = pd.read_csv("n.csv").iloc[:, ::-1], table.split == "test"
+    assert (table.prediction == rows.label)[is_test].mean() == pytest.approx(edge.utility["accuracy"])
+    with pytest.warns(UserWarning, match="features alone|outside what"):
+        again = privarena.load(Path("o/runs", edge.id)).predict(rows)
+    assert (again.prediction == rows.label)[is_test].mean() == pytest.approx(edge.utility["no_edges_accuracy"])
+    assert cli("predict", f"release=o/runs/{node.id}", "input=n.csv", "out=p").status == 0
+    own = pd.read_csv(Path("o/store", node.release, "predictions.csv"))
+    assert pd.read_csv("p/predictions.csv").p_0.tolist() == pytest.approx(own.p_0.tolist(), abs=1e-5)
+    assert (table.uses_edges.all(), own.uses_edges.any()) == (True, False)
+    assert "With no edges, test accuracy is" in done.out
     with pytest.raises(UsageError, match=r"predictions\.csv"):
-        privarena.load(Path("o/runs", edge.id))
+        privarena.load(Path("o/runs", none.id))
 
 
 @pytest.mark.parametrize(
@@ -214,6 +238,7 @@ def test_a_run_is_charged_to_its_ledger_and_audited_with_canary_edges(cli):
     assert (statement["neighbours"], statement["audits"][0]["refuted"]) == ("add_remove_edge", False)
     edges = {frozenset(pair) for pair in pd.read_csv("e.csv").to_numpy() if pair[0] != pair[1]}
     assert 0 < results.read(Path("o/result.json")).privacy["records"] - len(edges) < 60  # with the canaries
+    assert "30 invented edges" in Path("o/release/privacy.html").read_text()
     assert "was refused" in cli("run", *words, "out=again").out
     assert "one kind of edge" in cli("run", *words, "data.directed=true", "out=other").err
 
@@ -229,6 +254,7 @@ def test_a_run_is_charged_to_its_ledger_and_audited_with_canary_edges(cli):
         ("{files} data.canaries=100", "must be from 10 to"),
         ("{files} {stated} defense=node_dp data.test_size=50", "as shares"),
         ("{files} {stated} defense=node_dp defense.hops=1 data.canaries=10", "takes no canary edges"),
+        ("{files} data.test_size=1.5", "a share between"),
         ("{files} data.train_size=0.8", "more than 1"),
         ("{files} data.test_size=0.9999", "too few"),
     ],

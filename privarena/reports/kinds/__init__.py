@@ -32,6 +32,7 @@ class Kind:
     subject = ""  # heads their section, in place of the model's name
     alarms: tuple[str, ...] = ()  # its verdicts that a reader should worry about, beside "attack wins"
     terms: tuple[tuple[str, str], ...] = ()  # for the page's glossary
+    shortfall = "didn't beat chance"  # what an attack that doesn't win has done
     can_prove = True  # whether any release of this kind has an ε
 
     def success(self, row: "Row") -> float | None:

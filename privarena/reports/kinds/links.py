@@ -7,6 +7,7 @@ _CLEAR_WIN = 0.1
 
 
 class Links(Kind):
+    shortfall = "had no clear lead of over 10% on its floor"
     terms = (
         (
             "AUC on links",
@@ -51,19 +52,23 @@ class Links(Kind):
         return {
             "AUC on links": number(row.metrics["auc"]),
             "AUC, no edges": number(row.metrics["no_edges"]["auc"]),
-            "same classes": number((matched := row.metrics["same_classes"])["auc"]),
-            "same, no edges": number(matched["no_edges"]["auc"]),
+            "AUC, same classes": number((matched := row.metrics["same_classes"])["auc"]),
+            "AUC, same, no edges": number(matched["no_edges"]["auc"]),
         }
 
     def closing_notes(self, rows: list[Row]) -> list[str]:
         private = [row for row in rows if row.epsilon]
         notes = {
-            "link_stealing": "Link stealing sees only predictions, and doesn't test ε. For that, use "
-            "attack=canary_edges with defense=edge_dp.",
+            "link_stealing": "Link stealing sees only predictions, and doesn't test ε. attack=canary_edges "
+            "tests an edge's, and no attack here tests a node's.",
             "linkteller": "LinkTeller finds nothing wherever sums are cached, whatever their noise. It shows only that "
             "predictions don't read the true graph.",
         }
-        return [note for name, note in notes.items() if any(row.result.name("attack") == name for row in private)]
+        return [
+            "Verdicts on links come from the two AUCs among pairs of the same classes. An attack wins if it gets over "
+            "10% of the way from the one with no edges to 1, and is near chance below that.",
+            *(note for name, note in notes.items() if any(row.result.name("attack") == name for row in private)),
+        ]
 
 
 KIND = Links()

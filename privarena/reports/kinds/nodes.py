@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import fmean
 
-from privacy.accounting.ledger import NODE
+from privacy.accounting.ledger import BY_EDGE, EDGE_UNITS, NODE
 from privarena.reports.kinds import OfRelease, number
 from privarena.reports.rows import Row
 
@@ -25,7 +25,14 @@ class Nodes(OfRelease):
     def notes(self, row: Row) -> list[str]:
         found, privacy = [], row.result.privacy or {}
         if row.unit == NODE:
-            found.append("Under node privacy, predictions.csv is in store/, and no part of the release.")
+            found.append(
+                f"The nodes' predictions are no part of the release: store/{row.result.release}/predictions.csv."
+            )
+        elif row.unit == EDGE_UNITS[BY_EDGE]:
+            found.append(
+                "Accuracies are of the test nodes. Training nodes that only send their labels are predicted from "
+                "their features alone, and have uses_edges=false in predictions.csv."
+            )
         if privacy.get("delta", 0) * privacy.get("records", 0) >= 1:
             found.append(
                 f"Warning: δ = {privacy['delta']:g} is not below one over the number of {row.unit}s, so it lets whole "
