@@ -7,7 +7,7 @@ from torch import Tensor
 from privacy.teachers import Aggregator, Shards
 
 _ROUNDS = 200
-_COUNTS = (0.02, 0.18)  # shares of the budget
+_COUNTS = (0.02, 0.18)  # shares of what is left of the budget
 
 
 def counted(
@@ -15,12 +15,19 @@ def counted(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each cell's noisy size, whether it stands out of the noise, and the share spent. Small cells get a recount."""
     total, spent = np.zeros(count), 0.0
-    for share in _COUNTS:
+    for share in [part * aggregator.left for part in _COUNTS]:
         total += share * aggregator.histograms(alone, [(cells, count)], np.ones(len(cells)), share)[0]
         spent += share
         if (sizes := total / spent).min() >= 4 * (noise := aggregator.deviation(spent, 1)):
             break
     return sizes, sizes > 1.5 * noise, spent
+
+
+def lost(names: list[str], are_others_seen: bool) -> str:
+    """The warning about cells that don't stand out. It follows from the noisy counts, so it may be shown."""
+    listed = "; ".join(names[:6]) + "; …" * (len(names) > 6)
+    effect = f"none is drawn of: {listed}" if are_others_seen else "the output is noise"
+    return f"There are too few records to stand out of the noise, so {effect}. More records or a higher ε would help."
 
 
 def cell_shares(sizes: np.ndarray, fairness: str, *, even_classes: bool) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -15,7 +15,8 @@ from dateutil import parser
 
 from privacy.errors import PrivacyError
 
-MOST_VALUES = 256
+MOST_VALUES, MOST_LISTED = 256, 10_000  # bins, knots or values that a model learns; and values of a category
+FRACTIONS = (float, np.floating, Decimal)
 _BINS = 16
 _BLANK = {"", "?", "-", "na", "n/a", "nan", "nat", "null", "<na>"}
 _BLANK |= {f"#{error}" for error in ("n/a", "value!", "ref!", "div/0!", "name?", "num!", "null!", "spill!", "calc!")}
@@ -39,22 +40,24 @@ class Column:
             raise PrivacyError(
                 f"The column {name} has the unknown key {unknown.pop()}. It takes {', '.join(keys)}, missing."
             )
-        self.name, self.keeps_missing = name, _flag(name, spec, "missing")
+        self.name, self.keeps_missing = name, flag(name, spec, "missing")
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         which, distinct = self._distinct(cells)
-        return np.array([self._code(text) for text in distinct], np.int64)[which]
+        return np.array([self.code(text) for text in distinct], np.int64)[which]
 
     def strays(self, cells: pd.Series) -> tuple[int, int]:
         """How many cells hold something that isn't read, and how many are outside the bounds."""
         which, distinct = self._distinct(cells)
-        unread = np.array([self._code(text) == self.size - 1 and not is_blank(text) for text in distinct])
+        unread = np.array([self.code(text) == self.size - 1 and not is_blank(text) for text in distinct])
         return int(unread[which].sum()), 0
 
     def _distinct(self, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
         if isinstance(coded := cells.array, pd.Categorical):
-            return coded.codes, [*(self._text(one).strip() for one in coded.categories), ""]
-        which, distinct = pd.factorize(cells.astype(object).where(cells.notna(), "").map(self._text))
+            return coded.codes, [*(self._text(one).strip() for one in coded.categories.tolist()), ""]
+        if cells.dtype != object:  # among objects, True and 1 would be taken for whichever came first
+            return self._distinct(cells.astype("category"))
+        which, distinct = pd.factorize(cells.where(cells.notna(), "").map(self._text))
         return which, [text.strip() for text in distinct]
 
     def _text(self, cell: Any) -> str:
@@ -70,16 +73,21 @@ class Column:
     def spec(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _code(self, text: str) -> int:
+    def code(self, text: str) -> int:
         raise NotImplementedError
 
 
 class Category(Column):
+    """A cell that isn't among the `values` is missing, unless `other` names the one that it counts as."""
+
     def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
-        super().__init__(name, spec, ["values"])
+        super().__init__(name, spec, ["values", "other"])
         values = spec["values"]
-        if isinstance(values, str) or not isinstance(values, Sequence) or not 0 < len(values) <= MOST_VALUES:
-            raise PrivacyError(f"The values of {name} must be a list of 1 to {MOST_VALUES}.")
+        if isinstance(values, str) or not isinstance(values, Sequence) or not 0 < len(values) <= MOST_LISTED:
+            raise PrivacyError(
+                f"The values of {name} must be a list of 1 to {MOST_LISTED:,}. To have the frequent ones learned, give "
+                "it type: category instead."
+            )
         if not all(isinstance(value, str | int | float) and str(value).strip() for value in values):
             raise PrivacyError(f"The values of {name} must be words or numbers. For empty cells, set missing: true.")
         if any(re.fullmatch(r"-?\d{16,}", str(value)) for value in values):
@@ -88,9 +96,12 @@ class Category(Column):
         self._codes = {spelling(str(value)): code for code, value in enumerate(values)}
         if len(self._codes) < len(values):
             raise PrivacyError(f"The values of {name} hold the same one twice, apart from letter case or spelling.")
+        self._other = self._codes.get(spelling(str(spec.get("other", ""))), self.size - 1)
+        if "other" in spec and self._other == self.size - 1:
+            raise PrivacyError(f"The other of {name} must be one of its values.")
 
-    def _code(self, text: str) -> int:
-        return self._codes.get(spelling(text), self.size - 1)
+    def code(self, text: str) -> int:
+        return self._codes.get(spelling(text), self.size - 1 if is_blank(text) else self._other)
 
     def decode(self, codes: np.ndarray, random: np.random.Generator) -> pd.Series:
         cells = pd.Series(np.array([*self.values, None], object)[codes])
@@ -100,7 +111,8 @@ class Category(Column):
         return [*map(str, self.values), "missing"]
 
     def spec(self) -> dict[str, Any]:
-        return {"values": self.values, "missing": self.keeps_missing}
+        other = {"other": self.values[self._other]} if self._other != self.size - 1 else {}
+        return {"values": self.values, "missing": self.keeps_missing} | other
 
 
 class Number(Column):
@@ -115,8 +127,8 @@ class Number(Column):
             key: [*map(str, one)] if isinstance(one, list | tuple) else str(one) for key, one in spec.items()
         }
         self.is_date = bool(re.fullmatch(r"\d{4}-\d\d-\d\d", self._given["min"]))
-        self._is_whole = self.is_date or _flag(name, spec, "integer")
-        self._day_first = [_flag(name, spec, "day_first")] if "day_first" in spec else [False, True]
+        self._is_whole = self.is_date or flag(name, spec, "integer")
+        self._day_first = [flag(name, spec, "day_first")] if "day_first" in spec else [False, True]
         self._marks = [self._given["decimal"]] if "decimal" in spec else [".", ","]
         if not set(self._marks) <= set(_GROUPED):
             raise PrivacyError(f"The decimal of {name} must be '.' or ','.")
@@ -160,6 +172,14 @@ class Number(Column):
         kind = "a date such as 2024-12-31" if self.is_date else "a whole number" if self._is_whole else "a number"
         raise PrivacyError(f"Each bound of {self.name} must be {kind}; got {value!r}.")
 
+    @property
+    def places(self) -> int:
+        return 0 if self._is_whole else self._places
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self._starts
+
     def values(self, cells: pd.Series) -> np.ndarray:
         """NaN where a cell is missing. A date is its day's number."""
         which, distinct = self._distinct(cells)
@@ -184,11 +204,14 @@ class Number(Column):
             for key, end in zip(("min", "max"), ends, strict=True)
         }
 
-    def _code(self, text: str) -> int:
+    def code(self, text: str) -> int:
         value = self.value(text)
         return self.size - 1 if math.isnan(value) else max(int(self._starts.searchsorted(value, "right")) - 1, 0)
 
     def value(self, text: str) -> float:
+        plain = not self.is_date and _PLAIN.fullmatch(text)  # as programs write numbers
+        if plain and (not plain[1] or ("." in self._marks and not self._is_whole)):
+            return float(text)
         readings = self._dates(text) if self.is_date else self._numbers(text)
         if len(readings) > 1:
             low, high = self.bounds
@@ -212,12 +235,10 @@ class Number(Column):
         return readings.pop() if readings else math.nan
 
     def _text(self, cell: Any) -> str:
-        is_fraction = isinstance(cell, float | np.floating | Decimal) and math.isfinite(cell) and cell % 1
+        is_fraction = isinstance(cell, FRACTIONS) and math.isfinite(cell) and cell % 1
         return f"{cell:.17e}".replace(".", self._marks[0]) if is_fraction else super()._text(cell)
 
     def _numbers(self, text: str) -> set[float]:
-        if "." in self._marks and (is_plain := _PLAIN.fullmatch(text)) and not (self._is_whole and is_plain[1]):
-            return {float(text)}  # as programs write numbers
         scale = 100 if "%" in text and max(map(abs, self.bounds)) <= 1 and not len(self.knots) else 1
         has_currency = any(unicodedata.category(sign) == "Sc" and sign not in "$£" for sign in text)
         text, found = _UNITS.sub("", text).translate(_SIGNS), set()
@@ -286,10 +307,28 @@ def column(name: str, spec: Any) -> Column:
     raise PrivacyError(f"The column {name} needs either values, or a min and a max.")
 
 
-def _flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
+def flag(name: str, spec: Mapping[str, Any], key: str) -> bool:
     if (text := str(spec.get(key, False)).lower()) not in ("true", "false", "yes", "no"):
         raise PrivacyError(f"The {key} of {name} must be true or false.")
     return text in ("true", "yes")
+
+
+def categorical(codes: np.ndarray, values: Iterable[Any]) -> pd.Categorical:
+    """Cells as text, but for fractions. A code of −1 is an empty cell."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, FRACTIONS):
+            return "" if value is None or value is pd.NaT or value is pd.NA else str(value)
+        return "" if value != value else str(int(value)) if abs(float(value)) < 1e18 and value % 1 == 0 else value
+
+    merged, distinct = pd.factorize(np.array([*map(cell, values), ""], object))
+    return pd.Categorical.from_codes(merged[codes], pd.Index(distinct, dtype=object))
+
+
+def as_cells(column: pd.Series) -> pd.Categorical:
+    """Among objects, True and 1 would be taken for whichever came first, so those are converted one by one."""
+    codes, values = (np.arange(len(column)), column) if column.dtype == object else pd.factorize(column)
+    return categorical(codes, np.asarray(values, object))
 
 
 def is_blank(text: str) -> bool:

@@ -5,14 +5,17 @@ The rows reach the result only through `Counter`, and each cell is read alone. C
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import date
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from generative.columns import MOST_VALUES, Number, is_blank, spelling
+from generative.columns import FRACTIONS, MOST_VALUES, Number, is_blank, spelling
+from generative.times import split_time
 from privacy.counts import Counter
 from privacy.errors import PrivacyError, require_choice
 
@@ -24,8 +27,11 @@ _MOST_KNOTS, _MOST_WHOLE_KNOTS, _MOST_CELLS = 12, 32, 48
 _KINDS = ("blank", "text", "whole", "point", "comma", "either mark", "date", "day first", "month first")
 _POWERS = 2.0 ** np.arange(-20, 53)
 _NUMBER_EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])
-_DATE_EDGES = np.array([date(year, 1, 1).toordinal() for year in range(1800, 2201, 10)], float)
+WHOLE_EDGES = np.unique(np.ceil(_NUMBER_EDGES))
+DATE_EDGES = np.array([date(year, 1, 1).toordinal() for year in range(1800, 2201, 10)], float)
 _ANY_SIZE = [sign * 10**power for sign in (-1, 1) for power in range(7)]
+CODE, _TOO_LONG = re.compile(r"0\d+"), re.compile(r"-?\d{16,}")  # digits that aren't a quantity
+_PLAINLY_A_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(\.(?:\d{1,2}|\d{4,}))?")  # three places could be thousands
 _LIKE_A_DATE = re.compile(r"\d[-./ ]\d+[-./ ]\d|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)", re.IGNORECASE)
 # Answers that need no threshold to be named, so that a rare "yes" is found.
 _PAIRS = [("0", "1")] + [
@@ -71,85 +77,80 @@ def discover(
     weights = {name: _LABEL_WEIGHT if name == label else 1 for name in columns}
     found = {}
     for name, stated in columns.items():
-        counts, share = table[name].value_counts(sort=False), weights[name] / sum(weights.values())
-        column = _Column(name, counts[counts > 0], counter, share)
+        column = ColumnCounts(name, table[name], counter, weights[name] / sum(weights.values()))
         if spec := column.learned(dict(stated), is_label=name == label, rows=len(table)):
             found[name] = spec
     return found
 
 
-class _Column:
-    def __init__(self, name: str, counts: pd.Series, counter: Counter, share: float) -> None:
+class ColumnCounts:
+    """One column's cells, which answer questions only with noise. They have `share` of the budget and of its δ."""
+
+    def __init__(self, name: str, cells: pd.Series, counter: Counter, share: float) -> None:
         self._name, self._counter, self._share, self._left = name, counter, share, share
+        counts = cells.value_counts(sort=False).loc[lambda counts: counts > 0]
         self._cells, self._counts = pd.Series(counts.index.to_numpy(object), dtype=object), counts.to_numpy()
 
     def learned(self, stated: Spec, *, is_label: bool, rows: int) -> Spec | None:
         kind, spec = stated_type(stated), {key: one for key, one in stated.items() if key != "type"}
         if kind != "category":
-            voted, details = self._voted(kind)
-            kind, spec = voted, details | spec
-        if kind == "category":
-            return self._category(rows, is_label)
-        return self._number(spec, is_date=kind == "date")
+            votes = self.votes()
+            kind = kind or max(votes.types, key=votes.types.__getitem__)
+            spec = votes.spec(kind) | spec
+        if kind != "category":
+            return self._number(spec, is_date=kind == "date")
+        noisy, error = self.frequent(1, least=0 if is_label else max(2, rows / 500), most=MOST_VALUES - 1)
+        kept, is_incomplete = sorted(noisy, key=spelling), rows - sum(noisy.values()) > 3 * error * len(noisy) ** 0.5
+        if is_label and kept and (len(kept) == 1 or is_incomplete) and "other" not in map(spelling, kept):
+            return {"values": [*kept, "other"]}
+        return {"values": kept} if kept else None
 
     def _spend(self, part: float) -> tuple[float, float]:
         """A share of the whole budget, and about how far its counts are off."""
         self._left -= (share := min(self._left, part * self._share))
         return share, max(self._counter.deviation(share), 0.3)
 
-    def _voted(self, kind: str | None) -> tuple[str, Spec]:
-        share, error = self._spend(_VOTE)
-        exact = np.bincount(_kinds_of(self._name, self._cells), self._counts, len(_KINDS))
-        votes = dict(zip(_KINDS, self._counter.noisy(exact, share), strict=True))
-        clear = {name: count if count > 2.5 * error else 0 for name, count in votes.items()}
-        members = {"category": ("text",), "number": _KINDS[2:6], "date": _KINDS[6:]}  # the first wins a tie
-        kind = kind or max(members, key=lambda one: sum(clear[name] for name in members[one]))
-        spec: Spec = {"missing": True} if votes["blank"] > 3 * error else {}
-        if kind == "date":
-            lead = votes["day first"] - votes["month first"]
-            return kind, spec | ({"day_first": bool(lead > 0)} if abs(lead) > 3 * error else {})
-        spec["decimal"] = "," if votes["comma"] > max(votes["point"], 4 * error) else "."
-        is_whole = clear["whole"] > 20 * (clear["point"] + clear["comma"] + clear["either mark"])
-        return kind, spec | ({"integer": True} if is_whole else {})
+    def votes(self) -> "Votes":
+        counts, error = self.histogram(lambda cells: _kinds_of(self._name, cells), len(_KINDS), _VOTE)
+        return Votes(dict(zip(_KINDS, counts, strict=True)), error)
 
-    def _category(self, rows: int, is_label: bool) -> Spec | None:
-        """Spellings are counted apart, as a rare one would give its owner away."""
-        share, error = self._spend(1)
+    def histogram(self, place: Callable[[pd.Series], np.ndarray], size: int, part: float) -> tuple[np.ndarray, float]:
+        """Noisy counts, and about how far they are off. `place` must put each cell by itself in one of `size` bins."""
+        share, error = self._spend(part)
+        return self._counter.noisy(np.bincount(place(self._cells), self._counts, size), share), error
+
+    def distinct(self, part: float) -> tuple[float, float]:
+        """The noisy number of different cells, which one row changes by at most 1."""
+        share, error = self._spend(part)
+        return float(self._counter.noisy([len(self._cells)], share)[0]), error
+
+    def frequent(self, part: float, *, least: float, most: int) -> tuple[dict[str, float], float]:
+        """The noisy counts of the `most` frequent values, and about how far they are off. Spellings are counted apart,
+        as a rare one would give its owner away."""
+        share, error = self._spend(part)
         exact: dict[str, int] = {}
         for cell, count in zip(self._cells, self._counts, strict=True):
-            if not is_blank(text := str(cell)) and not re.fullmatch(r"-?\d{16,}", text):
+            text = str(float(cell) if isinstance(cell, FRACTIONS) else cell)
+            if not is_blank(text) and not _TOO_LONG.fullmatch(text):
                 exact[text] = exact.get(text, 0) + int(count)
         noisy = self._counter.frequent(exact, share, self._share, [one for pair in _PAIRS for one in pair])
-        least = max(self._counter.threshold(share, self._share), 0 if is_label else max(2, rows / 500))
+        least = max(self._counter.threshold(share, self._share), least)
         values = {spelling(one): one for one in sorted(noisy, key=noisy.__getitem__) if noisy[one] > least}
         pair = max(_PAIRS, key=lambda pair: noisy[pair[0]] + noisy[pair[1]])
         if set(values) < set(map(spelling, pair)) and noisy[pair[0]] + noisy[pair[1]] > 4 * error:
             values = {spelling(one): one for one in pair} | values
-        kept = sorted(values.values(), key=noisy.__getitem__)[-(MOST_VALUES - 1) :]
-        is_incomplete = rows - sum(noisy[one] for one in kept) > 3 * error * math.sqrt(len(kept))
-        if is_label and kept and (len(kept) == 1 or is_incomplete) and "other" not in values:
-            return {"values": [*sorted(kept, key=spelling), "other"]}
-        return {"values": sorted(kept, key=spelling)} if kept else None
+        return {one: noisy[one] for one in sorted(values.values(), key=noisy.__getitem__)[-most:]}, error
 
     def _number(self, spec: Spec, *, is_date: bool) -> Spec:
-        """A histogram on public edges, and then on finer ones wherever the last had records."""
         reader = reader_of(self._name, is_date, {key: one for key, one in spec.items() if key not in ("min", "max")})
         is_whole, values = is_date or str(spec.get("integer")).lower() in ("true", "yes"), reader.values(self._cells)
-        edges = _DATE_EDGES if is_date else np.unique(np.ceil(_NUMBER_EDGES)) if is_whole else _NUMBER_EDGES
-        cells, masses, error = np.stack([edges[:-1], edges[1:]], 1), None, 1.0
-        for _ in range(_ROUNDS):
-            share, error = self._spend((1 - _VOTE) / _ROUNDS)
-            finer = cells if masses is None else _split(cells, masses, error, is_whole)
-            place = np.searchsorted(finer[:, 0], values, "right") - 1
-            is_inside = (place >= 0) & (values < finer[place, 1])
-            noisy = self._counter.noisy(np.bincount(place[is_inside], self._counts[is_inside], len(finer)), share)
-            if not (kept := noisy > error * (3.3 if masses is None else 1.5)).any():
-                break
-            cells, masses = finer[kept], noisy[kept]
-        if masses is not None and masses.sum() > 5 * error:
+        edges = DATE_EDGES if is_date else WHOLE_EDGES if is_whole else _NUMBER_EDGES
+        share = self._spend(1 - _VOTE)[0]
+        cells, masses, error = occupied(values, self._counts, edges, self._counter, share, is_whole=is_whole)
+        if masses.sum() > 5 * error:
             knots = _knots(cells, masses, error, is_whole)
         else:
-            knots = _DATE_EDGES[12:26:2] if is_date else np.sort(_ANY_SIZE)
+            knots = DATE_EDGES[12:26:2] if is_date else np.sort(_ANY_SIZE)
         low, high = reader_of(self._name, is_date, spec).bounds
         low, high = low if "min" in spec else -math.inf, high if "max" in spec else math.inf
         knots = np.unique([*knots.clip(low, high), *filter(math.isfinite, (low, high))])
@@ -161,26 +162,78 @@ class _Column:
         return {"min": written[0], "max": written[-1]} | spec | {"knots": written}
 
 
+@dataclass(frozen=True)
+class Votes:
+    """Noisy counts of the kinds of cells in a column, which are off by about `error`."""
+
+    counts: dict[str, float]
+    error: float
+
+    def _clear(self, *kinds: str) -> float:
+        return sum(self.counts[kind] for kind in kinds if self.counts[kind] > 2.5 * self.error)
+
+    @property
+    def types(self) -> dict[str, float]:
+        """The votes for each type that stand out of the noise. The first is to win a tie."""
+        return {"category": self._clear("text"), "number": self._clear(*_KINDS[2:6]), "date": self._clear(*_KINDS[6:])}
+
+    def spec(self, kind: str) -> Spec:
+        """How the cells are spelled, if the column is of this type."""
+        votes, error = self.counts, self.error
+        spec: Spec = {"missing": True} if votes["blank"] > 3 * error else {}
+        if kind == "date":
+            lead = votes["day first"] - votes["month first"]
+            return spec | ({"day_first": bool(lead > 0)} if abs(lead) > 3 * error else {})
+        spec["decimal"] = "," if votes["comma"] > max(votes["point"], 4 * error) else "."
+        return spec | ({"integer": True} if self._clear("whole") > 20 * self._clear(*_KINDS[3:6]) else {})
+
+
+def occupied(
+    values: np.ndarray, counts: np.ndarray | None, edges: np.ndarray, counter: Counter, share: float, *, is_whole: bool
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The intervals that hold records, their noisy counts, and about how far those are off. They come from a histogram
+    on the public `edges`, and then on finer ones wherever the last had records."""
+    cells, masses = np.stack([edges[:-1], edges[1:]], 1), np.zeros(0)
+    error = max(counter.deviation(share / _ROUNDS), 0.3)
+    for _ in range(_ROUNDS):
+        finer = split(cells, masses, error, is_whole) if len(masses) else cells
+        place = np.searchsorted(finer[:, 0], values, "right") - 1
+        is_inside = (place >= 0) & (values < finer[place, 1])
+        exact = np.bincount(place[is_inside], None if counts is None else counts[is_inside], len(finer))
+        noisy = counter.noisy(exact, share / _ROUNDS)
+        if not (kept := noisy > error * (1.5 if len(masses) else 3.3)).any():
+            break
+        cells, masses = finer[kept], noisy[kept]
+    return cells[: len(masses)], masses, error
+
+
 def _kinds_of(name: str, cells: pd.Series) -> np.ndarray:
     """For each cell, its place in `_KINDS`."""
-    point, comma = (reader_of(name, False, {"decimal": mark}).values(cells) for mark in ".,")
+    numbers = [reader_of(name, False, {"decimal": mark}) for mark in ".,"]
     dates = [reader_of(name, True, {"day_first": first}) for first in (True, False)]
+    are_dates = cache(lambda day: [math.isfinite(one.value(day)) for one in dates])
 
-    def kind(text: str, point: float, comma: float) -> str:
+    def kind(cell: Any) -> str:
+        if isinstance(cell, FRACTIONS) and math.isfinite(cell):
+            return "point" if cell % 1 else "whole"
+        if plain := _PLAINLY_A_NUMBER.fullmatch(text := str(cell).strip()):
+            return "point" if plain[1] else "whole"
         if is_blank(text):
             return "blank"
-        if re.fullmatch(r"0\d+", text):  # a code
+        if CODE.fullmatch(text):
             return "text"
+        day, seconds, _ = split_time(text)
+        point, comma = (one.value(text) if seconds is None else math.nan for one in numbers)
         if point == comma:
             return "point" if point % 1 else "whole"
         if point == point or comma == comma:
             return "point" if comma != comma else "comma" if point != point else "either mark"
         if not _LIKE_A_DATE.search(text):
             return "text"
-        day_first, month_first = (math.isfinite(one.value(text)) for one in dates)
+        day_first, month_first = are_dates(day)
         return _KINDS[6 + day_first + 2 * month_first] if day_first != month_first else "date" if day_first else "text"
 
-    return np.array([_KINDS.index(kind(str(one), *read)) for one, *read in zip(cells, point, comma, strict=True)], int)
+    return np.array([_KINDS.index(kind(one)) for one in cells.tolist()], int)
 
 
 def settled(name: str, cells: pd.Series, is_date: bool) -> Spec:
@@ -211,9 +264,9 @@ def reader_of(name: str, is_date: bool, spec: Mapping[str, Any], *, is_strict: b
     return reader
 
 
-def _split(cells: np.ndarray, masses: np.ndarray, error: float, is_whole: bool) -> np.ndarray:
-    """Into parts that should each hold a few times the noise."""
-    count, finer = np.clip(masses.sum() / (4 * error), 2, _MOST_CELLS), []
+def split(cells: np.ndarray, masses: np.ndarray, error: float, is_whole: bool, most: int = _MOST_CELLS) -> np.ndarray:
+    """Into about `most` parts at most, that should each hold a few times the noise."""
+    count, finer = np.clip(masses.sum() / (4 * error), 2, most), []
     for (low, high), mass in zip(cells, masses, strict=True):
         edges = np.linspace(low, high, 1 + max(1, round(count * mass / masses.sum())))
         edges = np.unique(np.ceil(edges) if is_whole else edges)

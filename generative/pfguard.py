@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +13,23 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from generative import balance, gaussians, neural, products, storage
+from generative import balance, gaussians, neural, storage
 from generative.dataset import Private
 from generative.frequencies import Frequencies
 from generative.schema import ImageSchema, TableSchema
+from generative.tables import fitting
+from generative.tables.review import PRIVATE_REFERENCE, review
+from generative.tables.rules import Follows, Rules
+from generative.tables.sampling import RowGenerator
 from privacy import LedgerFile, PrivacyError, Report
+from privacy.counts import THRESHOLD_SHARE
 from privacy.errors import require_choice, require_count, require_positive, require_probability
 from privacy.teachers import Aggregator
 from privacy.teachers.shards import MOST_TEACHERS
 
 MOST_SAMPLED = 250_000_000  # pixels, or a fifth as many cells
 _RATIO = 0.1  # the share of the budget that finds weights for unknown groups, in the neural form
-_SHARD = {"table": 2, "statistic": 5, "neural": 25}  # records for each teacher, unless their number is given
+_SHARD = {"statistic": 5, "neural": 25}  # records for each teacher, unless their number is given
 
 
 class Images(NamedTuple):
@@ -40,8 +45,9 @@ class PFGuard:
 
     Args:
         epsilon: None adds no noise, and proves nothing.
-        form: "statistic" teachers; "neural" teachers, for images; or "record", the statistics with no teachers.
-        teachers: how many. By default it follows from a noisy count of the records.
+        form: "record", noisy statistics with no teachers, which is the most accurate and the default; "statistic"
+            teachers, which report the same statistics; or "neural" teachers, for images.
+        teachers: how many. By default it follows from a noisy count of the records. With no form, it asks for "statistic".
         fairness: "balance" evens out the groups, and the classes of images. "decouple" also makes a table's label
             independent of its group. "none" keeps the data's shares.
         components: of the mixture, for each class and group.
@@ -57,7 +63,7 @@ class PFGuard:
         *,
         epsilon: float | None,
         delta: float = 1e-5,
-        form: str = "statistic",
+        form: str | None = None,
         teachers: int | None = None,
         fairness: str = "balance",
         components: int | None = None,
@@ -71,12 +77,13 @@ class PFGuard:
     ) -> None:
         if not isinstance(schema, ImageSchema | TableSchema):
             raise PrivacyError(f"schema must be an ImageSchema or a TableSchema; got {type(schema).__name__}.")
+        form = ("record" if teachers is None else "statistic") if form is None else form
         require_choice("form", form, ["statistic", "neural", "record"])
         require_choice("fairness", fairness, ["balance", "decouple", "none"])
         is_table = isinstance(schema, TableSchema)
         if form == "neural" and is_table:
             raise PrivacyError("Neural teachers are for images. A table takes form 'statistic' or 'record'.")
-        if fairness == "decouple" and not (is_table and schema.classes > 1 and schema.groups > 1):
+        if fairness == "decouple" and not (isinstance(schema, TableSchema) and schema.label and schema.group):
             raise PrivacyError("fairness='decouple' needs a table with a label and a group.")
         if teachers is not None and form == "record":
             raise PrivacyError("form='record' has no teachers. Leave their number out.")
@@ -114,23 +121,19 @@ class PFGuard:
 
         Where the groups are unknown, `reference` is a small *public* set in which they are even. It needs no labels.
         """
-        values, cells, kept = self._records(data, labels, groups)
-        if reference is not None and (self.schema.groups > 1 or self._fairness == "none"):
+        if not self._privacy:
+            raise PrivacyError("A loaded generator only draws samples. Make a new PFGuard to fit one.")
+        has_groups = self.schema.group if isinstance(self.schema, TableSchema) else self.schema.groups > 1
+        if reference is not None and (has_groups or self._fairness == "none"):
             raise PrivacyError("A reference set is for balancing unknown groups. Leave it out, or the groups.")
-        public = None if reference is None else self._values(reference, partial=True)[0]
-        if not len(kept) or (public is not None and not len(public)):
-            raise PrivacyError("There are no records.")
-        if public is not None and public.shape == values.shape and torch.equal(public, values):
-            raise PrivacyError("The reference set is the private data itself. It gets no noise, so it must be public.")
-        if ids is not None:
-            if len(ids) != len(kept):
-                raise PrivacyError(f"There are {len(ids)} ids for {len(kept)} records.")
-            ids = np.asarray(ids, object)[kept]
-        aggregator = Aggregator(name=f"PFGuard, {self._form} form", by_person=ids is not None, **self._privacy)
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.manual_seed(self._seed)
-            model, groups_drawn = self._learn(values[kept], cells[kept], ids, public, aggregator)
-        self._fitted = storage.Fitted(self.schema, model, groups_drawn, aggregator.report())
+        if ids is not None and len(ids) != len(data):  # type: ignore[arg-type]
+            raise PrivacyError(f"There are {len(ids)} ids for {len(data)} records.")  # type: ignore[arg-type]
+        if isinstance(self.schema, ImageSchema):
+            self._fitted = self._fit_images(self.schema, data, labels, groups, ids, reference)
+        elif labels is not None or groups is not None:
+            raise PrivacyError("A table holds its own label and group. Name them in its TableSchema.")
+        else:
+            self._fitted = self._fit_table(self.schema, data, ids, reference)
         return self
 
     @property
@@ -138,23 +141,26 @@ class PFGuard:
         """The privacy statement of the generator, and of anything drawn from it."""
         return self._ready().report
 
-    def sample(self, count: int, *, seed: int | None = None) -> Images | pd.DataFrame:
-        """`count` must be public: don't pass the exact number of private records. Drawing costs no privacy."""
-        fitted, schema = self._ready(), self.schema
-        require_drawable(schema, count)
+    def sample(
+        self, count: int, *, seed: int | None = None, given: Mapping[str, Any] | None = None
+    ) -> Images | pd.DataFrame:
+        """Drawing costs no privacy. `count` must be public: don't pass the exact number of private records.
+
+        For a table, `given` maps columns to the values that every row is to have, with None for an empty cell.
+        """
+        fitted = self._ready()
+        require_drawable(schema := fitted.schema, count)
         random, model = np.random.default_rng(seed), fitted.model
+        if isinstance(model, RowGenerator):
+            return model.sample(count, given or {}, random)
+        if given:
+            raise PrivacyError("given is for tables. For images, draw more and keep those of the class that you want.")
+        assert isinstance(schema, ImageSchema)
         generator, weights = torch.Generator().manual_seed(int(random.integers(2**32))), model.weights.double().numpy()
         counts, order = random.multinomial(count, weights / weights.sum()), random.permutation(count)
         labels, groups = np.divmod(np.repeat(model.cells.numpy(), counts)[order], fitted.groups)
-        extra: tuple[Any, ...] = ()
-        if isinstance(schema, TableSchema):
-            extra = ([one.keeps_missing for one in schema.others],)
-        elif isinstance(model, neural.Network):
-            extra = (self._basis,)
-        values = torch.cat([model.draw(k, n, *extra, generator) for k, n in enumerate(counts.tolist()) if n])[order]  # type: ignore[call-arg]
-        if isinstance(schema, TableSchema):
-            codes = {one.name: column for one, column in zip(schema.others, values.T.numpy(), strict=True)}
-            return schema.decode({str(schema.label): labels, str(schema.group): groups} | codes, random)
+        extra = (self._basis,) if isinstance(model, neural.Network) else ()
+        values = torch.cat([model.draw(k, n, *extra, generator) for k, n in enumerate(counts.tolist()) if n])[order]  # type: ignore[call-arg, arg-type]
         images = schema.decode(self._basis.decode(values))
         return Images(images, torch.from_numpy(labels), torch.from_numpy(groups) if fitted.groups > 1 else None)
 
@@ -180,44 +186,61 @@ class PFGuard:
         assert isinstance(self.schema, ImageSchema)
         return Frequencies(self.schema.shape, gaussians.MOST_COORDINATES)
 
-    def _values(self, data: Any, *, partial: bool = False) -> tuple[Tensor, dict[str, np.ndarray]]:
-        if isinstance(self.schema, ImageSchema):
-            return self._basis.encode(self.schema.encode(data)), {}
-        codes = self.schema.encode(data, partial=partial)
-        for name in (name for name, own in codes.items() if (own == self.schema.columns[name].size - 1).all()):
-            warnings.warn(f"No cell of {name} fits the schema. (This warning is not private.)", stacklevel=4)
-        return torch.from_numpy(np.stack([codes[one.name] for one in self.schema.others], 1)), codes
+    def _aggregator(self, *, by_person: bool, has_thresholds: bool = False) -> Aggregator:
+        of_delta = THRESHOLD_SHARE * self._privacy["delta"] * has_thresholds
+        name = f"PFGuard, {self._form} form"
+        return Aggregator(name=name, by_person=by_person, threshold_delta=of_delta, **self._privacy)
 
-    def _records(self, data: Any, labels: Any, groups: Any) -> tuple[Tensor, np.ndarray, np.ndarray]:
-        """Each record's values and cell, and whether it has one."""
-        if not self._privacy:
-            raise PrivacyError("A loaded generator only draws samples. Make a new PFGuard to fit one.")
-        schema, (values, codes) = self.schema, self._values(data)
-        if isinstance(schema, TableSchema):
-            if labels is not None or groups is not None:
-                raise PrivacyError("A table holds its own label and group. Name them in its TableSchema.")
-            labels, groups = (
-                np.zeros(len(values), int) if one is None else codes[one] for one in (schema.label, schema.group)
-            )
-        else:
-            labels = _numbers("labels", "classes", labels, schema.classes, len(values))
-            groups = _numbers("groups", "groups", groups, schema.groups, len(values))
-        return values, labels * schema.groups + groups, (labels < schema.classes) & (groups < schema.groups)
+    def _fit_table(self, schema: TableSchema, table: Any, ids: Any, reference: Any) -> storage.Fitted:
+        schema = schema.of(table)
+        rules = Rules(schema.rules, list(schema.stated))
+        if self._fairness == "decouple" and not isinstance(rules.derived.get(str(schema.label)), Follows | None):
+            raise PrivacyError(f"fairness='decouple' can't change {schema.label}, as a rule computes it.")
+        review(table, reference, schema, rules)
+        aggregator = self._aggregator(by_person=ids is not None, has_thresholds=fitting.needs_thresholds(schema))
+        own = fitting.Settings(self._form != "record", self._teachers, self._fairness, self._components, self._seed)
+        model = fitting.fitted(table, ids, reference, schema, rules, aggregator, own)
+        return storage.Fitted(schema, model, 1, aggregator.report())
+
+    def _fit_images(
+        self, schema: ImageSchema, images: Any, labels: Any, groups: Any, ids: Any, reference: Any
+    ) -> storage.Fitted:
+        values = self._basis.encode(schema.encode(images))
+        cells = _numbers("labels", "classes", labels, schema.classes, len(values)) * schema.groups
+        cells += _numbers("groups", "groups", groups, schema.groups, len(values))
+        public = None if reference is None else self._basis.encode(schema.encode(reference))
+        if not len(values) or (public is not None and not len(public)):
+            raise PrivacyError("There are no records.")
+        if public is not None and public.shape == values.shape and torch.equal(public, values):
+            raise PrivacyError(PRIVATE_REFERENCE)
+        aggregator = self._aggregator(by_person=ids is not None)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(self._seed)
+            model, groups_drawn = self._learn(schema, values, cells, ids, public, aggregator)
+        return storage.Fitted(schema, model, groups_drawn, aggregator.report())
 
     def _learn(
-        self, values: Tensor, cells: np.ndarray, ids: Any, public: Tensor | None, aggregator: Aggregator
+        self,
+        schema: ImageSchema,
+        values: Tensor,
+        cells: np.ndarray,
+        ids: Any,
+        public: Tensor | None,
+        aggregator: Aggregator,
     ) -> tuple[storage.Model, int]:
-        schema, is_fair, ones = self.schema, self._fairness != "none", np.ones(len(cells))
-        groups = schema.groups if is_fair or isinstance(schema, TableSchema) else 1
+        is_fair, ones = self._fairness != "none", np.ones(len(cells))
+        groups = schema.groups if is_fair else 1
         cells, alone = cells // (schema.groups // groups), aggregator.shards(len(cells), None, ids)
         sizes, is_seen, spent = balance.counted(aggregator, alone, cells, schema.classes * groups)
         if not is_seen.all():
-            warnings.warn(_lost(schema, np.flatnonzero(~is_seen), groups, bool(is_seen.any())), stacklevel=3)
+            pairs = zip(*np.divmod(np.flatnonzero(~is_seen), groups), strict=True)
+            names = [f"class {label}" + f" with group {group}" * (groups > 1) for label, group in pairs]
+            warnings.warn(balance.lost(names, bool(is_seen.any())), stacklevel=4)
         seen = (sizes * is_seen if is_seen.any() else np.ones_like(sizes)).reshape(-1, groups)
-        shares = balance.cell_shares(seen, self._fairness, even_classes=isinstance(schema, ImageSchema))
+        shares = balance.cell_shares(seen, self._fairness, even_classes=True)
         shards = alone
         if self._form != "record":
-            each = _SHARD["table" if isinstance(schema, TableSchema) else self._form]
+            each = _SHARD[self._form]
             usual = int(
                 np.clip(seen.sum() / each, 1, 30_000 // max(schema.classes, 10) if self._form == "neural" else 10**6)
             )
@@ -227,7 +250,6 @@ class PFGuard:
         if self._form != "neural":
             return self._mixture(data, shares.ravel(), public), groups
 
-        assert isinstance(schema, ImageSchema)
         weights = (shares.ravel() / data.sizes).clip(1e-12)[cells] if is_fair else ones
         if public is not None:  # the ratio of two mixtures' densities: with weights to match the reference, and without
             plain = self._mixture(replace(data, shards=alone, weights=ones, budget=_RATIO), shares.ravel(), None)
@@ -246,16 +268,8 @@ class PFGuard:
         )
         return replace(network, weights=torch.from_numpy(shares.sum(1)).float()), 1
 
-    def _mixture(
-        self, data: Private, shares: np.ndarray, public: Tensor | None
-    ) -> gaussians.Gaussians | products.Products:
-        model: gaussians.Gaussians | products.Products
-        if isinstance(self.schema, TableSchema):
-            model = products.fit(
-                data, [one.size for one in self.schema.others], self._components, torch.default_generator
-            )
-        else:
-            model = gaussians.fit(data, self._basis, self._components, torch.default_generator)
+    def _mixture(self, data: Private, shares: np.ndarray, public: Tensor | None) -> gaussians.Gaussians:
+        model = gaussians.fit(data, self._basis, self._components, torch.default_generator)
         wanted = torch.from_numpy(shares).float()
         weights = balance.within(model.weights, model.cells, wanted)
         if public is not None:
@@ -263,27 +277,8 @@ class PFGuard:
         return replace(model, weights=weights)
 
 
-def _lost(schema: ImageSchema | TableSchema, cells: np.ndarray, groups: int, are_others_seen: bool) -> str:
-    """It follows from the noisy counts, so it may be shown."""
-    names = []
-    for pair in zip(*np.divmod(cells[:6], groups), strict=True):
-        if isinstance(schema, TableSchema):
-            parts = [
-                f"{key}={schema.columns[key].labels()[n]}"
-                for key, n in zip((schema.label, schema.group), pair, strict=True)
-                if key
-            ]
-        else:
-            parts = [f"class {pair[0]}", *[f"group {pair[1]}"] * (groups > 1)]
-        names.append(" with ".join(parts))
-    effect = (
-        f"none is drawn of: {'; '.join(names)}{'; …' * (len(cells) > 6)}" if are_others_seen else "the output is noise"
-    )
-    return f"There are too few records to stand out of the noise, so {effect}. More records or a higher ε would help."
-
-
 def require_drawable(schema: ImageSchema | TableSchema, count: int) -> None:
-    size = 5 * len(schema.columns) if isinstance(schema, TableSchema) else int(np.prod(schema.shape))
+    size = 5 * len(schema.stated) if isinstance(schema, TableSchema) else int(np.prod(schema.shape))
     if require_count("count", count) * size > MOST_SAMPLED:
         raise PrivacyError(f"{MOST_SAMPLED // size:,} such records can be drawn at once; got {count:,}.")
 

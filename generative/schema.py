@@ -1,7 +1,7 @@
 """What is public about the records. None of it may be read off the private data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from generative.columns import Category, Column, column
+from generative.columns import Category, Column, Number
+from generative.tables.feasibility import require_possible
+from generative.tables.rules import Rules, listed
+from generative.tables.specs import checked, is_whole, kind_of, named, reader
 from privacy.errors import PrivacyError, require_count
 
 MOST_CELLS, MOST_COLUMNS, MOST_CODES, MOST_PIXELS = 200, 64, 2000, 3 * 64 * 64
@@ -60,53 +63,85 @@ class ImageSchema:
 
 
 class TableSchema:
-    """`columns` maps each name to {"values": [...]} or {"min": ..., "max": ...}; docs/synthetic.md has the rest.
+    """What is public about a table. Whatever it leaves open is learned with noise, within the generator's ε.
 
-    A number outside its bounds counts as the nearer bound. A cell that is empty, unreadable or not among the values is
-    missing. A row whose `label` or `group` is missing is left out, and so is a column that isn't listed.
+    Args:
+        columns: maps each name to {"values": [...]}, to {"min": ..., "max": ...}, or to as much as is known, which may
+            be nothing. docs/synthetic.md lists the keys. Columns that it doesn't name are left out; None keeps all.
+        label: the column that models will predict. Its links to the others get more of the budget.
+        group: the column of the groups to be fair to. A row with no group or no class is left out.
+        rules: such as "admitted < discharged", "total = casual + registered" or "band follows age". Every row that is
+            drawn obeys them. They are parsed, and never evaluated.
+
+    `columns` then holds the columns whose values or bounds are all stated, and `stated` what was said of each.
     """
 
-    def __init__(self, columns: Mapping[str, Any], *, label: str | None = None, group: str | None = None) -> None:
-        if not isinstance(columns, Mapping) or not 0 < len(columns) <= MOST_COLUMNS:
-            raise PrivacyError(f"columns must map 1 to {MOST_COLUMNS} names to their values or bounds.")
-        self.columns = {str(name): column(str(name), spec) for name, spec in columns.items()}
-        if sum(one.size for one in self.columns.values()) > MOST_CODES:
-            raise PrivacyError(f"The columns have over {MOST_CODES:,} values and bins together. Use fewer.")
-        self.label, self.group = self._category("label", label), self._category("group", group)
+    def __init__(
+        self,
+        columns: Mapping[str, Any] | None = None,
+        *,
+        label: str | None = None,
+        group: str | None = None,
+        rules: Sequence[str] = (),
+    ) -> None:
+        if columns is not None and not (isinstance(columns, Mapping) and 0 < len(columns) <= MOST_COLUMNS):
+            raise PrivacyError(
+                f"A table can have 1 to {MOST_COLUMNS} columns. Name those to keep in a schema's columns, which maps "
+                "each to what is known of it."
+            )
+        self.stated = {str(name): checked(str(name), spec) for name, spec in (columns or {}).items()}
+        self.columns = {name: reader(name, spec) for name, spec in self.stated.items() if is_whole(spec)}
+        if sum(one.size for one in self.columns.values() if isinstance(one, Number)) > MOST_CODES:
+            raise PrivacyError(f"The columns have over {MOST_CODES:,} bins together. Use fewer.")
+        self.label, self.group, self.rules = self._named("label", label), self._named("group", group), listed(rules)
         if self.label is not None and self.label == self.group:
             raise PrivacyError("label and group must be different columns.")
+        if self.group in self.stated and kind_of(self.stated[self.group]) not in ("category", None):
+            raise PrivacyError(f"group={group} must be a category. Give it values, or leave its type open.")
         self.classes, self.groups = (
-            1 if name is None else self.columns[name].size - 1 for name in (self.label, self.group)
+            own.size - 1 if isinstance(own := self.columns.get(name or ""), Category) else 1
+            for name in (self.label, self.group)
         )
         self.others: list[Column] = [one for name, one in self.columns.items() if name not in (self.label, self.group)]
-        if not self.others:
-            raise PrivacyError("The schema needs a column besides the label and the group.")
         _require_few(self.classes * self.groups)
+        if self.stated:
+            if all(name in (self.label, self.group) or kind_of(own) == "id" for name, own in self.stated.items()):
+                raise PrivacyError("The schema needs a column besides the label, the group and any ids.")
+            require_possible(Rules(self.rules, list(self.stated)), self.stated, self.group)
 
-    def _category(self, role: str, name: str | None) -> str | None:
-        found = next((one for one in self.columns if name and one.casefold() == name.casefold()), None)
-        if name is not None and not isinstance(self.columns.get(found or ""), Category):
-            listed = ", ".join(key for key, one in self.columns.items() if isinstance(one, Category))
-            raise PrivacyError(
-                f"{role}={name} must be one of the schema's columns with values: {listed or 'it has none'}."
-            )
+    def _named(self, role: str, name: str | None) -> str | None:
+        if name is None or not self.stated:
+            return name
+        usable = [one for one, spec in self.stated.items() if kind_of(spec) != "id"]
+        if (found := named(name, usable)) is None:
+            raise PrivacyError(f"{role}={name} must be one of the columns in use: {', '.join(usable)}.")
         return found
 
-    def encode(self, table: pd.DataFrame, *, partial: bool = False) -> dict[str, np.ndarray]:
-        """Each column's codes. With `partial`, the label and the group may be absent."""
+    def of(self, table: pd.DataFrame) -> "TableSchema":
+        """With the table's own columns, if it names none. Their names are taken to be public."""
         if not isinstance(table, pd.DataFrame):
             raise PrivacyError(f"A table must be a pandas DataFrame; got {type(table).__name__}.")
+        if self.stated:
+            return self
+        return TableSchema({name: {} for name in table}, label=self.label, group=self.group, rules=self.rules)
+
+    def encode(self, table: pd.DataFrame, *, partial: bool = False) -> dict[str, np.ndarray]:
+        """The codes of each of `columns`. With `partial`, the label and the group may be absent."""
+        self.of(table)
         wanted = self.others if partial else list(self.columns.values())
-        if absent := [one.name for one in wanted if list(table.columns).count(one.name) != 1]:
-            raise PrivacyError(f"The table must have exactly one column called {absent[0]}, as the schema lists it.")
+        require_columns(table, [one.name for one in wanted])
         return {one.name: one.encode(table[one.name]) for one in wanted}
 
     def decode(self, codes: Mapping[str, np.ndarray], random: np.random.Generator) -> pd.DataFrame:
         return pd.DataFrame({name: one.decode(codes[name], random) for name, one in self.columns.items()})
 
     def spec(self) -> dict[str, Any]:
-        columns = {name: one.spec() for name, one in self.columns.items()}
-        return {"columns": columns, "label": self.label, "group": self.group}
+        return {"columns": self.stated or None, "label": self.label, "group": self.group, "rules": self.rules}
+
+
+def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:
+    if absent := [name for name in names if list(table.columns).count(name) != 1]:
+        raise PrivacyError(f"The table must have exactly one column called {absent[0]}, and its name must be text.")
 
 
 def _require_few(cells: int) -> None:

@@ -11,19 +11,20 @@ from torch import nn
 
 from generative.gaussians import Gaussians
 from generative.neural import Default, Network
-from generative.products import Products
 from generative.schema import ImageSchema, TableSchema
+from generative.tables import stored
+from generative.tables.sampling import RowGenerator
 from privacy import PrivacyError, Report
 from privacy.files import replacing
 
-FORMAT = 1
+FORMAT, TABLE_FORMAT = 1, 2
 FILE = "generator.safetensors"
-Model = Gaussians | Products | Network
+Model = Gaussians | Network | RowGenerator
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """The model's cell c is class c // `groups`, and group c % `groups`."""
+    """For images, the model's cell c is class c // `groups`, and group c % `groups`."""
 
     schema: ImageSchema | TableSchema
     model: Model
@@ -38,6 +39,9 @@ def write(folder: Path, fitted: Fitted) -> None:
         tensors |= {f"module.{name}": value for name, value in module.state_dict().items()}
         kind = kind if isinstance(module, Default) else "own"
     header = {"format": FORMAT, "kind": kind, "groups": fitted.groups, "schema": fitted.schema.spec()}
+    if isinstance(fitted.model, RowGenerator):
+        tensors, layout = stored.parts_of(fitted.model)
+        header |= {"format": TABLE_FORMAT, "kind": "table"} | layout
     metadata = {"privarena": json.dumps(header | {"report": fitted.report.to_dict()})}
     with replacing(folder / FILE) as file:
         file.write(safetensors.torch.save({name: one.contiguous().clone() for name, one in tensors.items()}, metadata))
@@ -51,15 +55,17 @@ def read(folder: Path, module: nn.Module | None) -> Fitted:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["privarena"])
-        if header["format"] != FORMAT:
-            raise PrivacyError(f"it has format {header['format']!r}, and this version reads format {FORMAT}")
+        if header["format"] not in (FORMAT, TABLE_FORMAT):
+            raise PrivacyError(f"it has format {header['format']!r}, and this version reads 1 and {TABLE_FORMAT}")
         tensors, kind, report = (
             safetensors.torch.load(path.read_bytes()),
             header["kind"],
             Report.recomputed(header["report"]),
         )
-        if kind == "products":
-            return Fitted(TableSchema(**header["schema"]), Products(**tensors), header["groups"], report)
+        if kind in ("table", "products"):
+            table = TableSchema(**header["schema"])
+            rows = stored.generator(table, tensors, header) if kind == "table" else stored.migrated(table, tensors)
+            return Fitted(table, rows, 1, report)
         schema = ImageSchema(**header["schema"])
         if kind == "gaussians":
             return Fitted(schema, Gaussians(**tensors), header["groups"], report)
@@ -68,5 +74,5 @@ def read(folder: Path, module: nn.Module | None) -> Fitted:
         module = copy.deepcopy(module) if module and kind == "own" else Default(schema.classes, schema.shape)
         module.load_state_dict({name[7:]: tensors.pop(name) for name in list(tensors) if name.startswith("module.")})
         return Fitted(schema, Network(**tensors, module=module), header["groups"], report)
-    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise PrivacyError(f"{path} can't be read: {str(error).rstrip('.')}.") from error

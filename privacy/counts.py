@@ -1,6 +1,7 @@
 """Noisy counts of records, out of one budget that can't be overdrawn."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from scipy.stats import norm
 from privacy.core import noise
 from privacy.core.randomness import Source, SystemSource
 from privacy.errors import PrivacyError
+
+Value = TypeVar("Value", str, float)
+THRESHOLD_SHARE = 0.005  # of a release's δ. A ledger adds these up, so this leaves room for 200 releases.
 
 
 class Counter:
@@ -40,8 +44,8 @@ class Counter:
         return noise.round_to_grid(drawn.add_(exact), deviation).numpy()
 
     def frequent(
-        self, counts: dict[str, int], share: float, share_of_delta: float, public: list[str]
-    ) -> dict[str, float]:
+        self, counts: dict[Value, int], share: float, share_of_delta: float, public: list[Value]
+    ) -> dict[Value, float]:
         """Each record counts for one value. Returns the noisy counts of the `public` values, and of the others that
         pass a threshold. A value that one record has passes with this share of δ."""
         self._spent_of_delta += share_of_delta

@@ -197,8 +197,8 @@ def _training(entry: Entry) -> _Rows:
 def _stated(entry: DeclaredEntry) -> _Rows:
     noise = ("Noise multiplier", _schedule([(noise, uses * entry.steps_per_use) for noise, uses in entry.schedule]))
     sampling = f"Poisson, at rate {entry.sample_rate:.6g}" if entry.sample_rate < 1 else "none: every record, each time"
+    threshold = [("Part of δ, for its thresholds", f"{entry.delta:g}")] * bool(entry.delta)
     if is_statistics(entry):
-        threshold = [("Part of δ, for its thresholds", f"{entry.delta:g}")] * bool(entry.delta)
         return [("Noisy counts", entry.name), noise, *threshold]
     if entry.origin == "release":
         return [
@@ -206,6 +206,7 @@ def _stated(entry: DeclaredEntry) -> _Rows:
             ("Sampling", sampling),
             (f"{entry.mechanism.title()} draws", str(entry.steps)),
             noise,
+            *threshold,
         ]
     if entry.neighbours == "zero_out":
         sampling = f"shuffled, with no amplification; epochs: {entry.steps // entry.steps_per_use}"

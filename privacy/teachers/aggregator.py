@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from privacy.accounting import planning
 from privacy.accounting.events import Event
 from privacy.accounting.ledger import BY_PERSON, DeclaredEntry, Ledger
 from privacy.core.noise import fill
-from privacy.core.randomness import Randomness, Source
+from privacy.core.randomness import Randomness, Source, SystemSource
+from privacy.counts import Counter
 from privacy.errors import BudgetExceededError, PrivacyError, require_count, require_positive, require_probability
 from privacy.ledger_file import LedgerFile
 from privacy.reporting.report import Report
@@ -27,7 +29,8 @@ class Aggregator:
 
     Releases of sensitivity Δ and noise σ compose exactly to one with μ² = Σ (Δ/σ)². The whole μ is charged before the
     first, and each takes a `share` of μ². The bound never depends on the data, and claims no gain from sampling.
-    `epsilon=None` adds no noise and proves nothing.
+    `epsilon=None` adds no noise and proves nothing. `threshold_delta` is the part of δ that is set aside for finding
+    frequent values with a `counter`.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Aggregator:
         ledger: LedgerFile | str | os.PathLike[str] | None = None,
         secure_mode: bool = False,
         insecure_noise_seed: int | None = None,
+        threshold_delta: float = 0.0,
     ) -> None:
         self._delta, self._by_person, self._left = require_probability("delta", delta), by_person, 1.0
         if insecure_noise_seed is not None:
@@ -48,19 +52,44 @@ class Aggregator:
                 raise PrivacyError("secure_mode can't be combined with insecure_noise_seed.")
         self._randomness = Randomness(itertools.count().__next__, bool(secure_mode), insecure_noise_seed)
         self.noise_multiplier = 0.0  # 1/μ
+        if not 0 <= threshold_delta < delta:
+            raise PrivacyError(f"threshold_delta must be at least 0 and below delta; got {threshold_delta!r}.")
         if epsilon is not None:
-            target = planning.Target("epsilon", require_positive("epsilon", epsilon), delta)
+            target = planning.Target("epsilon", require_positive("epsilon", epsilon), delta - threshold_delta)
             self.noise_multiplier = planning.calibrate_noise_multiplier([Event(1.0, 1.0, 1)], target)
         neighbours = BY_PERSON if by_person else "add_remove"
         self._entry = DeclaredEntry(
-            name, "release", [[self.noise_multiplier, 1]], neighbours=neighbours, noise=self._randomness.kind
+            name,
+            "release",
+            [[self.noise_multiplier, 1]],
+            neighbours=neighbours,
+            noise=self._randomness.kind,
+            delta=0.0 if epsilon is None else threshold_delta,
         )
+        self._counter = _SharedCounter(self, self._entry.delta)
         if ledger is not None and epsilon is None:
             raise PrivacyError("A release with no noise can't be charged to a ledger.")
         self._file = ledger if isinstance(ledger, LedgerFile | None) else LedgerFile(ledger)
 
     def __reduce__(self) -> Any:
         raise PrivacyError("An aggregator can't be copied or pickled: its budget would be spent twice.")
+
+    @property
+    def left(self) -> float:
+        """The share of μ² that isn't spent yet."""
+        return max(self._left, 0.0)
+
+    @property
+    def counter(self) -> Counter:
+        """Noisy counts out of this budget. With `by_person`, count only the records of `representatives`."""
+        return self._counter
+
+    def representatives(self, records: int, ids: Sequence[Any] | np.ndarray | None = None) -> np.ndarray:
+        """The number of one record of each person, chosen in secret and apart from everyone else's."""
+        if not (shards := self.shards(records, None, ids)).by_person:
+            return np.arange(records)
+        order = np.argsort(self.source().words(records), kind="stable")
+        return np.sort(order[np.unique(shards.owner[order], return_index=True)[1]])
 
     def report(self) -> Report:
         return Report(Ledger(self._entry), self._delta)
@@ -162,6 +191,15 @@ class Aggregator:
         noise = torch.empty(exact.shape, dtype=torch.float64)
         fill(noise, self.deviation(share, sensitivity) * (1 + 1e-9), self.source())
         return exact + noise.numpy()
+
+
+class _SharedCounter(Counter):
+    def __init__(self, aggregator: Aggregator, delta: float) -> None:
+        super().__init__(aggregator.noise_multiplier, SystemSource(), delta)
+        self._aggregator = aggregator
+
+    def noisy(self, counts: ArrayLike, share: float) -> np.ndarray:
+        return self._aggregator._noisy(np.asarray(counts, np.float64), 1.0, share)
 
 
 def _usable(weights: np.ndarray) -> np.ndarray:

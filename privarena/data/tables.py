@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ import pyarrow as pa
 import yaml
 from pyarrow import parquet
 
+from generative.columns import as_cells, categorical
 from privarena.data.files import MOST_BYTES
 from privarena.errors import UsageError, suggestion
 
@@ -153,10 +153,7 @@ def read_table(
 
 def table_of(frame: pd.DataFrame, name: str) -> Table:
     """A DataFrame as the reader would give it. Its lines count from 0, as its rows do."""
-    parts = (pd.factorize(column) for _, column in frame.items())
-    cells = {
-        place: _trimmed(_coded(codes, np.asarray(distinct, object))) for place, (codes, distinct) in enumerate(parts)
-    }
+    cells = {place: _trimmed(as_cells(column)) for place, (_, column) in enumerate(frame.items())}
     return Table(Path(name), [*map(str, frame.columns)], pd.DataFrame(cells), np.arange(len(frame)), [])
 
 
@@ -176,19 +173,7 @@ def is_data(table: Table) -> np.ndarray:
 def _trimmed(column: pd.Categorical) -> pd.Categorical:
     if all(not isinstance(one, str) or one == one.strip() for one in column.categories):
         return column
-    return _coded(column.codes, [one.strip() if isinstance(one, str) else one for one in column.categories])
-
-
-def _coded(codes: np.ndarray, values: Iterable[Any]) -> pd.Categorical:
-    """A code of −1 is an empty cell."""
-
-    def cell(value: Any) -> Any:
-        if not isinstance(value, float | Decimal):
-            return "" if value is None or value is pd.NaT else str(value)
-        return "" if value != value else str(int(value)) if abs(float(value)) < 1e18 and value % 1 == 0 else value
-
-    merged, distinct = pd.factorize(np.array([*map(cell, values), ""], object))
-    return pd.Categorical.from_codes(merged[codes], pd.Index(distinct, dtype=object))
+    return categorical(column.codes, [one.strip() if isinstance(one, str) else one for one in column.categories])
 
 
 def _bytes(path: Path) -> bytes:
@@ -224,7 +209,7 @@ def _parquet(path: Path, needed: Sequence[str], advice: str) -> Table:
         for place, name in enumerate(names):
             column = file.read([name]).column(0)
             column = column.cast(getattr(column.type, "value_type", column.type)).combine_chunks().dictionary_encode()
-            cells[place] = _coded(column.indices.fill_null(-1).to_numpy(), column.dictionary.to_pylist())
+            cells[place] = categorical(column.indices.fill_null(-1).to_numpy(), column.dictionary.to_pylist())
     except pa.ArrowException as error:
         raise UsageError(f"{path} can't be read as Parquet: {error}") from error
     return Table(path, names, pd.DataFrame(cells), np.arange(file.metadata.num_rows) + 1, [])
@@ -251,7 +236,7 @@ def _excel(path: Path, needed: Sequence[str], advice: str) -> Table:
         raise UsageError(f"The sheets {' and '.join(fitting)} of {path} both fit. Save the one to use by itself.")
     start, name, header = _header(path, [one for top in tops.values() for one in top], needed, advice)
     body = sheets[name].iloc[start:, : len(header)]
-    cells = {place: _coded(np.arange(len(body)), column) for place, column in body.items()}
+    cells = {place: categorical(np.arange(len(body)), column) for place, column in body.items()}
     return Table(path, header, pd.DataFrame(cells), np.arange(len(body)) + start + 1, [], titles=start - 1)
 
 

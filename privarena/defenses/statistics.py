@@ -14,7 +14,7 @@ from privacy.accounting.events import Event
 from privacy.accounting.ledger import STATISTICS, DeclaredEntry, Ledger
 from privacy.accounting.planning import Target, calibrate_noise_multiplier
 from privacy.core.randomness import Randomness
-from privacy.counts import Counter
+from privacy.counts import THRESHOLD_SHARE, Counter
 from privacy.errors import require_positive
 from privarena.errors import UsageError
 from privarena.tasks.classification import Classification, ModelTask, Regression
@@ -24,7 +24,6 @@ ClassWeight = str | Mapping[str, float] | None
 _SCHEMA, _SHARES, _CALIBRATION = "the table's schema", "the classes' shares", "the calibration of probabilities"
 # The least and the most share of the budget, and between them the one at which the noise is this part of the rows.
 _SIZES = {_SCHEMA: (0.1, 0.3, 0.0015), _SHARES: (0.005, 0.05, 0.005), _CALIBRATION: (0.02, 0.1, 0.001)}
-_OF_DELTA = 0.005  # for thresholds. A ledger adds these up, so this leaves room for 200 releases.
 _MOST_WEIGHT = 100  # times the least
 
 
@@ -82,7 +81,7 @@ class Statistics:
             return Counter.exact()
         (least, most, part), rows = _SIZES[name], len(task.data.train)
         share = share or float(np.clip((self.noise_multiplier / (part * rows)) ** 2, least, most).round(3))
-        noise, delta = self.noise_multiplier / share**0.5, self.delta * _OF_DELTA * (name == _SCHEMA)
+        noise, delta = self.noise_multiplier / share**0.5, self.delta * THRESHOLD_SHARE * (name == _SCHEMA)
         title = f"For {name}, with {100 * share:g}% of the budget"
         self.ledger.add(DeclaredEntry(title, STATISTICS, [[noise, 1]], noise=self.randomness.kind, delta=delta))
         return Counter(noise, self.randomness.masks(0, list(_SIZES).index(name)), delta)
