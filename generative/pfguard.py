@@ -47,7 +47,8 @@ class PFGuard:
         epsilon: None adds no noise, and proves nothing.
         form: "record", noisy statistics with no teachers, which is the most accurate and the default; "statistic"
             teachers, which report the same statistics; or "neural" teachers, for images.
-        teachers: how many. By default it follows from a noisy count of the records. With no form, it asks for "statistic".
+        teachers: how many. By default it follows from a noisy count of the records. Given with no `form`, it selects
+            "statistic".
         fairness: "balance" evens out the groups, and the classes of images. "decouple" also makes a table's label
             independent of its group. "none" keeps the data's shares.
         components: of the mixture, for each class and group.
@@ -200,6 +201,8 @@ class PFGuard:
         aggregator = self._aggregator(by_person=ids is not None, has_thresholds=fitting.needs_thresholds(schema))
         own = fitting.Settings(self._form != "record", self._teachers, self._fairness, self._components, self._seed)
         model = fitting.fitted(table, ids, reference, schema, rules, aggregator, own)
+        for note in model.notes:
+            warnings.warn(note, stacklevel=3)
         return storage.Fitted(schema, model, 1, aggregator.report())
 
     def _fit_images(

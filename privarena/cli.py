@@ -29,20 +29,23 @@ examples:
 _SYNTHESIZE = """\
 keys:
   needed    input=FILE or DIR  epsilon=E  out=DIR
-  tables    schema=FILE.yaml  label=COLUMN  group=COLUMN  id=COLUMN (protects each person, not each row)
-            file_encoding=cp1252
+  tables    label=COLUMN  group=COLUMN  id=COLUMN (protects each person, not each row)  drop=A,B  file_encoding=cp1252
+            schema=FILE.yaml (what is public of the columns; the rest is learned within ε)
+            rules="admitted < discharged; total = casual + registered; band follows age"
   images    classes=A,B,C or a count;  for arrays, groups=A,B and pixels=LOW,HIGH
             for folders, size=28x28 (grey, the default) or 32x32x3
   fairness  fairness=balance | decouple | none  reference=FILE or DIR (public and even, if the groups are unknown)
-  method    form=statistic | record | neural  teachers=K  components=M  steps=T  seed=0
-  output    rows=10000
+  method    form=record | statistic | neural  teachers=K  components=M  steps=T  seed=0
+  output    rows=10000  confidential=DIR (for a table's fidelity page; by default OUT-confidential)
   privacy   delta=1e-5  ledger=FILE  budget=E  secure_mode=true  insecure_noise_seed=N
+  more      generator=DIR out=DIR draws more records, at no cost in ε; for tables, given.COLUMN=VALUE fixes a value
 
-A table is CSV, Parquet or Excel. Images are an .npz or .npy file, or a folder for each class. All settings must be
-public. A schema lists the columns to keep: columns: {age: {min: 17, max: 90, integer: true}, sex: {values: [F, M]}}
+A table is CSV, Parquet or Excel. Images are an .npz or .npy file, or a folder for each class. Column names and all
+settings must be public. A schema lists the columns to keep: columns: {age: {min: 17, max: 90}, sex: {values: [F, M]}}
 
 examples:
-  privarena synthesize input=people.csv schema=schema.yaml label=income group=sex epsilon=1 out=outputs/people
+  privarena synthesize input=people.csv label=income group=sex epsilon=1 out=outputs/people
+  privarena synthesize generator=outputs/people rows=500 given.sex=F out=outputs/women
   privarena synthesize input=photos classes=cat,dog size=32x32x3 epsilon=8 out=outputs/photos"""
 
 _ANONYMIZE = """\

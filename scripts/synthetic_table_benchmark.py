@@ -101,7 +101,10 @@ def adult(fairness):
         found = {"accuracy": float((logits.argmax(1) == test.labels).double().mean())}
         found |= {"AUC": roc_auc_score(test.labels, logits.softmax(1)[:, 1])}
         found |= disparities(test.labels, logits.argmax(1), test.groups)
-        for name, model in (("logistic", LogisticRegression(max_iter=500)), ("boosting", HistGradientBoostingClassifier())):
+        for name, model in (
+            ("logistic", LogisticRegression(max_iter=500)),
+            ("boosting", HistGradientBoostingClassifier()),
+        ):
             scores = model.fit(records.tensor.numpy(), records.labels.numpy()).decision_function(test.tensor.numpy())
             found[f"{name} AUC"] = roc_auc_score(test.labels, scores)
             found[f"{name} disparity"] = disparities(test.labels, scores > 0, test.groups)["demographic_disparity"]
@@ -143,7 +146,11 @@ def million(rows=1_000_000):
     random = np.random.default_rng(0)
     shared = random.normal(size=rows)
     start = pd.Timestamp("2020-01-01") + pd.to_timedelta(random.integers(10**8, size=rows), "s")
-    table = {"id": np.arange(rows), "start": start, "end": start + pd.to_timedelta(random.gamma(2, 2e5, rows) // 1 + 1, "s")}
+    table = {
+        "id": np.arange(rows),
+        "start": start,
+        "end": start + pd.to_timedelta(random.gamma(2, 2e5, rows) // 1 + 1, "s"),
+    }
     table |= {f"amount {n}": np.exp(6 + shared + random.normal(size=rows)).round(2) for n in range(4)}
     table |= {f"measure {n}": (shared + random.normal(size=rows)).round(6) for n in range(2)}
     table |= {f"count {n}": random.poisson(np.exp(shared / 2 + n)) for n in range(4)}

@@ -2,7 +2,7 @@ name: pfguard
 _target_: privarena.defenses.pfguard.Synthesis
 private: true
 fairness: balance # or, for a table, decouple
-form: statistic # or record, neural
+form: null # record, statistic or neural; null is record, or statistic if teachers is given
 teachers: null # from a noisy count of the records
 components: null
 steps: 500 # of the neural form

@@ -47,6 +47,10 @@ class Bins:
         places = np.flatnonzero(self.counts[:-1])
         return self.edges[places[0]], self.edges[places[-1] + 1] - 1
 
+    def quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Of the cells that aren't empty."""
+        return np.interp(levels * self.counts[:-1].sum(), np.append(0, np.cumsum(self.counts[:-1])), self.edges)
+
     def intervals(self, ticks: np.ndarray) -> np.ndarray:
         return intervals(self.edges, ticks)
 

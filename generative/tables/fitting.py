@@ -12,7 +12,7 @@ import torch
 from generative import balance, discovery
 from generative.columns import Number
 from generative.schema import TableSchema
-from generative.tables import follows, marginals, specs
+from generative.tables import fairness, follows, marginals, orders, specs
 from generative.tables.bins import Binning, Bins
 from generative.tables.layout import GAP, TIME, VALUE, WEEKDAY, Layout, Ticks, Variable
 from generative.tables.mixture import Mixture
@@ -22,7 +22,7 @@ from generative.tables.survey import MOST_CLASSES, MOST_GROUPS, Survey
 from privacy.teachers import Aggregator
 
 _COUNT, _FUNCTIONS = 0.01, 0.1  # shares of the budget: for the number of rows, and at most for learned rules
-_TIME, _WEEKDAY = 0.6, 0.1  # of a column's share
+_TIME, _WEEKDAY, _ORDERS = 0.6, 0.1, 0.3  # of a column's share
 _ROWS_PER_TEACHER = 2
 
 
@@ -65,7 +65,7 @@ def fitted(
         teachers = marginals.Teachers(codes if ids is None else _codes(layout, every), shards)
     del ticks, learner.ticks
     inputs = rules.sources(schema.label) if schema.label else set()
-    fit = marginals.fitted(
+    mixture = marginals.fitted(
         codes,
         list(layout.bins.values()),
         aggregator,
@@ -74,12 +74,13 @@ def fitted(
         components=settings.components and settings.components * schema.classes * schema.groups,
         seed=settings.seed,
     )
-    if settings.fairness == "decouple" and roles[0] is not None and roles[1] is not None:
-        fit.improve(200, independent=(roles[0], roles[1]))
-    generator = RowGenerator(layout, fit.mixture(), schema.label, schema.group, np.ones((1, 1)), learner.notes)
+    generator = RowGenerator(layout, mixture, schema.label, schema.group, np.ones((1, 1)), learner.notes)
     sizes = generator.cell_chances.T @ generator.mixture.weights
     sizes = (sizes * (is_seen if (sizes * is_seen).any() else 1)).reshape(generator.cell_shape)
     generator = replace(generator, shares=balance.cell_shares(sizes, settings.fairness, even_classes=False))
+    if settings.fairness == "decouple" and roles[0] is not None and roles[1] is not None:
+        mixture = fairness.decoupled(mixture, roles[0], roles[1], generator.shares, settings.seed)
+        generator = replace(generator, mixture=mixture)
     return generator if reference is None else replace(generator, mixture=_matched(generator, reference))
 
 
@@ -103,6 +104,10 @@ class _Learner:
         self.ticks, self.is_kept = _read(self.layout, table, schema)
         for name in list(self.ticks):
             self._add_column(name, is_unique=name in survey.unique)
+        if pairs := orders.candidates(self.layout, {schema.label, schema.group}):
+            rules = self._with_orders(pairs, min(_ORDERS * self._share * len(pairs), aggregator.left / 10))
+        gaps = sum(isinstance(one, dict) for one in rules.derived.values())
+        self._gap_share = min(self._share, aggregator.left / 3 / max(gaps, 1))
         learned = [one for one in rules.derived.values() if isinstance(one, Follows) and not one.cuts]
         for name, rule in rules.derived.items():
             if isinstance(rule, Follows):
@@ -110,12 +115,12 @@ class _Learner:
             elif isinstance(rule, dict):
                 self._add_gap(name)
             if not (isinstance(rule, Follows) and name in (schema.label, schema.group)):
-                self.layout.bins[name, VALUE] = self.layout.bins[name, VALUE].collapsed()
+                self._leave_to_its_rule(name)
         self._add_notes()
 
     def _binning(self, variable: Variable, part: float = 1.0) -> Binning:
         keeps_missing = self.layout.fields[variable[0]].keeps_missing if variable[1] == VALUE else False
-        share = part * (self._share if variable[1] == GAP else self._shares[variable[0]])
+        share = part * (self._gap_share if variable[1] == GAP else self._shares[variable[0]])
         return Binning(self.layout.part(self.ticks, variable), self._counter, share, keeps_missing, self._most_bins)
 
     def _add_column(self, name: str, *, is_unique: bool) -> None:
@@ -143,11 +148,24 @@ class _Learner:
         if field.kind == "timestamp":
             grid, day = np.linspace(0, field.per_unit, 13), (0, field.per_unit - 1)
             bins[name, TIME] = self._learned(name, self._binning((name, TIME), _TIME), grid, day, day, True)
-            bins[name, TIME] = bins[name, TIME].collapsed() if name in self.layout.rules.derived else bins[name, TIME]
         if field.kind != "number" and name not in self.layout.rules.derived:
             days = self._binning((name, WEEKDAY), _WEEKDAY / 0.3).categories(7)
             if np.ptp(counts := days.counts[:-1]) > 5 * (days.error**2 + counts.mean()) ** 0.5 + 0.1 * counts.mean():
                 bins[name, WEEKDAY] = days
+
+    def _with_orders(self, pairs: list[tuple[str, str]], share: float) -> Rules:
+        texts = orders.found(self.layout, self.ticks, pairs, self._counter, share)
+        self.notes += [
+            f"{text} holds in all or nearly all real rows, so every synthetic row obeys it." for text in texts
+        ]
+        self.layout = replace(self.layout, rules=Rules([*self.layout.rules.texts, *texts], list(self.layout.fields)))
+        return self.layout.rules
+
+    def _leave_to_its_rule(self, name: str) -> None:
+        """The model then sees only whether the column is empty."""
+        bins = self.layout.bins
+        bins.pop((name, WEEKDAY), None)
+        bins |= {variable: bins[variable].collapsed() for variable in ((name, VALUE), (name, TIME)) if variable in bins}
 
     def _add_gap(self, name: str) -> None:
         field, before = self.layout.fields[name], self.layout.rules.derived[name]
@@ -194,9 +212,9 @@ class _Learner:
             )
 
     def _add_notes(self) -> None:
-        if ids := [name for name, one in self.layout.fields.items() if one.kind == "id"]:
-            if found := [name for name in ids if specs.kind_of(self._schema.stated[name]) != "id"]:
-                self.notes.append(f"No value is frequent in {', '.join(found)}, so the rows get fresh ids there.")
+        ids = [name for name, one in self.layout.fields.items() if one.kind == "id"]
+        if found := [name for name in ids if specs.kind_of(self._schema.stated[name]) != "id"]:
+            self.notes.append(f"No value is frequent in {', '.join(found)}, so the rows get fresh ids there.")
         for name, field in self.layout.fields.items():
             if "other" in field.spec and "values" not in self._schema.stated[name]:
                 counts = self.layout.bins[name, VALUE].counts[:-1]

@@ -54,7 +54,7 @@ class Layout:
         return value * self.per_value(name) + parts.get((name, TIME), 0)
 
     def completed(self, ticks: Ticks, parts: Mapping[Variable, np.ndarray]) -> dict[str, np.ndarray]:
-        """With the computed columns. One that was drawn empty stays so, and one whose inputs are empty stays as drawn."""
+        """With the computed columns. One that was drawn empty, or whose inputs are empty, stays as drawn."""
         found = dict(ticks)
         for name, rule in self.rules.derived.items():
             if isinstance(rule, Follows):

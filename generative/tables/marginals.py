@@ -40,7 +40,7 @@ def fitted(
     teachers: Teachers | None,
     components: int | None,
     seed: int,
-) -> Fit:
+) -> Mixture:
     """Spends what is left of the budget. `codes` is [variables, rows], with one row for each protected unit.
 
     Marginals with a `favoured` variable count for more.
@@ -89,7 +89,7 @@ def fitted(
         model = fit.mixture()
     if varied < 2:
         fit.improve(60)
-    return fit
+    return fit.mixture()
 
 
 def _candidates(

@@ -101,8 +101,7 @@ class Fit:
         return Mixture(weights, np.ascontiguousarray(chances.T), np.array(self._widths))
 
     @torch.enable_grad()
-    def improve(self, steps: int, independent: tuple[int, int] | None = None) -> None:
-        """With `independent`, any link between those two variables is penalised."""
+    def improve(self, steps: int) -> None:
         rows, pairs = total(self.measurements), [one for one in self.measurements if len(one.query.variables) == 2]
         triples = [one for one in self.measurements if len(one.query.variables) == 3]
         ordered = [*self.measurements[: self._singles], *pairs, *triples]
@@ -130,10 +129,6 @@ class Fit:
             loss = (precisions * (torch.cat(found) - wanted).square()).sum() / 2
             information = (weighted * (chances / singles[:, None] + 1e-12).log()).sum()
             loss = loss + self._strength * (information + (weights * (len(weights) * weights).log()).sum())
-            if independent:
-                joint = (parts[independent[0]] * weights) @ parts[independent[1]].T
-                gaps = joint / joint.sum(0).clamp(min=0.01) - joint.sum(1, keepdim=True)
-                loss = loss + 20 * precisions.max() * gaps.square().sum()
             self._optimizer.zero_grad()
             loss.backward()
             self._optimizer.step()

@@ -25,7 +25,7 @@ def review(table: pd.DataFrame, reference: pd.DataFrame | None, schema: TableSch
     if reference is not None:
         schema.of(reference)
         require_columns(reference, names := [name for name in names if name != schema.label])
-        if len(table) == len(reference) and all(np.array_equal(*_both(table, reference, one)) for one in names):
+        if len(table) == len(reference) and all(_are_alike(table[one], reference[one]) for one in names):
             raise PrivacyError(PRIVATE_REFERENCE)
         schema.encode(reference, partial=True)
     if table.empty or (reference is not None and reference.empty):
@@ -47,8 +47,8 @@ def review(table: pd.DataFrame, reference: pd.DataFrame | None, schema: TableSch
         _require_obeyed(some, schema, rules)
 
 
-def _both(table: pd.DataFrame, other: pd.DataFrame, name: str) -> list[np.ndarray]:
-    return [np.asarray(as_cells(one[name]), str) for one in (table, other)]
+def _are_alike(cells: pd.Series, others: pd.Series) -> bool:
+    return np.array_equal(np.asarray(as_cells(cells), str), np.asarray(as_cells(others), str))
 
 
 def _require_one_reading(name: str, cells: pd.Series, spec: discovery.Spec) -> None:
@@ -74,7 +74,7 @@ def _require_obeyed(table: pd.DataFrame, schema: TableSchema, rules: Rules) -> N
             if layout.fields[name].strays(table[name], ticks[name])[0] > (~np.isnan(ticks[name])).sum():
                 kind = layout.fields[name].kind
                 raise PrivacyError(
-                    f"The rule {rule.text!r} can't be met: it needs {name} to be a {kind}, and most of its cells aren't."
+                    f"The rule {rule.text!r} can't be met: {name} must be a {kind}, and most of its cells aren't."
                 )
         if not (count := (is_whole := layout.has_all(rule, ticks)).sum()):
             continue

@@ -69,6 +69,7 @@ class Rules:
     come after others, it gives those, with whether it must be strictly after each."""
 
     def __init__(self, texts: Sequence[str], names: Sequence[str]) -> None:
+        self.texts = list(texts)
         self.all = [rule for text in texts for rule in _parsed(text, names)]
         self._inputs: dict[str, list[str]] = {}
         found: dict[str, Sum | Follows | dict[str, bool]] = {}
@@ -159,7 +160,8 @@ def _parsed(text: str, names: Sequence[str]) -> list[Rule]:
             f"The rule {text!r} needs two columns. To bound one, give it a min or a max in the schema. {_FORMS}"
         )
     if len(columns) == len(terms) and signs in (["follows"], ["->"]):
-        return [Follows(text, *(columns if signs == ["follows"] else columns[::-1]))]
+        target, source = columns if signs == ["follows"] else columns[::-1]
+        return [Follows(text, target, source)]
     if len(columns) == len(terms) and all(sign in _COMPARISONS for sign in signs):
         pairs = zip(itertools.pairwise(columns), (_COMPARISONS[sign] for sign in signs), strict=True)
         return [Order(text, *(pair if "<" in sign else pair[::-1]), "=" not in sign) for pair, sign in pairs]

@@ -103,11 +103,12 @@ class RowGenerator:
                 codes = np.full(count, known[variable]) if variable in known else roles[variable].ravel()[cells]
             else:
                 codes = _stratified(self._chances[variable], components, random)
+            partner, correlation = self._partners.get(variable, (variable, 0.0))
+            positions = _positions(codes, self._levels(variable), scores.get(partner), correlation, random)
             if variable in known:
                 parts[variable] = np.repeat(layout.part(given, variable), count)
-            partner, correlation = self._partners.get(variable, (None, 0.0))
-            positions = _positions(codes, self._levels(variable), scores.get(partner), correlation, random)  # type: ignore[arg-type]
-            parts.setdefault(variable, bins.decode(codes, positions) if variable not in known else positions)
+            else:
+                parts[variable] = bins.decode(codes, positions)
             if any(variable == one for one, _ in self._partners.values()):
                 levels = self._levels(variable)
                 scores[variable] = np.nan_to_num(ndtri(levels[codes] + positions * np.diff(levels)[codes]), posinf=0)
@@ -116,7 +117,7 @@ class RowGenerator:
         ticks, is_valid = layout.completed(drawn, parts), np.ones(count, bool)
         for rule in layout.rules.all:
             is_valid &= True if isinstance(rule, Follows) else ~layout.broken(rule, ticks)
-        for name, rule in layout.rules.derived.items():  # type: ignore[assignment]
+        for name in layout.rules.derived:
             low, high = layout.fields[name].bounds
             is_valid &= ~((ticks[name] < low) | (ticks[name] > high))
             if name in fixed:

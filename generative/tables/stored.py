@@ -24,6 +24,7 @@ def parts_of(model: RowGenerator) -> tuple[dict[str, Tensor], dict[str, Any]]:
         "fields": [[one.name, one.kind, one.spec, one.per_unit, one.zone] for one in layout.fields.values()],
         "bins": [[*variable, bins.to_dict()] for variable, bins in layout.bins.items()],
         "functions": {name: [one.edges.tolist(), one.values.tolist()] for name, one in layout.functions.items()},
+        "rules": layout.rules.texts,
         "notes": model.notes,
     }
     return {name: torch.from_numpy(one) for name, one in (arrays | {"shares": model.shares}).items()}, header
@@ -32,13 +33,12 @@ def parts_of(model: RowGenerator) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def generator(schema: TableSchema, tensors: dict[str, Tensor], header: dict[str, Any]) -> RowGenerator:
     layout = Layout(
         {own[0]: Field(*own) for own in header["fields"]},
-        Rules(schema.rules, list(schema.stated)),
+        Rules(header["rules"], list(schema.stated)),
         {(name, part): Bins.from_dict(bins) for name, part, bins in header["bins"]},
         {name: StepFunction(*map(np.array, own)) for name, own in header["functions"].items()},
     )
-    return _generator(
-        schema, layout, *(tensors[one].numpy() for one in ("weights", "chances", "shares")), header["notes"]
-    )
+    weights, chances, shares = (tensors[name].numpy() for name in ("weights", "chances", "shares"))
+    return _generator(schema, layout, weights, chances, shares, header["notes"])
 
 
 def migrated(schema: TableSchema, tensors: dict[str, Tensor]) -> RowGenerator:

@@ -96,7 +96,7 @@ class Survey:
         return "type" not in self._stated[name] and name not in self._in_rules and name not in self._most_values
 
     def _category(self, name: str, counts: ColumnCounts, spec: Spec) -> Field:
-        noisy, error = counts.frequent(_VALUES, least=0, most=self._most_values.get(name, MOST_LISTED) - 1)
+        noisy, _ = counts.frequent(_VALUES, least=0, most=self._most_values.get(name, MOST_LISTED) - 1)
         if sum(noisy.values()) < self._rows / 2 and self._may_be_an_id(name):
             is_unique = self._is_unique(name, counts)
             if is_unique or _LIKE_AN_ID.search(name):
@@ -122,16 +122,16 @@ class Survey:
             return read[0]
 
         if ends[0] is not None and ends[1] is not None:
-            digits = _digits(np.abs([ends[0], ends[1]]).max())
+            digits = int(_digits(np.abs([ends[0], ends[1]]).max()))
         else:
             sizes, error = counts.histogram(lambda cells: (_digits(values(cells)) + 31).clip(0, 47), 48, _SIZE)
-            digits = max(np.flatnonzero(sizes[1:] > (_CLEAR + 0.5) * error), default=36) - 30
-        self._most_places[name] = most = max(0, _MOST_DIGITS - int(digits))
+            digits = int(max(np.flatnonzero(sizes[1:] > (_CLEAR + 0.5) * error), default=36)) - 30
+        self._most_places[name] = most = max(0, _MOST_DIGITS - digits)
         if places is None:
             noisy, error = counts.histogram(lambda cells: _places(values(cells)), _MANY_PLACES + 1, _FORMAT)
             usual = reader.places if specs.is_whole(spec) else int(noisy.argmax())
             places = int(max(np.flatnonzero(noisy > _CLEAR * error), default=usual))
-            places = max(places, _DIGITS_OF_MANY - int(digits)) if places == _MANY_PLACES else places
+            places = max(places, _DIGITS_OF_MANY - digits) if places == _MANY_PLACES else places
             while specs.is_whole(spec) and (reader.bounds[1] - reader.bounds[0]) * 10**places < 1:
                 places += 1
         return Field(name, "number", spec, 10 ** min(places, most))

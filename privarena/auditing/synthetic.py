@@ -1,19 +1,16 @@
-"""Auditing any tool's synthetic table: what it gives away of the real rows, and how much it is like them."""
+"""Auditing any tool's synthetic table: what it gives away of the real rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import rankdata
 
 from attacks.synthetic import density_attack, nearest_attack
 from attacks.synthetic.tables import copied, nearest_values
-from generative import fidelity
-from privarena.api import Section
 from privarena.auditing import columns
+from privarena.auditing.fidelity import Encoded, likeness
 from privarena.auditing.findings import Candidates, Findings
 from privarena.data.tables import folded
 from privarena.errors import UsageError
@@ -21,36 +18,6 @@ from privarena.errors import UsageError
 _MOST, _MOST_GUESSED, _MOST_SEARCHED = 5000, 1500, 50_000  # real rows of each side; and synthetic ones
 _MANY = 250  # different values, above which a cell may single its owner out
 _MOST_COLUMNS = 12  # that are guessed, where none is named
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """The rows of several tables under one encoding, as `values` [n, columns] with NaN for a missing cell."""
-
-    values: np.ndarray
-    names: list[str]
-    is_category: list[bool]
-
-    def codes(self, bins: int) -> np.ndarray:
-        pairs = zip(self.values.T, self.is_category, strict=True)
-        return np.column_stack(
-            [np.nan_to_num(one + 1).astype(int) if is_so else columns.binned(one, bins) for one, is_so in pairs]
-        )
-
-    def points(self) -> torch.Tensor:
-        """For distances: numbers by rank, and categories one-hot."""
-        parts = []
-        for one, is_category in zip(self.values.T, self.is_category, strict=True):
-            own = np.nan_to_num(one, nan=-1 if is_category else -np.inf)
-            parts.append(
-                0.7 * (own[:, None] == np.unique(own)[:30]) if is_category else 2 * rankdata(own)[:, None] / len(own)
-            )
-        return torch.from_numpy(np.hstack(parts, dtype=np.float32))
-
-    def place(self, name: str) -> int:
-        if folded(name) not in (names := [*map(folded, self.names)]):
-            raise UsageError(f"{name} is dropped, or has no value that repeats.")
-        return names.index(folded(name))
 
 
 def audited(
@@ -128,35 +95,6 @@ def audited(
         rates[f"guessing {table.names[secret]}"] = everyone.take(asked).compared(is_right, tried)
     utility, sections = likeness(table, side, table.place(label) if label else len(table.names) - 1)
     return Findings(candidates, scores, rates, utility, sections, notes)
-
-
-def likeness(table: Encoded, side: np.ndarray, label: int) -> tuple[dict[str, Any], list[Section]]:
-    """`side` is 0 for a real row, 1 for one of the holdout, and 2 for a synthetic one."""
-    codes, utility, sections = table.codes(12), dict[str, Any](), []
-    for order, key, title in ((1, "column", "each column"), (2, "pair", "the 10 worst pairs of columns")):
-        held, made = (fidelity.distances(codes[side == 0], codes[side == own], order) for own in (1, 2))
-        worst = sorted(made, key=made.__getitem__, reverse=True)[: None if order == 1 else 10]
-        named = {own: " and ".join(table.names[place] for place in own) for own in worst}
-        utility[f"{key}_distance"] = float(np.mean(list(made.values())))
-        utility[f"distance_by_{key}"] = {named[own]: made[own] for own in worst}
-        lines = [{key: named[own], "synthetic": f"{made[own]:.3f}", "holdout": f"{held[own]:.3f}"} for own in worst]
-        text = "Total variation from the real rows, from 0 (alike) to 1. The holdout shows what chance gives."
-        sections.append(Section(f"Fidelity of {title}", text, lines))
-    real, held_out, synthetic = (table.values[side == own] for own in range(3))
-    utility["detection_auc"] = fidelity.detection(held_out, synthetic)
-    lines = [
-        {
-            "test": "AUC of a classifier that tells it from the holdout",
-            "synthetic": f"{utility['detection_auc']:.3f}",
-            "real": "0.5",
-        }
-    ]
-    ours, theirs = (fidelity.usefulness(one, held_out, label, table.is_category[label]) for one in (synthetic, real))
-    if ours and theirs:
-        utility |= {"trained_on_synthetic": ours[1], "trained_on_real": theirs[1]}
-        test = f"{ours[0]} on the holdout of a model of {table.names[label]} that is trained on it"
-        lines.append({"test": test, "synthetic": f"{ours[1]:.3f}", "real": f"{theirs[1]:.3f}"})
-    return utility, [Section("Fidelity of the whole table", "Both models are gradient boosting.", lines), *sections]
 
 
 def _is_a_count(cells: pd.Series) -> bool:

@@ -20,7 +20,7 @@ from privacy.counts import Counter
 from privacy.errors import require_probability
 from privarena.data.features import Encoding, TableRecords
 from privarena.data.own import path_of
-from privarena.data.own_tables import LEARNED, read_columns
+from privarena.data.own_tables import LEARNED, read_columns, read_schema
 from privarena.data.records import Records, Source
 from privarena.data.tables import folded, read_table, read_text
 from privarena.errors import UsageError, suggestion
@@ -150,6 +150,10 @@ def table(
         _require_one_reading(layout.label, frame[label], stated[label])
     if schema_path and read_text(schema_path).startswith(LEARNED):
         source = replace(source, caveats=[_REUSED])
+    if schema_path and read_schema(schema_path)[1]:
+        source = replace(
+            source, notes=[*source.notes, "The schema's rules are for privarena synthesize, not for runs."]
+        )
     if not is_open:
         return replace(source, table=TableSchema(columns, label=label, group=group) if encoding == "bins" else None)
     unique = [frame[name] for name, spec in specs.items() if spec is _TOO_MANY]

@@ -15,30 +15,34 @@ from privarena.data.tables import folded, parsed_yaml, read_table, read_text
 from privarena.data.tables import is_parquet as is_parquet
 from privarena.errors import UsageError
 
-NO_SCHEMA = """\
-A table needs schema=FILE.yaml, which states each column's possible values. Reading them off the data would leak it:
-a rare value, or the highest salary, would show in the output whatever the noise. Write it from what is public:
-
-columns:
+_EXAMPLE = """\
+columns:  # only these are kept; leave it out to keep all
   age: {min: 17, max: 90, integer: true}
   sex: {values: [Female, Male]}
-
-Columns that it leaves out are dropped."""
+  admitted: {}
+  discharged: {}
+rules: [admitted < discharged]"""
 LEARNED = "# Learned with noise"
 _MOST_SCHEMA_BYTES = 1_000_000
 
 
-def read_columns(path: Path) -> dict[str, Any]:
+def read_schema(path: Path) -> tuple[dict[str, Any] | None, Any]:
+    """Its `columns`, or None if it leaves them all open; and its `rules`."""
     if len(text := read_text(path)) > _MOST_SCHEMA_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MB for a schema.")
     stated = parsed_yaml(path, text)
-    if not isinstance(stated, dict) or list(stated) != ["columns"] or not isinstance(stated["columns"], dict):
-        raise UsageError(f"{path} must hold `columns:` and nothing else. {NO_SCHEMA}")
-    return stated["columns"]
+    is_schema = isinstance(stated, dict) and stated and set(stated) <= {"columns", "rules"}
+    if not is_schema or not isinstance(stated.get("columns", {}), dict):
+        raise UsageError(f"{path} must hold `columns:`, `rules:` or both, and nothing else, as in:\n\n{_EXAMPLE}")
+    return stated.get("columns"), stated.get("rules") or []
+
+
+def read_columns(path: Path) -> dict[str, Any]:
+    return read_schema(path)[0] or {}
 
 
 def schema_text(columns: dict[str, Any], *, is_private: bool) -> str:
-    """A learned schema, as a file that `read_columns` reads."""
+    """A learned schema, as a file that `read_schema` reads."""
     origin = f"{LEARNED}, which its release's ε covers" if is_private else "# Read off the data, and as confidential"
     listed = yaml.safe_dump({"columns": columns}, allow_unicode=True, sort_keys=False, default_flow_style=None)
     return f"{origin}. Edit it, and give it as data.schema.\n{listed}"

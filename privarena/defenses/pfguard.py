@@ -26,7 +26,7 @@ class Synthesis(Guaranteed, Defense):
     presented_as: ClassVar[str] = "synthetic"
     private: bool
     fairness: str
-    form: str
+    form: str | None
     teachers: int | None
     components: int | None
     steps: int

@@ -77,6 +77,8 @@ def _with_changed_defaults(stored: dict[str, Any], config: dict[str, Any]) -> di
         }
     if (config["model"].get("name"), stored["model"].get("name")) == ("small_mlp", "mlp"):  # a table's default model
         config["model"] = stored["model"]
+    if config["defense"].get("form", "") is None and "form" in stored["defense"]:  # PFGuard's, which was "statistic"
+        config["defense"]["form"] = stored["defense"]["form"]
     for group, key in _NEW_DEFAULTS:
         if key not in stored[group]:
             config[group].pop(key, None)

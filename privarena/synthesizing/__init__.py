@@ -1,0 +1,1 @@
+"""The work of `privarena synthesize`: its folder, its generator, and users' tables and images."""

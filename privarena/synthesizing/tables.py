@@ -1,0 +1,111 @@
+"""From a user's table to synthetic.csv."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from generative import PFGuard, TableSchema, storage
+from generative.columns import Category
+from generative.tables.rules import listed
+from generative.tables.sampling import RowGenerator
+from generative.tables.specs import kind_of
+from privacy.files import write_text
+from privarena.auditing.columns import others
+from privarena.data.cells import as_text
+from privarena.data.own_tables import is_parquet, read_rows, read_schema, write_like
+from privarena.data.tables import Table, folded, read_table, require_no_typo
+from privarena.errors import UsageError
+from privarena.synthesizing.fidelity import Comparison
+from privarena.synthesizing.generators import fitted, note_for_owner
+
+
+def synthesized(given: dict[str, Any], rows: int) -> tuple[PFGuard, Comparison]:
+    schema, table, spelled = _read(given)
+    _require_fitting(schema, table)
+    names = [name for name, spec in schema.stated.items() if name != schema.label and kind_of(spec) != "id"]
+    reference = read_rows(given["reference"], names, given.get("file_encoding"))[0] if "reference" in given else None
+    ids = table[given["id"]].astype(str).to_numpy() if "id" in given else None
+    generator = fitted(given, schema, rows, table, ids=ids, reference=reference)
+    model = storage.read(given["out"], None).model
+    assert isinstance(model, RowGenerator)
+    fields = {name: one for name, one in model.layout.fields.items() if one.kind != "id"}
+    for name, field in fields.items():
+        is_role = name in (schema.label, schema.group) and field.kind == "category"
+        unread, outside = field.strays(table[name], field.read(table[name]))
+        effect = "their rows are left out" if is_role else "they count as missing"
+        cause = "don't fit the schema" if name in schema.columns else f"can't be read as a {field.kind}"
+        note_for_owner(unread, f"some cells of {name} {cause}, so {effect}")
+        note_for_owner(outside, f"some cells of {name} are outside its bounds, so they count as the nearer one")
+    drawn: Any = generator.sample(rows, seed=given.get("seed", 0))
+    written = drawn[list(spelled)].rename(columns=spelled)
+    if is_parquet(given["input"]):
+        write_like(given["input"], written, given["out"] / "synthetic.parquet")
+    _write(written, given["out"])
+    fairness = given.get("fairness", "balance") if schema.group or reference is not None else "none"
+    return generator, Comparison(table[list(fields)], drawn, schema, fairness, by_person=ids is not None)
+
+
+def more(given: dict[str, Any], generator: PFGuard, rows: int) -> None:
+    _write(generator.sample(rows, seed=given.get("seed"), given=given["given"]), given["out"])
+
+
+def _read(given: dict[str, Any]) -> tuple[TableSchema, pd.DataFrame, dict[str, str]]:
+    """The schema; its columns and any ids; and, in the file's order, how the file spells each of the schema's."""
+    columns, rules = read_schema(given["schema"]) if "schema" in given else (None, [])
+    roles: dict[str, Any] = {"label": given.get("label"), "group": given.get("group")}
+    roles["rules"], person = listed(rules) + given.get("rules", []), given.get("id")
+    if columns is not None:
+        if "drop" in given:
+            raise UsageError("drop= is for a table with no list of columns. Leave them out of the schema's instead.")
+        stated = TableSchema(columns, **roles).stated
+        if any(folded(name) == folded(person or "") and kind_of(spec) != "id" for name, spec in stated.items()):
+            raise UsageError(
+                f"The id column {person} must not be in the schema, or ids would be written. For fresh ids in its "
+                "place, give it type: id."
+            )
+    needed = [*(columns or filter(None, (roles["label"], roles["group"]))), *filter(None, [person])]
+    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"))
+    if whole.cells.empty:
+        raise UsageError(f"{given['input']} has a header and no rows.")
+    if columns is None:
+        if not needed:
+            _require_header(whole)
+        columns = {name: {} for name in others(whole, given.get("drop"), [])}
+        columns |= {whole.header[whole.place(person)]: {"type": "id"}} if person else {}
+    schema = TableSchema(columns, **roles)
+    spelled = {name: whole.header[whole.place(name)] for name in sorted(schema.stated, key=whole.place)}
+    return schema, whole.frame([*schema.stated, *filter(None, [person])]), spelled
+
+
+def _require_header(table: Table) -> None:
+    """Column names are published with no noise, so a person's row must not be taken for them."""
+    like_cells = [
+        not any(map(str.isalpha, name)) or name in table.cells[place].cat.categories
+        for place, name in enumerate(table.header)
+        if name
+    ]
+    if 2 * sum(like_cells) >= len(like_cells):
+        raise UsageError(
+            f"The first line of {table.path} looks like a row, and a header is published as it is. Add a line of "
+            "column names above it. If it is the header, name one of its columns with label=."
+        )
+
+
+def _require_fitting(schema: TableSchema, table: pd.DataFrame) -> None:
+    """Of the columns that the schema states in full."""
+    for name, codes in schema.encode(table).items():
+        column = schema.columns[name]
+        is_odd = (codes == column.size - 1) & (table[name] != "")
+        if is_odd.any() and (codes == column.size - 1).all():
+            raise UsageError(f"No cell of {name} fits the schema. Check its values or bounds there.")
+        if name in (schema.label, schema.group) and isinstance(column, Category):
+            unused = [value for code, value in enumerate(column.labels()[:-1]) if code not in codes]
+            require_no_typo(unused, table[name][is_odd].astype(str).unique())
+
+
+def _write(table: pd.DataFrame, out: Path) -> None:
+    table = table.rename(columns=as_text)
+    for name in table.select_dtypes(["object", "string"]):
+        table[name] = table[name].map({one: as_text(one) for one in table[name].dropna().unique()})
+    write_text(out / "synthetic.csv", table.to_csv(index=False, lineterminator="\n"))
