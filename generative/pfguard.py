@@ -161,7 +161,7 @@ class PFGuard:
         counts, order = random.multinomial(count, weights / weights.sum()), random.permutation(count)
         labels, groups = np.divmod(np.repeat(model.cells.numpy(), counts)[order], fitted.groups)
         extra = (self._basis,) if isinstance(model, neural.Network) else ()
-        values = torch.cat([model.draw(k, n, *extra, generator) for k, n in enumerate(counts.tolist()) if n])[order]  # type: ignore[call-arg, arg-type]
+        values = torch.cat([model.draw(k, n, *extra, generator) for k, n in enumerate(counts.tolist()) if n])[order]  # type: ignore[call-arg]
         images = schema.decode(self._basis.decode(values))
         return Images(images, torch.from_numpy(labels), torch.from_numpy(groups) if fitted.groups > 1 else None)
 

@@ -51,7 +51,9 @@ class Counter:
         self._spent_of_delta += share_of_delta
         if self._spent_of_delta > 1 + 1e-9 or (self.noise_multiplier and not self._delta):
             raise PrivacyError("The thresholds have used up their δ.")
-        values: list[Value] = sorted({*public, *(value for value, count in counts.items() if count)})
+        present = {value for value, count in counts.items() if count}
+        values = list(present.union(public))
+        values.sort()
         noisy = self.noisy([counts.get(value, 0) for value in values], share)
         least = self.threshold(share, share_of_delta)
         return {

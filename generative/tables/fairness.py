@@ -1,8 +1,8 @@
 """Demographic parity as a penalty on a fitted mixture. It reads no record, and costs no privacy.
 
 Equal shares of the label in each group don't make a classifier fair: it learns from the other columns, which differ by
-group. So each class's distribution is tilted until the best classifier of the synthetic rows would guess each class
-equally often in every group of the model's own rows.
+group. So each class's distribution is tilted, under a penalty on how unequally the best classifier of the synthetic
+rows would guess each class across the groups of the model's own rows.
 """
 
 import numpy as np

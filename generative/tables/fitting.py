@@ -114,6 +114,7 @@ class _Learner:
                 self._add_function(rule, min(3 * self._share, _FUNCTIONS / max(len(learned), 1)))
             elif isinstance(rule, dict):
                 self._add_gap(name)
+        for name, rule in self.layout.rules.derived.items():
             if not (isinstance(rule, Follows) and name in (schema.label, schema.group)):
                 self._leave_to_its_rule(name)
         self._add_notes()
@@ -148,7 +149,7 @@ class _Learner:
         if field.kind == "timestamp":
             grid, day = np.linspace(0, field.per_unit, 13), (0, field.per_unit - 1)
             bins[name, TIME] = self._learned(name, self._binning((name, TIME), _TIME), grid, day, day, True)
-        if field.kind != "number" and name not in self.layout.rules.derived:
+        if field.kind != "number":
             days = self._binning((name, WEEKDAY), _WEEKDAY / 0.3).categories(7)
             if np.ptp(counts := days.counts[:-1]) > 5 * (days.error**2 + counts.mean()) ** 0.5 + 0.1 * counts.mean():
                 bins[name, WEEKDAY] = days
@@ -177,6 +178,9 @@ class _Learner:
         binning = self._binning((name, GAP))
         binning = replace(binning, ticks=np.where(binning.ticks < 0, np.nan, binning.ticks))
         self.layout.bins[name, GAP] = self._learned(name, binning, discovery.WHOLE_EDGES, (0, most), usual, False)
+        if orders.is_better_by_value(self.layout, name, before):
+            del self.layout.bins[name, GAP]
+            self.layout = replace(self.layout, rules=self.layout.rules.without_gaps([name]))
 
     def _learned(
         self, name: str, binning: Binning, grid: np.ndarray, bounds: Any, usual: Any, is_bounded: bool

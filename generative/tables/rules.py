@@ -1,9 +1,10 @@
 """Rules between columns, and which column each one determines. A rule's text is parsed, and never evaluated."""
 
+import copy
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from graphlib import TopologicalSorter
@@ -98,6 +99,14 @@ class Rules:
     @property
     def sums(self) -> list[Sum]:
         return [rule for rule in self.all if isinstance(rule, Sum)]
+
+    def without_gaps(self, names: Collection[str]) -> "Rules":
+        """With these columns' orders kept by drawing again."""
+        found = copy.copy(self)
+        found.derived = {
+            name: one for name, one in self.derived.items() if not (name in names and isinstance(one, dict))
+        }
+        return found
 
     def sources(self, name: str) -> set[str]:
         """The column, and all that it is computed from."""

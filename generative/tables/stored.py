@@ -11,7 +11,7 @@ from generative.schema import TableSchema
 from generative.tables.bins import Bins
 from generative.tables.fields import Field
 from generative.tables.follows import StepFunction
-from generative.tables.layout import VALUE, Layout
+from generative.tables.layout import GAP, VALUE, Layout
 from generative.tables.mixture import Mixture
 from generative.tables.rules import Rules
 from generative.tables.sampling import RowGenerator
@@ -31,10 +31,12 @@ def parts_of(model: RowGenerator) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def generator(schema: TableSchema, tensors: dict[str, Tensor], header: dict[str, Any]) -> RowGenerator:
+    bins = {(name, part): Bins.from_dict(own) for name, part, own in header["bins"]}
+    rules = Rules(header["rules"], list(schema.stated))
     layout = Layout(
         {own[0]: Field(*own) for own in header["fields"]},
-        Rules(header["rules"], list(schema.stated)),
-        {(name, part): Bins.from_dict(bins) for name, part, bins in header["bins"]},
+        rules.without_gaps([name for name in rules.derived if (name, GAP) not in bins]),
+        bins,
         {name: StepFunction(*map(np.array, own)) for name, own in header["functions"].items()},
     )
     weights, chances, shares = (tensors[name].numpy() for name in ("weights", "chances", "shares"))

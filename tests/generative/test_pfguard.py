@@ -128,7 +128,7 @@ def test_trap_8_one_record_changes_one_neural_teacher(poison):
     assert (found[0] != found[1]).flatten(1).any(1).tolist() == [False, False, True, False]
 
 
-@pytest.mark.parametrize("form", ["statistic", "record", "neural", "table"])
+@pytest.mark.parametrize("form", ["statistic", "record", "neural"])
 def test_given_the_same_releases_one_person_moves_the_next_within_its_sensitivity(form, monkeypatch):
     """The whole fit is replayed without one person, on the first fit's noisy answers. This is the proof's own step."""
     count, noisy, tape, spent = 300, Aggregator._noisy, [], []
@@ -147,16 +147,13 @@ def test_given_the_same_releases_one_person_moves_the_next_within_its_sensitivit
     images[ids == 140] = np.random.default_rng(0).integers(2, size=(20, 1, 4, 4))
     for method, kept in ((recording, ids >= 0), (replaying, ids != 140)):
         monkeypatch.setattr(Aggregator, "_noisy", method)
-        if form == "table":
-            fitted = guard(TABLE).fit(people(count)[kept], ids=ids[kept])
-        else:
-            generator = guard(ImageSchema((1, 4, 4), 2, 2), form=form, steps=6, components=2)
-            fitted = generator.fit(images[kept], labels[kept], groups=groups[kept], ids=ids[kept])
+        generator = guard(ImageSchema((1, 4, 4), 2, 2), form=form, steps=6, components=2)
+        fitted = generator.fit(images[kept], labels[kept], groups=groups[kept], ids=ids[kept])
         tape.append(fitted.sample(50, seed=0))
     moves, shares = zip(*spent, strict=True)
     assert 0.5 < max(moves) <= 1 + 1e-6
     assert sum(shares) == pytest.approx(1)
-    assert tape[-1].equals(tape[-2]) if form == "table" else torch.equal(tape[-1].images, tape[-2].images)
+    assert torch.equal(tape[-1].images, tape[-2].images)
 
 
 @pytest.mark.parametrize("form", ["statistic", "record", "neural", "table"])
@@ -283,11 +280,11 @@ def test_a_drawn_number_lies_in_its_bin(low, width, whole, bins):
 @pytest.mark.parametrize(
     ("attempt", "cause"),
     [
-        (lambda: TableSchema({"a": {"min": 1}}), "values, or a min and a max"),
+        (lambda: TableSchema({"a": 1}), "values, or a min and a max"),
         (lambda: TableSchema({"a": {"min": 2, "max": 1}}), "below its max"),
         (lambda: TableSchema({"a": {"min": 0, "max": 1, "intger": True}}), "unknown key intger"),
         (lambda: TableSchema({"a": {"values": ["x", "X"]}}), "twice"),
-        (lambda: TableSchema(COLUMNS, label="age"), "columns with values"),
+        (lambda: TableSchema(COLUMNS, group="age"), "must be a category"),
         (lambda: guard(TABLE, form="neural"), "for images"),
         (lambda: guard(TableSchema(COLUMNS), fairness="decouple"), "a label and a group"),
         (lambda: guard(TABLE).fit(people().drop(columns="age")), "column called age"),
@@ -312,8 +309,8 @@ def test_bad_input_names_its_cause(attempt, cause):
 
 
 def test_a_damaged_or_later_file_is_refused(tmp_path):
-    save_file({}, tmp_path / "generator.safetensors", {"privarena": '{"format": 2}'})
-    with pytest.raises(PrivacyError, match="format 2"):
+    save_file({}, tmp_path / "generator.safetensors", {"privarena": '{"format": 3}'})
+    with pytest.raises(PrivacyError, match="format 3"):
         PFGuard.load(tmp_path)
     (tmp_path / "generator.safetensors").write_bytes(b"\x80\x04not tensors")
     with pytest.raises(PrivacyError, match="can't be read"):

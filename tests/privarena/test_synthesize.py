@@ -59,6 +59,57 @@ def test_a_table_gives_the_same_columns_a_generator_and_a_report(cli, files):
     assert len(json.loads(Path("l.json").read_text())["entries"]) == 1
 
 
+def test_a_table_needs_no_schema_and_its_generator_gives_more_for_free(cli):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"patient": np.arange(1500) + 5000, "<b>sex": random.choice(["F", "M"], 1500), "note": "x"})
+    table["paid"], table["owed"] = random.integers(50, size=(2, 1500)) + 100 * (table["<b>sex"] == "F").to_numpy()
+    table["total"], table["ward"] = table.paid + table.owed, [f"rare {n // 3}" for n in range(1500)]
+    table.astype({"paid": str}).replace({"paid": {"7": "seven"}}).to_csv("in.csv")
+    Path("rules.yaml").write_text("rules: [total = paid + owed]")
+    words = ["input=in.csv", "schema=rules.yaml", "id=patient", "drop=note", "ledger=l.json", "insecure_noise_seed=0"]
+    done = cli("synthesize", *words, "epsilon=8", "rows=1000", "out=o")
+    made = pd.read_csv("o/synthetic.csv")
+    assert list(made) == ["patient", "<b>sex", "paid", "owed", "total", "ward"]
+    assert (made.patient.max(), (made.total == made.paid + made.owed)[made.paid.notna()].all()) == (1000, True)
+    assert "some cells of paid can't be read as a number" in done.err
+    assert "(0 is alike): ward " in done.out
+    assert {path.name for path in Path("o").iterdir()} == {
+        "synthetic.csv",
+        "generator.safetensors",
+        "privacy.html",
+        "privacy.json",
+    }
+    page = Path("o-confidential/fidelity.html").read_text()
+    assert ("Keep this page to yourself" in page, "&lt;b&gt;sex" in page, "<b>sex" in page) == (True, True, False)
+
+    ledger, more = Path("l.json").read_text(), ["synthesize", "generator=o", "rows=300", "given.<B>SEX=f"]
+    assert [cli(*more, f"out={name}").status for name in "ab"] == [0, 0]
+    first, second = (pd.read_csv(f"{name}/synthetic.csv") for name in "ab")
+    assert (set(first["<b>sex"]), first.owed.median() > 100, first.equals(second)) == ({"F"}, True, False)
+    assert (Path("l.json").read_text(), cli("account", "report=a/privacy.json").status) == (ledger, 0)
+    assert "isn't among the generator's values: F, M" in cli(*more[:3], "given.<b>sex=X", "out=c").err
+    assert ("there already" in cli(*more, "out=o").err, Path("c").exists()) == (True, False)
+
+
+def test_a_first_row_is_not_published_as_the_header(cli):
+    Path("in.csv").write_text(CLEAN.partition("\n")[2])
+    assert "looks like a row" in cli("synthesize", "input=in.csv", "epsilon=1", "out=o").err
+
+
+def test_the_attacks_of_an_audit_stay_within_the_bound(cli):
+    """Few rows of many values each, on which the same attacks win against copies."""
+    table = pd.DataFrame(np.random.default_rng(0).integers(30, size=(1600, 5)), columns=list("abcde"))
+    table[:800].to_csv("real.csv", index=False)
+    table[800:].to_csv("holdout.csv", index=False)
+    assert cli("synthesize", "input=real.csv", "epsilon=1", "rows=800", "insecure_noise_seed=0", "out=o").status == 0
+    found = []
+    for name in ("real.csv", "o/synthetic.csv"):
+        cli("audit", f"synthetic={name}", "real=real.csv", "holdout=holdout.csv", f"out=audit{len(found)}")
+        found.append(result(f"audit{len(found)}")["attack"]["auc"])
+    assert found[0] > 0.9
+    assert found[1] < 0.575  # the most that any attack can reach against a Gaussian mechanism at (1, 1e-5)
+
+
 def test_other_ways_to_save_it_give_the_same_rows(cli, files):
     Path("a.csv").write_bytes(
         ("\ufeffSurvey\n\n" + CLEAN.replace(",", ";").replace("Male", " MALE") + ";;;;\n")
@@ -85,13 +136,19 @@ def test_odd_cells_are_counted_for_the_owner_alone(cli, files):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"schema": None, "label": None, "group": None}, "Reading them off the data would leak"),
+        ({"rules": "age < height"}, "'height' is no column"),
+        ({"rules": "age < sex"}, "sex is a category"),
+        ({"drop": "age"}, "Leave them out of the schema's"),
+        ({"schema": None, "drop": "aeg"}, "Did you mean age"),
+        ({"confidential": "o/secret"}, "outside out"),
+        ({"given.sex": "Male"}, "Fit one first"),
+        ({"generator": "nowhere"}, "is for fitting"),
         ({"epsilon": None}, "epsilon= is needed"),
         ({"epsilon": "-1"}, "epsilon must be"),
         ({"rows": "0"}, "rows must be"),
         ({"rows": "1000000000"}, "can be drawn at once"),
         ({"lable": "x"}, "Did you mean label"),
-        ({"label": "age"}, "columns with values"),
+        ({"label": "height"}, "one of the columns"),
         ({"id": "zip"}, "must not be in the schema"),
         ({"id": "nobody"}, "no column nobody"),
         ({"input": "schema.yaml"}, "no column"),
@@ -127,6 +184,9 @@ def test_images_as_arrays_and_as_folders(cli):
         drawn = np.load(f"{folder}/synthetic.npz")
         assert (drawn["images"].shape, drawn["images"].dtype) == ((50, 1, 6, 6), np.uint8)
         assert ((drawn["images"].mean((1, 2, 3)) > 120) == (drawn["labels"] == "light")).all()
+    assert cli("synthesize", "generator=a", "rows=7", "classes=dark,light", "out=more").status == 0
+    drawn = np.load("more/synthetic.npz")
+    assert (drawn["images"].mean((1, 2, 3)) > 120).tolist() == (drawn["labels"] == "light").tolist()
     np.savez("pickled.npz", images=np.array([{}], object))
     assert "can't be read" in cli(*common, "input=pickled.npz", "out=c").err
 
@@ -234,4 +294,4 @@ def test_decoupling_adult(cli):
     ]
     assert cli("run", *words, "attack=none", "insecure_noise_seed=0", "out=o").status == 0
     assert result("o")["utility"]["roc_auc"] > 0.85
-    assert result("o")["utility"]["demographic_disparity"] < 0.11
+    assert result("o")["utility"]["demographic_disparity"] < 0.06
