@@ -235,7 +235,7 @@ class Number(Column):
         return readings.pop() if readings else math.nan
 
     def _text(self, cell: Any) -> str:
-        is_fraction = isinstance(cell, FRACTIONS) and math.isfinite(cell) and cell % 1
+        is_fraction = isinstance(cell, FRACTIONS) and math.isfinite(cell) and cell != int(cell)
         return f"{cell:.17e}".replace(".", self._marks[0]) if is_fraction else super()._text(cell)
 
     def _numbers(self, text: str) -> set[float]:
@@ -265,7 +265,7 @@ class Number(Column):
                 return found
             raise PrivacyError(f"A cell of {self.name} has a month above 12. Check that column's day_first.")
         for day_first in [False] if re.match(r"\d{4}", text) else self._day_first:
-            with suppress(ValueError, OverflowError):
+            with suppress(ValueError, ArithmeticError):
                 # Read with two defaults, so that a part that is left out shows.
                 days = {
                     parser.parse(text, default=datetime(n, n, n), dayfirst=day_first, ignoretz=True).toordinal()

@@ -215,7 +215,7 @@ def _kinds_of(name: str, cells: pd.Series) -> np.ndarray:
 
     def kind(cell: Any) -> str:
         if isinstance(cell, FRACTIONS) and math.isfinite(cell):
-            return "point" if cell % 1 else "whole"
+            return "point" if cell != int(cell) else "whole"
         if plain := _PLAINLY_A_NUMBER.fullmatch(text := str(cell).strip()):
             return "point" if plain[1] else "whole"
         if is_blank(text):

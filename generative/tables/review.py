@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from generative import discovery
-from generative.columns import Category, as_cells, is_blank
+from generative.columns import as_cells, is_blank
 from generative.schema import TableSchema, require_columns
 from generative.tables import specs
+from generative.tables.fields import Field
 from generative.tables.layout import Layout
 from generative.tables.rules import Follows, Rules
 from generative.tables.survey import MOST_GROUPS, Survey
@@ -32,9 +33,8 @@ def review(table: pd.DataFrame, reference: pd.DataFrame | None, schema: TableSch
         raise PrivacyError("There are no records.")
     some = table.iloc[np.sort(np.random.default_rng(0).permutation(len(table))[:_MOST_ROWS])]
     for name, spec in schema.stated.items():
-        if own := schema.columns.get(name):
-            codes = own.encode(table[name]) if isinstance(own, Category) else own.values(table[name])  # type: ignore[attr-defined]
-            if (codes == own.size - 1 if isinstance(own, Category) else np.isnan(codes)).all():
+        if name in schema.columns:  # read as the fit will read it, so that an ambiguous cell is refused here
+            if np.isnan(Field(name, str(specs.kind_of(spec)), spec).read(table[name])).all():
                 warnings.warn(f"No cell of {name} fits the schema. (This warning is not private.)", stacklevel=4)
         elif specs.kind_of(spec) not in ("id", "category") and name != schema.group:
             _require_one_reading(name, some[name], spec)

@@ -12,7 +12,7 @@ from privacy.errors import require_count
 from privarena.commands import arguments
 from privarena.errors import UsageError
 
-_TABLE = ("schema", "label", "group", "id", "drop", "rules", "file_encoding", "confidential")
+_TABLE = ("schema", "label", "group", "id", "drop", "rules", "file_encoding")
 _IMAGES = ("classes", "groups", "size", "pixels")
 _DRAWING = ("generator", "out", "rows", "seed", "classes", "groups")
 _KINDS = {
@@ -54,15 +54,15 @@ def _fit(given: dict[str, Any], rows: int) -> None:
         raise UsageError(f"{min(wrong)}= is for {'images' if is_table else 'tables'}, and {source} isn't such.")
     if (public := given.get("reference")) and (_is_within(public, source) or _is_within(source, public)):
         raise UsageError("reference must be apart from input: it gets no noise, so it must be public.")
-    confidential = _confidential(given) if is_table else None
+    confidential = _confidential(given)
     from privarena.synthesizing import folder, images, tables
 
     make: Any = partial((tables if is_table else images).synthesized, given, rows)
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            generator, comparison = folder.alone_in(out, given, make)
-        print(str(generator.report).split("\n\nGuarantee")[0])
+            generator, comparison = folder.alone_in(out, confidential, given, make)
+        print(_summary(generator.report))
         print(f"\nWrote {rows:,} records to {_file(out)}, with the generator and privacy.html. ε covers them all.")
     finally:  # what was charged stays so, whether or not anything came of it
         if "ledger" in given and given["ledger"].exists():
@@ -71,7 +71,7 @@ def _fit(given: dict[str, Any], rows: int) -> None:
             print(ledger_total(given["ledger"], given.get("delta", 1e-5)))
     for warning in caught:
         print(f"Warning: {warning.message}", file=sys.stderr)
-    if confidential:
+    if comparison:
         print(f"\n{comparison.publish(confidential)}")
 
 
@@ -93,10 +93,13 @@ def _draw(given: dict[str, Any], values: dict[str, str], rows: int) -> None:
     if values and not is_table:
         raise UsageError(f"given.COLUMN is for tables, and {saved} makes images.")
     draw = partial((tables if is_table else images).more, given | {"given": values}, generator, rows)
-    folder.alone_in(out, given, lambda: (generator, draw()))
-    epsilon = generator.report.epsilon
-    cover = "The generator has no guarantee." if epsilon is None else f"The generator's ε = {epsilon:g} covers them."
-    print(f"Wrote {rows:,} records to {_file(out)}, with privacy.html. Nothing was spent. {cover}")
+    folder.alone_in(out, None, given, lambda: (generator, draw()))
+    print(_summary(generator.report))
+    print(f"\nWrote {rows:,} records to {_file(out)}, with privacy.html. Nothing more was spent.")
+
+
+def _summary(report: object) -> str:
+    return str(report).split("\n\nGuarantee")[0]
 
 
 def _confidential(given: dict[str, Any]) -> Path:
@@ -107,7 +110,7 @@ def _confidential(given: dict[str, Any]) -> Path:
         raise UsageError("confidential must be a folder outside out, which holds only what may be shared.")
     nearest = next(one for one in (found.resolve(), *found.resolve().parents) if one.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(f"The fidelity page can't be written to {found}. Name another folder with confidential=DIR.")
+        raise UsageError(f"Confidential files can't be written to {found}. Name another folder with confidential=DIR.")
     return found
 
 

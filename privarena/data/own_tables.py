@@ -55,14 +55,21 @@ def read_rows(path: Path, names: list[str], encoding: str | None = None) -> tupl
 
 
 def write_like(original: Path, table: pd.DataFrame, path: Path) -> None:
-    """With the columns' types in `original`, where they can hold the values, and none of its metadata."""
+    """Where `original` has booleans, text or numbers, so has this. The exact types aren't copied, as writers infer them
+    from the cells: the digits of the largest, or floats for whole numbers if one is missing."""
     kinds, columns = parquet.read_schema(original), {}
     for name, cells in table.items():
-        kind = getattr(kind := kinds.field(name).type, "value_type", kind)  # a dictionary's width follows the data
+        kind, wanted = getattr(kind := kinds.field(name).type, "value_type", kind), []
         if pa.types.is_boolean(kind):
             cells = cells.map(lambda cell: {"yes": "1", "no": "0"}.get(folded(str(cell)), cell), na_action="ignore")
-        columns[name] = pa.array(cells, from_pandas=True)
-        with suppress(pa.ArrowException):
-            columns[name] = columns[name].cast(kind)
+            wanted = [kind]
+        elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
+            wanted = [pa.string()]
+        elif not (pa.types.is_temporal(kind) or pd.api.types.is_numeric_dtype(cells)):
+            wanted = [pa.float64(), pa.int64()]
+        columns[name] = own = pa.array(cells, from_pandas=True)
+        for one in wanted:
+            with suppress(pa.ArrowException):
+                columns[name] = own.cast(one)
     with replacing(path) as file:
         parquet.write_table(pa.table(columns), file)

@@ -131,19 +131,26 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_table(
-    path: Path, needed: Sequence[str], advice: str = "", encoding: str | None = None, *, verbatim: bool = False
+    path: Path,
+    needed: Sequence[str],
+    advice: str = "",
+    encoding: str | None = None,
+    *,
+    verbatim: bool = False,
+    is_published: bool = False,
 ) -> Table:
     """The header is the first line that holds all the `needed` names, in any letter case and with any separator.
 
     Cells are trimmed, and empty rows and repeats of the header are dropped. A `verbatim` table is one to be written
-    back: it keeps them, and each of its other rows must have just the header's cells.
+    back: it keeps them, and each of its other rows must have just the header's cells. Where the header
+    `is_published`, a file is refused if the rows below a line would decide whether it is the header.
     """
     if is_parquet(path):
         table = _parquet(path, needed, advice)
     elif path.suffix.lower() in _EXCEL:
-        table = _excel(path, needed, advice)
+        table = _excel(path, needed, advice, is_published)
     else:
-        table = _delimited(path, needed, advice, encoding, verbatim)
+        table = _delimited(path, needed, advice, encoding, verbatim, is_published)
     if verbatim:
         return table
     kept = is_data(table)
@@ -215,7 +222,7 @@ def _parquet(path: Path, needed: Sequence[str], advice: str) -> Table:
     return Table(path, names, pd.DataFrame(cells), np.arange(file.metadata.num_rows) + 1, [])
 
 
-def _excel(path: Path, needed: Sequence[str], advice: str) -> Table:
+def _excel(path: Path, needed: Sequence[str], advice: str, is_published: bool) -> Table:
     """From the one sheet that has the `needed` columns."""
     from python_calamine import CalamineError
 
@@ -234,17 +241,19 @@ def _excel(path: Path, needed: Sequence[str], advice: str) -> Table:
     fitting = [name for name, top in tops.items() if any(not _absent(needed, cells) for *_, cells in top)]
     if len(fitting) > 1:
         raise UsageError(f"The sheets {' and '.join(fitting)} of {path} both fit. Save the one to use by itself.")
-    start, name, header = _header(path, [one for top in tops.values() for one in top], needed, advice)
+    start, name, header = _header(path, [one for top in tops.values() for one in top], needed, advice, is_published)
     body = sheets[name].iloc[start:, : len(header)]
     cells = {place: categorical(np.arange(len(body)), column) for place, column in body.items()}
     return Table(path, header, pd.DataFrame(cells), np.arange(len(body)) + start + 1, [], titles=start - 1)
 
 
-def _delimited(path: Path, needed: Sequence[str], advice: str, encoding: str | None, verbatim: bool) -> Table:
+def _delimited(
+    path: Path, needed: Sequence[str], advice: str, encoding: str | None, verbatim: bool, is_published: bool
+) -> Table:
     text = read_text(path, encoding, is_lenient=not (encoding or verbatim))
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8 text. {_STATE_ENCODING}")
-    start, separator, header = find_header(path, text, needed, advice)
+    start, separator, header = find_header(path, text, needed, advice, is_published)
     top = list(itertools.islice(io.StringIO(text[:_TOP]), start))
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": not verbatim or f"{separator} " in top[-1]}
     body, size = text[sum(map(len, top)) :].encode(), len(header)
@@ -290,7 +299,9 @@ def _records(path: Path, body: bytes, start: int, size: int, dialect: dict[str, 
     return lines, widths, are_fitting.astype(bool)
 
 
-def find_header(path: Path, text: str, needed: Sequence[str], advice: str = "") -> tuple[int, str, list[str]]:
+def find_header(
+    path: Path, text: str, needed: Sequence[str], advice: str = "", is_published: bool = False
+) -> tuple[int, str, list[str]]:
     """The header's last line, the separator and the names."""
 
     def readings(separator: str) -> Iterator[tuple[int, str, list[str]]]:
@@ -300,7 +311,9 @@ def find_header(path: Path, text: str, needed: Sequence[str], advice: str = "") 
 
     if not text or text.isspace():
         raise UsageError(f"{path} is empty.")
-    return _header(path, [one for separator in _SEPARATORS for one in readings(separator)], needed, advice)
+    return _header(
+        path, [one for separator in _SEPARATORS for one in readings(separator)], needed, advice, is_published
+    )
 
 
 def _absent(needed: Sequence[str], cells: list[str]) -> list[str]:
@@ -309,7 +322,11 @@ def _absent(needed: Sequence[str], cells: list[str]) -> list[str]:
 
 
 def _header(
-    path: Path, readings: list[tuple[int, str, list[str]]], needed: Sequence[str], advice: str
+    path: Path,
+    readings: list[tuple[int, str, list[str]]],
+    needed: Sequence[str],
+    advice: str,
+    is_published: bool = False,
 ) -> tuple[int, str, list[str]]:
     """A title may hold a needed name too, but has far fewer cells."""
 
@@ -323,9 +340,19 @@ def _header(
             f"{path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."
             f"{suggestion(absent[0], best)}{advice}"
         )
+    first = min(
+        (one for one in fitting if filled(one[2])),
+        key=lambda one: (filled(one[2]) < 2, one[0], -filled(one[2])),
+        default=None,
+    )
     if not needed:  # any line could be it, so it is the first of the widest
         fitting = [one for one in fitting if filled(one[2]) + 1 >= max(filled(own[2]) for own in readings)]
     most = max(filled(one[2]) for one in fitting)
     line, source, cells = min((one for one in fitting if 2 * filled(one[2]) > most), key=lambda one: one[0])
+    if is_published and first and first[:2] != (line, source):
+        raise UsageError(
+            f"The header of {path} could be line {first[0]} or line {line}, and a header is published as it is. Remove "
+            "any title above it and any cells to the right of it, or list the columns in a schema."
+        )
     names = [cell.strip() for cell in cells]
     return line, source, names[: max(place for place, name in enumerate(names) if name) + 1]

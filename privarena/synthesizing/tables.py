@@ -65,27 +65,33 @@ def _read(given: dict[str, Any]) -> tuple[TableSchema, pd.DataFrame, dict[str, s
                 "place, give it type: id."
             )
     needed = [*(columns or filter(None, (roles["label"], roles["group"]))), *filter(None, [person])]
-    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"))
+    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"), is_published=columns is None)
     if whole.cells.empty:
         raise UsageError(f"{given['input']} has a header and no rows.")
     if columns is None:
-        if not needed:
-            _require_header(whole)
+        _require_header(whole, is_named=bool(needed))
         columns = {name: {} for name in others(whole, given.get("drop"), [])}
         columns |= {whole.header[whole.place(person)]: {"type": "id"}} if person else {}
     schema = TableSchema(columns, **roles)
+    breaks = sum(str(one).count("\n") for _, own in whole.cells.items() for one in own.cat.categories)
+    note_for_owner(breaks, "some line breaks are inside quoted cells; if that isn't meant, a stray quote hides rows")
     spelled = {name: whole.header[whole.place(name)] for name in sorted(schema.stated, key=whole.place)}
     return schema, whole.frame([*schema.stated, *filter(None, [person])]), spelled
 
 
-def _require_header(table: Table) -> None:
+def _require_header(table: Table, *, is_named: bool) -> None:
     """Column names are published with no noise, so a person's row must not be taken for them."""
     like_cells = [
         not any(map(str.isalpha, name)) or name in table.cells[place].cat.categories
         for place, name in enumerate(table.header)
         if name
     ]
-    if 2 * sum(like_cells) >= len(like_cells):
+    if table.titles and len(table.header) > 1 and (table.cells.iloc[:, 1:] == "").all(axis=1).mean() > 0.5:
+        raise UsageError(
+            f"Most rows of {table.path} have one cell, and line {table.titles + 1} has more, so it can't be the "
+            "header. List the columns in a schema."
+        )
+    if not is_named and 2 * sum(like_cells) >= len(like_cells):
         raise UsageError(
             f"The first line of {table.path} looks like a row, and a header is published as it is. Add a line of "
             "column names above it. If it is the header, name one of its columns with label=."

@@ -2,6 +2,7 @@
 
 import json
 import traceback
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from scipy.stats import norm
 
 from generative import PFGuard, TableSchema
 from generative.tables.mixture import Fit
+from privacy import PrivacyError
 from privacy.counts import Counter
 from privacy.teachers import Aggregator
 
@@ -105,6 +107,15 @@ def test_given_the_same_releases_a_neighbour_moves_each_within_its_sensitivity(f
         {"_reported"} if form != "record" else set()
     )
     assert statistics <= tape.asked_by
+
+
+def test_an_odd_cell_is_refused_before_the_charge_or_not_at_all(tmp_path):
+    schema = TableSchema({"seen": {"min": "2022-01-01", "max": "2022-12-31"}, "size": {}})
+    table = pd.DataFrame({"seen": ["2022-05-06", f"1 Jan 2022 1{'0' * 40}h"], "size": [1, Decimal("1e35")]})
+    assert len(PFGuard(schema, epsilon=1).fit(table).sample(3)) == 3
+    with pytest.raises(PrivacyError, match="day_first"):
+        PFGuard(schema, epsilon=1, ledger=tmp_path / "l.json").fit(table.assign(seen="01/02/2022 10:00 Paris"))
+    assert not (tmp_path / "l.json").exists()
 
 
 def test_a_value_that_few_rows_have_is_not_named(tmp_path):

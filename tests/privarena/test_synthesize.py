@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 from generative import PFGuard
 from privarena.data import embedded
 from privarena.data.bias import Bias
+from privarena.data.own_tables import write_like
 
 SCHEMA = """columns:
   age: {min: 17, max: 90, integer: true}
@@ -91,9 +93,37 @@ def test_a_table_needs_no_schema_and_its_generator_gives_more_for_free(cli):
     assert ("there already" in cli(*more, "out=o").err, Path("c").exists()) == (True, False)
 
 
-def test_a_first_row_is_not_published_as_the_header(cli):
-    Path("in.csv").write_text(CLEAN.partition("\n")[2])
-    assert "looks like a row" in cli("synthesize", "input=in.csv", "epsilon=1", "out=o").err
+@pytest.mark.parametrize(
+    ("text", "words", "cause"),
+    [
+        (CLEAN.partition("\n")[2], [], "looks like a row"),
+        ("age,notes\n30,flu\n47,HIV; gout; asthma; Jane Doe\n" + "52,flu\n" * 30, [], "line 1 or line 3"),
+        ("age,gout\n30,no\n47,HIV; gout; asthma; Jane Doe\n" + "52,no\n" * 30, ["label=gout"], "line 1 or line 3"),
+        ("notes\nflu\nHIV; gout; Jane Doe\n" + "flu\n" * 30, [], "can't be the header"),
+    ],
+)
+def test_a_persons_row_is_not_published_as_the_header(cli, text, words, cause):
+    Path("in.csv").write_text(text)
+    assert cause in cli("synthesize", "input=in.csv", "epsilon=1", "out=o", *words).err
+    assert [path.name for path in Path().iterdir()] == ["in.csv"]
+
+
+def test_an_unfinished_folder_holds_nothing_by_which_to_test_a_guess_of_the_rows(cli, files, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(PFGuard, "sample", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+        assert [cli(*files, f"out={name}").status for name in "ab"] == [130, 130]
+    assert Path("a/.unfinished").read_text() != Path("b/.unfinished").read_text()
+    assert "spends nothing" in cli(*files, "out=a").err
+    assert [path.name for path in Path("a-confidential").iterdir()] == ["fidelity.html"]
+
+
+def test_parquet_types_that_one_cell_decided_are_not_copied(tmp_path):
+    made, found = pd.DataFrame({"pay": [1.5], "kids": [2], "code": ["7"]}), []
+    for row in ([Decimal("1.50"), 1, 7], [Decimal("12345678.50"), None, None]):
+        pd.DataFrame([[Decimal("2.50"), 0, 7], row], columns=list(made)).to_parquet(tmp_path / "in.parquet")
+        write_like(tmp_path / "in.parquet", made, tmp_path / "out.parquet")
+        found.append(pd.read_parquet(tmp_path / "out.parquet").dtypes.tolist())
+    assert found == [[float, np.int64, np.int64]] * 2
 
 
 def test_the_attacks_of_an_audit_stay_within_the_bound(cli):
