@@ -119,7 +119,9 @@ class Number(Column):
     """Numbers or dates, in public bins. The least number gets a bin of its own, as it is often a crowded zero."""
 
     def __init__(self, name: str, spec: Mapping[str, Any]) -> None:
-        super().__init__(name, spec, ["min", "max", "integer", "bins", "places", "decimal", "day_first", "knots"])
+        super().__init__(
+            name, spec, ["min", "max", "integer", "bins", "places", "decimal", "day_first", "knots", "percent"]
+        )
         if lists := [key for key, one in spec.items() if isinstance(one, list | tuple | Mapping) != (key == "knots")]:
             for key in (key for key in lists if key != "bins" or isinstance(spec[key], Mapping)):
                 raise PrivacyError(f"The {key} of {name} must be {'a list' if key == 'knots' else 'one value'}.")
@@ -128,6 +130,7 @@ class Number(Column):
         }
         self.is_date = bool(re.fullmatch(r"\d{4}-\d\d-\d\d", self._given["min"]))
         self._is_whole = self.is_date or flag(name, spec, "integer")
+        self._has_percentages = flag(name, spec, "percent")
         self._day_first = [flag(name, spec, "day_first")] if "day_first" in spec else [False, True]
         self._marks = [self._given["decimal"]] if "decimal" in spec else [".", ","]
         if not set(self._marks) <= set(_GROUPED):
@@ -239,7 +242,8 @@ class Number(Column):
         return f"{cell:.17e}".replace(".", self._marks[0]) if is_fraction else super()._text(cell)
 
     def _numbers(self, text: str) -> set[float]:
-        scale = 100 if "%" in text and max(map(abs, self.bounds)) <= 1 and not len(self.knots) else 1
+        is_fraction = self._has_percentages or (max(map(abs, self.bounds)) <= 1 and not len(self.knots))
+        is_scaled = is_fraction and "%" in text
         has_currency = any(unicodedata.category(sign) == "Sc" and sign not in "$£" for sign in text)
         text, found = _UNITS.sub("", text).translate(_SIGNS), set()
         text = f"-{text[1:-1]}" if re.fullmatch(r"\(.+\)", text) else text
@@ -250,7 +254,7 @@ class Number(Column):
                     found.add(float(text.replace(other, "").replace(mark, ".")))
         if "," not in text and len(found) > 1 and not (self._is_whole or has_currency):
             found = {float(text)}
-        return {one / scale for one in found if not math.isnan(one)}
+        return {round(one / 100, 15) if is_scaled else one for one in found if not math.isnan(one)}
 
     def _dates(self, text: str) -> set[float]:
         found: set[float] = set()

@@ -30,7 +30,7 @@ _NUMBER_EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])
 WHOLE_EDGES = np.unique(np.ceil(_NUMBER_EDGES))
 DATE_EDGES = np.array([date(year, 1, 1).toordinal() for year in range(1800, 2201, 10)], float)
 _ANY_SIZE = [sign * 10**power for sign in (-1, 1) for power in range(7)]
-CODE, _TOO_LONG = re.compile(r"0\d+"), re.compile(r"-?\d{16,}")  # digits that aren't a quantity
+CODE, _TOO_LONG = re.compile(r"0\d+|\+\d{9,}"), re.compile(r"-?\d{16,}")  # digits that aren't a quantity
 _PLAINLY_A_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(\.(?:\d{1,2}|\d{4,}))?")  # three places could be thousands
 _LIKE_A_DATE = re.compile(r"\d[-./ ]\d+[-./ ]\d|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)", re.IGNORECASE)
 # Answers that need no threshold to be named, so that a rare "yes" is found.

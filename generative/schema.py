@@ -114,7 +114,10 @@ class TableSchema:
             return name
         usable = [one for one, spec in self.stated.items() if kind_of(spec) != "id"]
         if (found := named(name, usable)) is None:
-            raise PrivacyError(f"{role}={name} must be one of the columns in use: {', '.join(usable)}.")
+            raise PrivacyError(
+                f"{role}={name} must be one of the columns in use: {', '.join(usable)}. A schema keeps only those that "
+                "it lists, so add it there."
+            )
         return found
 
     def of(self, table: pd.DataFrame) -> "TableSchema":

@@ -31,6 +31,7 @@ keys:
   needed    input=FILE or DIR  epsilon=E  out=DIR
   tables    label=COLUMN  group=COLUMN  id=COLUMN (protects each person, not each row)  drop=A,B  file_encoding=cp1252
             schema=FILE.yaml (what is public of the columns; the rest is learned within ε)
+            keep=all (also the columns that the schema doesn't list)
             rules="admitted < discharged; total = casual + registered; band follows age"
   images    classes=A,B,C or a count;  for arrays, groups=A,B and pixels=LOW,HIGH
             for folders, size=28x28 (grey, the default) or 32x32x3

@@ -11,6 +11,7 @@ from privacy.counts import Counter
 
 _MOST_INTERVALS, _MOST_POINTS, _MOST_CATEGORIES, _FEW_CATEGORIES = 160, 200, 64, 24
 _RANGE, _POINTS, _FINAL = 0.36, 0.12, 0.3  # of a variable's share
+_TAIL, _MOST_DOUBLINGS = 0.08, 6  # the same for each look at a tail, and how many there can be
 _CLEAR = 3.5  # deviations above 0, for empty cells to be believed
 
 
@@ -137,7 +138,9 @@ class Binning:
         counts, codes = noisy[:-1].clip(error / 4), np.arange(len(edges) - 1)
         return self._bins(edges, counts, codes, noisy[-1], error, is_ordered=True)
 
-    def learned(self, grid: np.ndarray, bounds: tuple[float, float] | None, *, has_delta: bool) -> Bins | None:
+    def learned(
+        self, grid: np.ndarray, bounds: tuple[float, float] | None, *, has_delta: bool, has_tails: bool = False
+    ) -> Bins | None:
         """From the public `grid`, refined where there are rows. Values that many rows share get intervals of their own,
         if there is δ to find them with. None if there are no `bounds`, and nothing stands out of the noise."""
         known = self.ticks[~np.isnan(self.ticks)]
@@ -146,7 +149,8 @@ class Binning:
         points = self._points(known[(grid[0] <= known) & (known < grid[-1])]) if has_delta else np.zeros(0)
         error = self._error(_FINAL)
         if masses.sum() > 5 * error:
-            cells = discovery.split(cells, masses, error, True, _MOST_INTERVALS)
+            tails = self._tails(cells, masses, known, grid) if has_tails else []
+            cells = np.array(sorted([*discovery.split(cells, masses, error, True, _MOST_INTERVALS).tolist(), *tails]))
         elif bounds is not None:
             edges = np.unique(np.ceil(np.linspace(bounds[0], bounds[1] + 1, self.most_bins + 1)))
             cells = np.stack([edges[:-1], edges[1:]], 1)
@@ -161,6 +165,20 @@ class Binning:
         is_expected = (place >= 0) & (edges[:-1] < cells[place, 1])
         counts = _denoised(noisy[:-1], is_expected, error)
         return self._bins(edges, counts, self._grouped(edges, counts), noisy[-1], error, is_ordered=True)
+
+    def _tails(self, cells: np.ndarray, masses: np.ndarray, known: np.ndarray, grid: np.ndarray) -> list[list[float]]:
+        """More intervals for a long tail, which is too thin to show in any one of the grid's. The distance from the
+        median to an end is doubled for as long as many rows lie beyond it."""
+        totals = np.repeat(np.append(0, masses.cumsum()), 2)[1:-1] / masses.sum()
+        lower, median, upper = np.interp([0.25, 0.5, 0.75], totals, cells.ravel()).round()
+        found, left, least = [], _MOST_DOUBLINGS, grid[0] if cells[0, 0] < 0 else max(grid[0], 0)
+        for sign, end, limit in ((1, cells[-1, 1], grid[-1]), (-1, cells[0, 0], least)):
+            while left and end != limit and sign * (end - median) > 3 * (upper - lower):
+                left, beyond = left - 1, (known >= end if sign > 0 else known < end).sum()
+                if self.counter.noisy([beyond], _TAIL * self.share)[0] < 2.5 * self._error(_TAIL):
+                    break
+                found.append(sorted([end, end := sign * min(sign * (2 * end - median), sign * limit)]))
+        return found
 
     def _points(self, known: np.ndarray) -> np.ndarray:
         values, counts = np.unique(known + 0.0, return_counts=True)

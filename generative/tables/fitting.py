@@ -186,11 +186,13 @@ class _Learner:
         self, name: str, binning: Binning, grid: np.ndarray, bounds: Any, usual: Any, is_bounded: bool
     ) -> Bins:
         """Where nothing stands out of the noise, the ticks are spread over the `usual` range."""
-        low, high = bounds
+        (low, high), has_tails = bounds, grid is discovery.WHOLE_EDGES
         grid = np.unique([low, low + 1, high, high + 1, *grid[(low < grid) & (grid < high)]])
         grid = grid if is_bounded else grid[(grid >= discovery.WHOLE_EDGES[0]) & (grid <= discovery.WHOLE_EDGES[-1])]
         binning = replace(binning, ticks=binning.ticks.clip(low, high))
-        if found := binning.learned(grid, bounds if is_bounded else None, has_delta=self._has_delta):
+        if found := binning.learned(
+            grid, bounds if is_bounded else None, has_delta=self._has_delta, has_tails=has_tails
+        ):
             return found
         first = max(low, min(usual[0], high - usual[1] + usual[0]))
         edges = np.unique(np.ceil(np.linspace(first, min(high, first + usual[1] - usual[0]) + 1, 5)))
@@ -207,6 +209,9 @@ class _Learner:
         edges = source.edges * self.layout.per_value(rule.source)
         values = self.layout.part(self.ticks, (rule.target, VALUE))
         found, hits = follows.learned(self.ticks[rule.source], edges, is_ordered, values, target, self._counter, share)
+        if target.draws_empty and not is_ordered:  # a source with many rows and no value goes with empty cells
+            is_bare = hits < np.minimum(3 * self._counter.deviation(share), source.counts[:-1] / 10)
+            found = replace(found, values=np.where(is_bare, np.nan, found.values))
         self.layout.functions[rule.target] = replace(found, values=found.values * self.layout.per_value(rule.target))
         expected = min(source.counts[:-1].sum(), target.counts[:-1].sum())
         if hits.sum() < 0.8 * expected:
@@ -223,12 +228,12 @@ class _Learner:
             if "other" in field.spec and "values" not in self._schema.stated[name]:
                 counts = self.layout.bins[name, VALUE].counts[:-1]
                 share = counts[field.spec["values"].index(field.spec["other"])] / counts.sum()
-                if share > 0.5:
-                    self._unlearned.append(name)
-                elif share > 0.05 and field.spec["values"][-1] == field.spec["other"]:
+                if share > 0.05 and field.spec["values"][-1] == field.spec["other"]:
                     self.notes.append(
                         f"In about {share:.0%} of the rows, {name} has a value that is too rare to be named, and is "
                         f"written as {field.spec['other']!r}. If its values are public, list them in a schema."
+                        + " Otherwise drop it; or, if it names people, give it as their id."
+                        * bool(share > 0.5)
                     )
         if self._unlearned:
             self.notes.append(

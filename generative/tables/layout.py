@@ -63,7 +63,8 @@ class Layout:
                 computed = self._total(name, rule, found)
             else:
                 computed = self._earliest(name, found) + parts[name, GAP]
-            found[name] = np.where(np.isnan(computed) | np.isnan(found[name]), found[name], computed)
+            lacks_input = np.isnan(found[rule.source] if isinstance(rule, Follows) else computed)
+            found[name] = np.where(lacks_input | np.isnan(found[name]), found[name], computed)
         return found
 
     def stated_function(self, rule: Follows) -> StepFunction:

@@ -11,7 +11,7 @@ from generative.schema import TableSchema, require_columns
 from generative.tables import specs
 from generative.tables.fields import Field
 from generative.tables.layout import Layout
-from generative.tables.rules import Follows, Rules
+from generative.tables.rules import Follows, Order, Rules
 from generative.tables.survey import MOST_GROUPS, Survey
 from privacy.counts import Counter
 from privacy.errors import PrivacyError
@@ -88,5 +88,10 @@ def _require_obeyed(table: pd.DataFrame, schema: TableSchema, rules: Rules) -> N
         if broken > _MOST_BROKEN * count:
             raise PrivacyError(
                 f"The rule {rule.text!r} can't be met: {broken / count:.0%} of the real rows break it, and "
-                f"{_MOST_BROKEN:.0%} is the limit. Check its direction, and whether it needs <= for <."
+                f"{_MOST_BROKEN:.0%} is the limit. Check its direction"
+                + (
+                    ", and whether it needs <= for <."
+                    if isinstance(rule, Order) and rule.is_strict
+                    else " and columns."
+                )
             )

@@ -181,12 +181,21 @@ class RowGenerator:
                 low, high = field.written(np.array(bins.range) * self.layout.per_value(name), may_be_empty=False)
                 raise PrivacyError(f"{name}={value} is given, and must be a {field.kind} from {low} to {high}.")
             found[name] = float(tick[0])
+        ticks = {name: np.array([one]) for name, one in found.items()}
+        for rule in (rule for rule in self.layout.rules.all if set(rule.columns) <= set(found)):
+            if isinstance(rule, Follows):
+                is_broken = np.abs(self.layout.functions[rule.target](ticks[rule.source]) - ticks[rule.target]) > 0
+            else:
+                is_broken = self.layout.broken(rule, ticks)
+            if is_broken[0]:
+                raise PrivacyError(f"The given values break the rule {rule.text!r}. Change one, or leave it out.")
         return found
 
     def _too_rare(self, fixed: Mapping[str, float], found: int, tried: int) -> PrivacyError:
         if computed := [name for name in fixed if name in self.layout.rules.derived]:
-            inputs = sorted(self.layout.rules.sources(computed[0]) - set(self.layout.rules.derived))
-            remedy = f"A rule computes {computed[0]}, so give {' or '.join(inputs)} instead, or draw fewer rows."
+            remedy = (
+                f"A rule computes {computed[0]}, so give the columns that it comes from instead, or draw fewer rows."
+            )
         elif fixed:
             remedy = "Give fewer values, or commoner ones."
         else:

@@ -10,7 +10,7 @@ from generative.times import stated_zone
 from privacy.errors import PrivacyError, require_choice
 
 DATES = ("date", "timestamp")
-_KEYS = ("type", "zone", "min", "max", "integer", "places", "decimal", "day_first", "missing")
+_KEYS = ("type", "zone", "min", "max", "integer", "places", "decimal", "percent", "day_first", "missing")
 
 
 def checked(name: str, spec: Any) -> Spec:
@@ -48,7 +48,7 @@ def kind_of(spec: Mapping[str, Any]) -> str | None:
     """The type that is stated, or that the other keys imply."""
     if "type" not in spec and (found := [key for key in ("values", "zone") if key in spec]):
         return "category" if found[0] == "values" else "timestamp"
-    return discovery.stated_type(spec) or ("number" if "places" in spec else None)
+    return discovery.stated_type(spec) or ("number" if {"places", "percent"} & set(spec) else None)
 
 
 def reader(name: str, spec: Mapping[str, Any]) -> Column:

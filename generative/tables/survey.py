@@ -19,7 +19,7 @@ from privacy.counts import Counter
 
 MOST_CLASSES, MOST_GROUPS = 200, 50  # that are learned
 _OTHER = "other"
-_FORMAT, _SIZE, _DISTINCT, _VALUES = 0.06, 0.03, 0.03, 0.45  # of a column's share
+_FORMAT, _SIZE, _PERCENT, _DISTINCT, _VALUES = 0.06, 0.03, 0.01, 0.03, 0.45  # of a column's share
 _CLEAR = 3.5  # deviations above 0, for a count to be believed
 _MANY_PLACES, _MOST_DIGITS, _DIGITS_OF_MANY = 7, 14, 10
 _LIKE_AN_ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|mrn|ssn)$|^id[\W_])|[a-z](Id|ID)$")
@@ -82,15 +82,18 @@ class Survey:
             return self._category(name, counts, spec)
         if votes and kind == "number":
             spec = {"decimal": votes.spec(kind)["decimal"]} | spec
+            spec = {"percent": True} | spec if "max" not in spec and _has_percentages(counts) else spec
         elif votes:
             spec = {"day_first": bool(votes.counts["day first"] > votes.counts["month first"])} | spec
         return self._number(name, counts, spec) if kind == "number" else self._date(name, counts, spec)
 
     def _is_unique(self, name: str, counts: ColumnCounts) -> bool:
-        if not self._may_be_an_id(name):
-            return False
+        return self._may_be_an_id(name) and self._distinct_share(counts) > 0.95
+
+    def _distinct_share(self, counts: ColumnCounts) -> float:
+        """The most different cells for each row that the noise allows, or 0 if they don't stand out of it."""
         distinct, error = counts.distinct(_DISTINCT)
-        return distinct > max(0.95 * self._rows - 1.5 * error, 5 * error, 50)
+        return (distinct + 1.5 * error) / self._rows if distinct > max(5 * error, 50) else 0.0
 
     def _may_be_an_id(self, name: str) -> bool:
         return "type" not in self._stated[name] and name not in self._in_rules and name not in self._most_values
@@ -98,9 +101,9 @@ class Survey:
     def _category(self, name: str, counts: ColumnCounts, spec: Spec) -> Field:
         noisy, _ = counts.frequent(_VALUES, least=0, most=self._most_values.get(name, MOST_LISTED) - 1)
         if sum(noisy.values()) < self._rows / 2 and self._may_be_an_id(name):
-            is_unique = self._is_unique(name, counts)
-            if is_unique or _LIKE_AN_ID.search(name):
-                if not is_unique:
+            share, is_bare = self._distinct_share(counts), sum(noisy.values()) < self._rows / 10
+            if share > (0.25 if is_bare else 0.95) or _LIKE_AN_ID.search(name):
+                if share <= 0.95:
                     self.notes.append(
                         f"{name} looks like an id, and may repeat. If it names people with several rows, give it as "
                         "their id: otherwise ε protects only single rows."
@@ -196,6 +199,13 @@ def _has_codes(counts: ColumnCounts) -> bool:
     """Whether some whole numbers start with a zero."""
     noisy, error = counts.histogram(
         lambda cells: np.array([bool(CODE.fullmatch(str(one).strip())) for one in cells.tolist()], int), 2, _FORMAT
+    )
+    return bool(noisy[1] > _CLEAR * error)
+
+
+def _has_percentages(counts: ColumnCounts) -> bool:
+    noisy, error = counts.histogram(
+        lambda cells: np.array(["%" in str(one) for one in cells.tolist()], int), 2, _PERCENT
     )
     return bool(noisy[1] > _CLEAR * error)
 

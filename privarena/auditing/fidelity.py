@@ -14,7 +14,7 @@ from privarena.auditing import columns
 from privarena.data.tables import folded, table_of
 from privarena.errors import UsageError
 
-_LEAST_ROWS, _MOST_ROWS = 20, 40_000  # of each table, that are compared with no holdout
+_LEAST_ROWS, MOST_ROWS = 20, 40_000  # of each table, that are compared with no holdout
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Encoded:
         return names.index(folded(name))
 
 
-def likeness(table: Encoded, side: np.ndarray, label: int) -> tuple[dict[str, Any], list[Section]]:
+def likeness(table: Encoded, side: np.ndarray, label: int | None) -> tuple[dict[str, Any], list[Section]]:
     """`side` is 0 for a real row, 1 for one of the holdout, and 2 for a synthetic one."""
     codes, utility, sections = table.codes(12), dict[str, Any](), []
     orders = ((1, "column", "each column"), (2, "pair", "the 10 worst pairs of columns"))
@@ -69,12 +69,15 @@ def likeness(table: Encoded, side: np.ndarray, label: int) -> tuple[dict[str, An
             "real": "0.5",
         }
     ]
-    ours, theirs = (fidelity.usefulness(one, held_out, label, table.is_category[label]) for one in (synthetic, real))
-    if ours and theirs:
+    ours, theirs = (
+        None if label is None else fidelity.usefulness(one, held_out, label, table.is_category[label])
+        for one in (synthetic, real)
+    )
+    if ours and theirs and label is not None:
         utility |= {"trained_on_synthetic": ours[1], "trained_on_real": theirs[1]}
         test = f"{ours[0]} on the holdout of a model of {table.names[label]} that is trained on it"
         lines.append({"test": test, "synthetic": f"{ours[1]:.3f}", "real": f"{theirs[1]:.3f}"})
-    return utility, [Section("Fidelity of the whole table", "Both models are gradient boosting.", lines), *sections]
+    return utility, [Section("Fidelity of the whole table", "The models are gradient boosting.", lines), *sections]
 
 
 def likeness_in_halves(
@@ -83,9 +86,9 @@ def likeness_in_halves(
     """With half of the real rows in the holdout's place. None if there is too little to compare."""
     if min(len(real), len(synthetic)) < _LEAST_ROWS:
         return None
-    some = [one.sample(min(len(one), _MOST_ROWS), random_state=0)[list(real)] for one in (real, synthetic)]
+    some = [one.sample(min(len(one), MOST_ROWS), random_state=0)[list(real)] for one in (real, synthetic)]
     side = np.append(np.arange(len(some[0])) % 2, np.full(len(some[1]), 2))
     frame = pd.concat([table_of(one, "table").frame(list(real)).astype(object) for one in some], ignore_index=True)
     if not (table := Encoded(*columns.features(frame))).names:
         return None
-    return likeness(table, side, table.names.index(label) if label in table.names else len(table.names) - 1)
+    return likeness(table, side, table.names.index(label) if label in table.names else None)

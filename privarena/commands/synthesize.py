@@ -12,7 +12,7 @@ from privacy.errors import require_count
 from privarena.commands import arguments
 from privarena.errors import UsageError
 
-_TABLE = ("schema", "label", "group", "id", "drop", "rules", "file_encoding")
+_TABLE = ("schema", "label", "group", "id", "drop", "keep", "rules", "file_encoding")
 _IMAGES = ("classes", "groups", "size", "pixels")
 _DRAWING = ("generator", "out", "rows", "seed", "classes", "groups")
 _KINDS = {
@@ -21,7 +21,19 @@ _KINDS = {
     arguments.path: ("input", "schema", "reference", "ledger", "generator"),
     arguments.folder: ("out", "confidential"),
     arguments.flag: ("secure_mode",),
-    arguments.word: ("label", "group", "id", "drop", "classes", "groups", "size", "form", "fairness", "file_encoding"),
+    arguments.word: (
+        "label",
+        "group",
+        "id",
+        "drop",
+        "keep",
+        "classes",
+        "groups",
+        "size",
+        "form",
+        "fairness",
+        "file_encoding",
+    ),
     lambda key, text: text.split(";"): ("rules",),
     lambda key, text: tuple(arguments.number(key, end) for end in text.split(",")): ("pixels",),
 }

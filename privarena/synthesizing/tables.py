@@ -3,15 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from generative import PFGuard, TableSchema, storage
 from generative.columns import Category
+from generative.tables.fields import Field
 from generative.tables.rules import listed
 from generative.tables.sampling import RowGenerator
-from generative.tables.specs import kind_of
+from generative.tables.specs import checked, kind_of
+from privacy.errors import require_choice
 from privacy.files import write_text
 from privarena.auditing.columns import others
+from privarena.auditing.fidelity import MOST_ROWS
 from privarena.data.cells import as_text
 from privarena.data.own_tables import is_parquet, read_rows, read_schema, write_like
 from privarena.data.tables import Table, folded, read_table, require_no_typo
@@ -29,21 +33,14 @@ def synthesized(given: dict[str, Any], rows: int) -> tuple[PFGuard, Comparison]:
     generator = fitted(given, schema, rows, table, ids=ids, reference=reference)
     model = storage.read(given["out"], None).model
     assert isinstance(model, RowGenerator)
-    fields = {name: one for name, one in model.layout.fields.items() if one.kind != "id"}
-    for name, field in fields.items():
-        is_role = name in (schema.label, schema.group) and field.kind == "category"
-        unread, outside = field.strays(table[name], field.read(table[name]))
-        effect = "their rows are left out" if is_role else "they count as missing"
-        cause = "don't fit the schema" if name in schema.columns else f"can't be read as a {field.kind}"
-        note_for_owner(unread, f"some cells of {name} {cause}, so {effect}")
-        note_for_owner(outside, f"some cells of {name} are outside its bounds, so they count as the nearer one")
+    real = _as_read(table, model.layout.fields, schema)
     drawn: Any = generator.sample(rows, seed=given.get("seed", 0))
     written = drawn[list(spelled)].rename(columns=spelled)
     if is_parquet(given["input"]):
         write_like(given["input"], written, given["out"] / "synthetic.parquet")
     _write(written, given["out"])
     fairness = given.get("fairness", "balance") if schema.group or reference is not None else "none"
-    return generator, Comparison(table[list(fields)], drawn, schema, fairness, by_person=ids is not None)
+    return generator, Comparison(real, drawn, schema, fairness, by_person=ids is not None)
 
 
 def more(given: dict[str, Any], generator: PFGuard, rows: int) -> None:
@@ -55,28 +52,54 @@ def _read(given: dict[str, Any]) -> tuple[TableSchema, pd.DataFrame, dict[str, s
     columns, rules = read_schema(given["schema"]) if "schema" in given else (None, [])
     roles: dict[str, Any] = {"label": given.get("label"), "group": given.get("group")}
     roles["rules"], person = listed(rules) + given.get("rules", []), given.get("id")
-    if columns is not None:
-        if "drop" in given:
-            raise UsageError("drop= is for a table with no list of columns. Leave them out of the schema's instead.")
-        stated = TableSchema(columns, **roles).stated
-        if any(folded(name) == folded(person or "") and kind_of(spec) != "id" for name, spec in stated.items()):
-            raise UsageError(
-                f"The id column {person} must not be in the schema, or ids would be written. For fresh ids in its "
-                "place, give it type: id."
-            )
+    require_choice("keep", given.get("keep", "all"), ["all"])
+    keeps_all, columns = columns is None or "keep" in given, columns or {}
+    if "drop" in given and not keeps_all:
+        raise UsageError("drop= is for a table with no list of columns. Leave them out of the schema's instead.")
+    if any(
+        folded(name) == folded(person or "") and kind_of(checked(name, spec)) != "id" for name, spec in columns.items()
+    ):
+        raise UsageError(
+            f"The id column {person} must not be in the schema, or ids would be written. For fresh ids in its place, "
+            "give it type: id."
+        )
     needed = [*(columns or filter(None, (roles["label"], roles["group"]))), *filter(None, [person])]
-    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"), is_published=columns is None)
+    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"), is_published=keeps_all)
     if whole.cells.empty:
         raise UsageError(f"{given['input']} has a header and no rows.")
-    if columns is None:
+    unlisted = others(whole, given.get("drop"), [*columns])
+    if keeps_all:
         _require_header(whole, is_named=bool(needed))
-        columns = {name: {} for name in others(whole, given.get("drop"), [])}
-        columns |= {whole.header[whole.place(person)]: {"type": "id"}} if person else {}
+        columns |= {name: {"type": "id"} if folded(name) == folded(person or "") else {} for name in unlisted}
+    elif unlisted := [name for name in unlisted if folded(name) != folded(person or "")]:
+        what = f"the schema leaves out {', '.join(unlisted)}; to have such columns learned, give keep=all"
+        note_for_owner(len(unlisted), what)
     schema = TableSchema(columns, **roles)
     breaks = sum(str(one).count("\n") for _, own in whole.cells.items() for one in own.cat.categories)
     note_for_owner(breaks, "some line breaks are inside quoted cells; if that isn't meant, a stray quote hides rows")
     spelled = {name: whole.header[whole.place(name)] for name in sorted(schema.stated, key=whole.place)}
     return schema, whole.frame([*schema.stated, *filter(None, [person])]), spelled
+
+
+def _as_read(table: pd.DataFrame, fields: dict[str, Field], schema: TableSchema) -> pd.DataFrame:
+    """Some of the rows, with numbers and dates as the generator read them. Notes count what it couldn't read."""
+    rows, found = np.random.default_rng(0).permutation(len(table))[:MOST_ROWS], {}
+    for name, field in ((name, one) for name, one in fields.items() if one.kind != "id"):
+        cells, is_category = table[name], field.kind == "category"
+        unread, outside = field.strays(cells, ticks := field.read(cells))
+        is_role = is_category and name in (schema.label, schema.group)
+        effect = "their rows are left out" if is_role else "they count as missing"
+        cause = "don't fit the schema" if name in schema.columns else f"can't be read as a {field.kind}"
+        note_for_owner(unread, f"some cells of {name} {cause}, so {effect}")
+        note_for_owner(outside, f"some cells of {name} are outside its bounds, so they count as the nearer one")
+        if is_category and all(
+            len(str(one)) == 2 for one in field.spec["values"][:-1] or "?"
+        ):  # codes, as of countries
+            what = f"some cells of {name} are NA, which counts as empty unless a schema lists it among the values"
+            note_for_owner(int(((cells == "NA") & np.isnan(ticks)).sum()), what)
+        own = cells.iloc[rows] if is_category else field.written(ticks[rows], may_be_empty=True)
+        found[name] = own.reset_index(drop=True)
+    return pd.DataFrame(found)
 
 
 def _require_header(table: Table, *, is_named: bool) -> None:

@@ -39,7 +39,11 @@ def patients(count=1500):
     came = pd.Timestamp("2021-01-01") + pd.to_timedelta(random.integers(10**6, size=count), "min")
     (a, b, age), kind = random.integers(1, 80, (3, count)), random.integers(4, size=count)
     table = {"came": came, "left": (came + pd.to_timedelta(2 + a // 10, "D")).date, "a": a, "b": b, "total": a + b}
-    table |= {"peak": a + age // 9, "age": age, "band": np.where(age < 40, "young", "old")}
+    table |= {
+        "peak": a + age // 9 + random.geometric(0.1, count) ** 2,
+        "age": age,
+        "band": np.where(age < 40, "young", "old"),
+    }
     table |= {"kind": np.array(list("wxyz"))[kind], "sex": np.where(kind < 2, "F", "M")}
     return pd.DataFrame(table | {"ill": np.where(a > 40, "yes", "no"), "serial": np.arange(count)}).astype(str)
 
@@ -103,6 +107,7 @@ def test_given_the_same_releases_a_neighbour_moves_each_within_its_sensitivity(f
         assert (max(moves), sum(shares)) == pytest.approx((1, 1))
     assert 0 < tape.chance_of_naming <= entry["delta"] < 1e-5
     statistics = {"votes", "_has_codes", "distinct", "frequent", "_number", "_date", "occupied", "_points", "_counted"}
+    statistics |= {"_has_percentages", "_tails"}
     statistics |= {"_with_orders", "_add_gap", "_add_function", "_seen"} | (
         {"_reported"} if form != "record" else set()
     )

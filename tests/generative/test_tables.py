@@ -13,10 +13,12 @@ from scipy.stats import ks_2samp
 from sklearn.linear_model import LogisticRegression
 
 from generative import PFGuard, TableSchema
+from generative.discovery import WHOLE_EDGES
 from generative.tables.bins import Binning
 from generative.tables.rules import Rules
 from privacy import PrivacyError
 from privacy.counts import Counter
+from privacy.teachers import Aggregator
 
 COUNT = 6000
 pytestmark = pytest.mark.xdist_group("synthetic tables")
@@ -51,6 +53,7 @@ def mixed():
     real["seen"] = days(random, "2024-01-01", 300) + pd.to_timedelta(random.integers(9 * 3600, 17 * 3600, COUNT), "s")
     real["zip"] = random.choice(["00501", "02134", "10001", "90210"], COUNT)
     real["code"] = [f"c{one}" for one in random.zipf(1.6, COUNT) % 3000]
+    real["patient"], real["rate"] = [f"P{one}" for one in random.integers(3000, size=COUNT)], "12.3%"
     written = real.assign(born=real.born.dt.strftime("%d/%m/%y"), seen=real.seen.dt.strftime("%Y-%m-%dT%H:%M:%S+05:30"))
     generator = fitted(written.astype(str), label="balance")
     return real, generator.sample(COUNT, seed=0), generator.notes
@@ -81,7 +84,27 @@ def test_codes_rare_categories_and_ids(mixed):
     is_pooled = ~real.code.isin(made.code)
     assert (made.code == "other").mean() == pytest.approx(is_pooled.mean(), abs=0.03)
     assert made.account.tolist() == made.name.tolist() == list(range(1, COUNT + 1))
-    assert all(words in notes for words in ("account, name, so the rows get fresh ids", "code has a value that is too"))
+    assert all(
+        words in notes
+        for words in ("account, name, patient, so the rows get fresh ids", "code has a value that is too")
+    )
+
+
+def test_percentages_and_ids_that_repeat(mixed):
+    assert ((mixed[1].rate == 0.123).mean() > 0.98, mixed[1].patient.is_unique) == (True, True)
+    assert "patient looks like an id, and may repeat" in mixed[2]
+
+
+def test_a_thin_tail_is_kept_where_no_one_interval_of_it_stands_out():
+    ticks = np.concatenate(
+        [np.arange(5000) % 20 + np.arange(5000) % 10 // 9 * 90, np.geomspace(128, 8000, 200).round()]
+    )
+    counter = Aggregator(0.5, 1e-5, insecure_noise_seed=0).counter
+    plain, longer = (
+        Binning(ticks, counter, 0.5, None, 16).learned(WHOLE_EDGES, None, has_delta=False, has_tails=one).range[1]
+        for one in (False, True)
+    )
+    assert plain < 600 < longer < 20_000
 
 
 def test_wide_public_bounds_and_thousands_of_listed_values():
@@ -138,6 +161,7 @@ def test_given_values_steer_the_other_columns(ruled):
         ({"band": "baby"}, "isn't among"),
         ({"age": 500}, "must be a number from"),
         ({"age": None}, "no empty cells"),
+        ({"age": 20, "band": "old"}, "break the rule 'band follows age'"),
     ],
 )
 def test_a_given_value_that_cant_be_drawn_is_named(ruled, values, cause):

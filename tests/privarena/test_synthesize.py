@@ -65,16 +65,24 @@ def test_a_table_needs_no_schema_and_its_generator_gives_more_for_free(cli):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"patient": np.arange(1500) + 5000, "<b>sex": random.choice(["F", "M"], 1500), "note": "x"})
     table["paid"], table["owed"] = random.integers(50, size=(2, 1500)) + 100 * (table["<b>sex"] == "F").to_numpy()
-    table["total"], table["ward"] = table.paid + table.owed, [f"rare {n // 3}" for n in range(1500)]
+    table["total"], table["ward"] = table.paid + table.owed, [f"rare {n // 6}" for n in range(1500)]
     table.astype({"paid": str}).replace({"paid": {"7": "seven"}}).to_csv("in.csv")
-    Path("rules.yaml").write_text("rules: [total = paid + owed]")
-    words = ["input=in.csv", "schema=rules.yaml", "id=patient", "drop=note", "ledger=l.json", "insecure_noise_seed=0"]
+    Path("rules.yaml").write_text("{columns: {paid: {min: 0}}, rules: [total = paid + owed]}")
+    words = [
+        "input=in.csv",
+        "schema=rules.yaml",
+        "id=patient",
+        "drop=note",
+        "keep=all",
+        "ledger=l.json",
+        "insecure_noise_seed=0",
+    ]
     done = cli("synthesize", *words, "epsilon=8", "rows=1000", "out=o")
     made = pd.read_csv("o/synthetic.csv")
     assert list(made) == ["patient", "<b>sex", "paid", "owed", "total", "ward"]
     assert (made.patient.max(), (made.total == made.paid + made.owed)[made.paid.notna()].all()) == (1000, True)
     assert "some cells of paid can't be read as a number" in done.err
-    assert "(0 is alike): ward " in done.out
+    assert all(words in done.out for words in ("(0 is alike): ward ", "Visibly wrong: ward."))
     assert {path.name for path in Path("o").iterdir()} == {
         "synthetic.csv",
         "generator.safetensors",
