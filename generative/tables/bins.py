@@ -171,7 +171,7 @@ class Binning:
         median to an end is doubled for as long as many rows lie beyond it."""
         totals = np.repeat(np.append(0, masses.cumsum()), 2)[1:-1] / masses.sum()
         lower, median, upper = np.interp([0.25, 0.5, 0.75], totals, cells.ravel()).round()
-        found, left, least = [], _MOST_DOUBLINGS, grid[0] if cells[0, 0] < 0 else max(grid[0], 0)
+        found, left, least = list[list[float]](), _MOST_DOUBLINGS, grid[0] if cells[0, 0] < 0 else max(grid[0], 0)
         for sign, end, limit in ((1, cells[-1, 1], grid[-1]), (-1, cells[0, 0], least)):
             while left and end != limit and sign * (end - median) > 3 * (upper - lower):
                 left, beyond = left - 1, (known >= end if sign > 0 else known < end).sum()

@@ -24,7 +24,7 @@ ODD = {
     "a": "123456789.12345",
     "b": "-1,5",
     "total": "",
-    "peak": "0",
+    "peak": "999999999",
     "age": "007",
     "band": "unheard of",
     "kind": "SECRET",
