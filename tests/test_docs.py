@@ -136,6 +136,26 @@ def test_the_audit_of_an_existing_model_finds_its_leak(capsys):
     assert capsys.readouterr().out.startswith("attack wins")
 
 
+def test_the_loop_tutorial_trains_three_ways(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets("docs/tutorial-loop.md")), {})
+    printed = capsys.readouterr().out
+    assert [float(one) > 0.75 for one in re.findall(r"accuracy ([\d.]+)", printed)] == [True] * 3
+    assert all(words in printed for words in ("by construction", "problems: []", "by testing"))
+
+
+@pytest.mark.parametrize(("name", "statuses"), [("audit", [0, 1]), ("table", [0, 0, 0])])
+def test_a_tutorials_commands_run_on_its_file(name, statuses, tmp_path, monkeypatch, capsys):
+    from privarena.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    exec(first_snippet(page := f"docs/tutorial-{name}.md"), {})
+    for line, status in zip(snippets(page, "sh"), statuses, strict=True):
+        named = re.findall(r"Its release: (\S+)", capsys.readouterr().out)
+        words = shlex.split(line.replace("RELEASE", "".join(named)).replace("epsilon=1,3", "epsilon=1 epochs=2"))
+        assert main(words[1:]) == status
+
+
 def test_the_teacher_pages_code_labels_its_queries():
     exec(first_snippet("docs/teachers.md"), names := {})
     assert (names["labels"] == (names["public"][:, 0] > 0)).mean() > 0.7

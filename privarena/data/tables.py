@@ -77,7 +77,7 @@ class Table:
         """These columns, of a table with no row left out."""
         if self.ragged:
             raise UsageError(f"Line {self.ragged[0]} of {self.path} has more cells than its header. Check its quotes.")
-        return pd.DataFrame({name: self.cells[self.place(name)] for name in names})
+        return pd.DataFrame({name: self.cells[self.place(name)] for name in names}, index=self.cells.index)
 
 
 def folded(text: str) -> str:
