@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIPFLAGS)
 
-.PHONY: demo test install lint pytest
+.PHONY: demo docs test install lint pytest
 
 demo: .venv/.installed
 	$(BIN)/privarena run -m experiment=demo
 	$(BIN)/privarena run -m experiment=grain_demo
+
+docs: .venv/.installed
+	$(INSTALL) --editable '.[docs]'
+	$(BIN)/mkdocs build --strict
 
 test: .venv/.installed-dev
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
