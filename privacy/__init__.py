@@ -7,6 +7,7 @@ from privacy import _moved as _moved
 from privacy.errors import BudgetExceededError, PrivacyError
 
 if TYPE_CHECKING:
+    from privacy.batch_norm import freeze_batch_norm
     from privacy.engine import PrivacyEngine
     from privacy.ledger_file import LedgerFile
     from privacy.noisy_means import NoisyMean
@@ -25,6 +26,7 @@ __all__ = [
     "PrivacyEngine",
     "PrivacyError",
     "Report",
+    "freeze_batch_norm",
 ]
 
 # Loaded on first use, so that accounting needs no torch.
@@ -36,6 +38,7 @@ _HOMES = {
     "NoisyMean": "noisy_means",
     "PrivacyEngine": "engine",
     "Report": "reporting.report",
+    "freeze_batch_norm": "batch_norm",
 }
 
 
