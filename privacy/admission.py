@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from privacy.accounting.bookkeeper import Plan
 from privacy.accounting.ledger import Entry, Ledger
-from privacy.core import nested
+from privacy.core import nested, sharding
 from privacy.core.fetch import read_records
 from privacy.core.randomness import generators_kept
 from privacy.core.ranks import digest
@@ -33,8 +33,14 @@ def require_supported(
     """Returns the parameters in training."""
     if not isinstance(module, nn.Module) or not isinstance(optimizer, Optimizer):
         raise PrivacyError("module must be a torch.nn.Module, and optimizer a torch optimizer over its parameters.")
+    sharding.reshard(module)
     if problems := list(layer_problems(module)):
         raise PrivacyError("\n".join(problems))
+    if any(map(sharding.is_sharded, module.parameters())) and not sharding.has_shards(module):
+        raise PrivacyError(
+            "The model holds DTensors that fully_shard didn't make, as with tensor parallelism, or is a part of a "
+            "sharded model. Shard it with fully_shard alone, and pass the whole of it."
+        )
     if not contaminated.isdisjoint(module.modules()):
         raise PrivacyError("A loss has written private data to this model's weights or buffers. Build it afresh.")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
@@ -46,6 +52,7 @@ def require_supported(
 
 
 def trainable_in(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
+    sharding.reshard(module)
     if not (trainable := update.trainable(optimizer)):
         raise PrivacyError("The optimizer has no trainable parameter.")
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
@@ -62,7 +69,8 @@ def require_inside(parameter: Tensor, names: dict[Tensor, str]) -> None:
     if parameter not in names:
         raise PrivacyError(
             f"A trainable parameter of shape {tuple(parameter.shape)} is in the optimizer or the loss, but not in the "
-            "module, so its gradient can't be clipped. Make it a part of the module that forward() uses, or freeze it."
+            "module, so its gradient can't be clipped. Make it a part of the module that forward() uses, or freeze it. "
+            "With fully_shard, which replaces the parameters, build the optimizer afterwards."
         )
 
 
@@ -129,7 +137,7 @@ def agree(sampler: Sampler, entry: Entry, plan: Plan, trainable: list[Tensor]) -
         "the data set (give every rank all of it, split and ordered with one seed; the engine shards it)":
             (_fingerprint(sampler), users),
         "the batch size or the privacy settings": (*settings, plan.steps, plan.target),
-        "the trainable parameters": [(tuple(one.shape), str(one.dtype)) for one in trainable],
+        "the trainable parameters": [(tuple(one.shape), str(one.dtype), sharding.is_sharded(one)) for one in trainable],
     })  # fmt: skip
     first = sampler.ranks.gather((entry.id, plan))[0]
     return first[0], first[1] if plan.steps else plan  # calibration can differ in its last digits between machines

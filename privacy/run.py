@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import admission
+from privacy import admission, quantized
 from privacy.accounting import planning
 from privacy.accounting.bookkeeper import Bookkeeper, Plan
 from privacy.accounting.events import Analysis
@@ -169,6 +169,7 @@ class Run:
         admission.warn_of_surprises(module, trainable, ledger)
         if options.diagnostics:
             warnings.warn("diagnostics is not private: ε doesn't cover it, or tuning by it.", stacklevel=4)
+        quantized.settle(module)
         sampler.ranks.copy_first([*module.parameters(), *module.buffers()])
         optimizer.zero_grad(set_to_none=True)
         coefficients = options.bands

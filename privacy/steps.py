@@ -13,11 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from privacy import admission, repeatability, resuming
-from privacy.core.mechanism import Release
+from privacy.core import sharding
+from privacy.core.clipping import ClippedTotal
+from privacy.core.gathering import Shards
+from privacy.core.mechanism import Means, Release
 from privacy.core.model_state import StateWrittenError, Values
 from privacy.core.per_record import PerRecordLoss, Point
 from privacy.core.ranks import VoidedError
-from privacy.core.step import private_gradient, sampled_batches
+from privacy.core.step import private_gradient, sampled_batches, stopping_all_ranks
 from privacy.errors import BudgetExceededError, PrivacyError
 from privacy.optim import state, update
 from privacy.optim.diagnostics import Diagnostics
@@ -169,22 +172,10 @@ class PrivateSteps:
         run.announce_step(self.__len__)
         parameters = admission.trainable_in(run.module, self.optimizer)
         self.optimizer.zero_grad(set_to_none=True)
-        points = denoiser.points(parameters) if denoiser else [Point({one: one for one in parameters})]
-        secret = run.sampler.randomness.masks(run.sampler.ranks.rank)
-        loss = PerRecordLoss(run.module, self._loss, points, secret, self._note_rewritten_weights())
-        with self._failure_recorded():
-            position, batch = next(self._batches)
-            if repeatability.is_due(run.entry.steps):
-                batch = repeatability.watched(batch, loss, run.sampler, secret)
-            run.means.start_step(loss.losses)
-            batch = repeatability.WatchedMeans(run.means, run.module).measuring(
-                batch, parameters, run.entry.steps, secret
-            )
-            release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm, self._loaded)
-            means, total = private_gradient(run.mechanism, loss, batch, release)
-        self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
-        del loss, points, batch
-        update.set_gradients(self.optimizer, means, denoiser, release.max_grad_norm, run.adaptive_bound)
+        bound, values = self.max_grad_norm, self._note_rewritten_weights()  # a release may move the bound
+        with Shards(run.module) as shards:
+            means, total = self._noisy_gradient(parameters, shards, None if shards.parameters else values)
+        update.set_gradients(self.optimizer, means, denoiser, bound, run.adaptive_bound)
         if denoiser:
             denoiser.moved(parameters)
         if not len(self):
@@ -198,6 +189,32 @@ class PrivateSteps:
         ends_epoch = number % per_epoch == 0 or not len(self)
         shown = diagnostics if run.options.diagnostics else None
         return Step(number, (number - 1) // per_epoch + 1, ends_epoch, shown, run.means.latest())
+
+    def _noisy_gradient(
+        self, parameters: list[Tensor], shards: Shards, values: Values | None
+    ) -> tuple[Means, ClippedTotal]:
+        run = self._run
+        points = self._filter.points(parameters) if self._filter else [Point({one: one for one in parameters})]
+        points = [
+            Point({shards.stand_in(one): shards.stand_in(one, at.values[one]) for one in parameters}, at.weight)
+            for at in points
+        ]
+        secret = run.sampler.randomness.masks(run.sampler.ranks.rank)
+        with stopping_all_ranks(run.mechanism, parameters, shards):
+            loss = PerRecordLoss(run.module, self._loss, points, secret, values)
+        with self._failure_recorded():
+            with stopping_all_ranks(run.mechanism, parameters, shards):
+                position, batch = next(self._batches)
+            if repeatability.is_due(run.entry.steps):
+                batch = repeatability.watched(batch, loss, run.sampler, secret)
+            run.means.start_step(loss.losses)
+            batch = repeatability.WatchedMeans(run.means, run.module).measuring(
+                batch, [*points[0].values], run.entry.steps, secret
+            )
+            release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm, self._loaded)
+            means, total = private_gradient(run.mechanism, loss, batch, release, shards)
+        self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
+        return means, total
 
     @contextmanager
     def _failure_recorded(self) -> Iterator[None]:
@@ -230,6 +247,7 @@ class PrivateSteps:
     def _note_rewritten_weights(self) -> Values | None:
         """Returns the weights' values, if they are still those that the last step left."""
         known, self._weights = self._weights, None
+        sharding.reshard(self._run.module)
         if known is None or not known.changed():
             return known
         if self._run.entry.checks["model"] != "rewritten":
@@ -260,6 +278,7 @@ class PrivateSteps:
     def _take_state(self, optimizer: Optimizer) -> None:
         """The steps that a ledger file knows of, and the checkpoint doesn't, count as taken."""
         run, self._loaded, self._weights = self._run, True, None
+        state.shard(optimizer)
         if not (stored := state.adopt(optimizer, run.ledger, self._filter)):
             state.warn_of_no_ledger()
             return

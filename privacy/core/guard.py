@@ -11,7 +11,7 @@ from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from privacy.core import nested
+from privacy.core import nested, sharding
 from privacy.core.model_state import MAX_NORM, RUNNING_STATS, StateWrittenError
 from privacy.core.rules import open_attention
 from privacy.errors import PrivacyError
@@ -33,6 +33,7 @@ _ASSIGNMENTS |= {
     "__ipow__",
 }
 _EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_SET_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
 
 class Guard(TorchFunctionMode):
@@ -48,6 +49,7 @@ class Guard(TorchFunctionMode):
         super().__init__()
         self.stand_ins, self._protected, self._written, self._call = stand_ins, protected, written, object()
         self.saw_float16 = False
+        self._has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -59,7 +61,9 @@ class Guard(TorchFunctionMode):
             with self:
                 return open_attention(*args, **kwargs)
         require_no_hidden_write(func, args, kwargs)
-        for target in written_by(func, args, kwargs):
+        if self._has_peers:
+            _require_no_collective(func, args, kwargs)
+        for target in () if func in _SET_REQUIRES_GRAD else written_by(func, args, kwargs):  # a flag is put back
             self._admit_write(target)
         if func in (Tensor.backward, torch.autograd.backward):
             raise PrivacyError("The loss calls backward(), whose gradients nothing clips. Return the loss instead.")
@@ -99,7 +103,7 @@ class Guard(TorchFunctionMode):
 
 def address(tensor: Tensor) -> int:
     """Of the memory behind `tensor`, under `vmap` too. It is 0 where there is none to speak of."""
-    plain = debug_unwrap(tensor)
+    plain = sharding.local(debug_unwrap(tensor))
     return plain.untyped_storage().data_ptr() if plain.layout == torch.strided else 0
 
 
@@ -119,6 +123,21 @@ def require_no_hidden_write(func: Callable[..., Any], args: Any, kwargs: dict[st
         raise PrivacyError(f"instance_norm {RUNNING_STATS} Set track_running_stats=False.")
     if (func is F.embedding or func is F.embedding_bag) and kwargs["max_norm"] is not None:
         raise PrivacyError(f"An embedding {MAX_NORM}")
+
+
+def _require_no_collective(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+    origin = getattr(func, "__module__", None) or ""
+    if "c10d" in origin:
+        raise PrivacyError(
+            f"The loss calls the collective {func.__name__}, through which records on other ranks would reach this "
+            "one. Compute it from the model and its own batch alone."
+        )
+    if any(map(sharding.is_sharded, nested.operands((*args, *kwargs.values())))):
+        raise PrivacyError(
+            "The loss uses a sharded tensor that it didn't get from the model during the call, such as a parameter "
+            "that was looked up beforehand, or one of a second sharded model. Take parameters from the model inside "
+            "the loss, and keep any other model whole."
+        )
 
 
 def _warn_of_cancelled_weights(target: Tensor) -> None:

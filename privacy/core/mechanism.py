@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from privacy.accounting.ledger import Segment
-from privacy.core import noise
+from privacy.core import noise, sharding
 from privacy.core.banded_noise import BandedNoise
 from privacy.core.clipping import ClippedTotal, Clipping, buffer
 from privacy.core.randomness import Source
@@ -18,6 +18,7 @@ from privacy.core.statistics import Statistic, gradient_noise_multiplier, noisy_
 from privacy.errors import PrivacyError, require_positive
 
 Means = Iterator[tuple[Tensor, Tensor]]  # each parameter, with its noisy mean gradient
+_Fill = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,13 @@ class Mechanism:
             self.refuse(step.parameters)
             raise
         sampler.turn, std = position.turn + 1, for_gradient * bound / sampling.batch_size
-        source = sampler.randomness.noise()
-        if sampler.ranks.size == 1:
+        source = sampler.randomness.noise(sampler.ranks.rank)
+        if sampler.ranks.size == 1 and not any(map(sharding.is_sharded, step.parameters)):
             means = self._add_noise(total, step, std, source)
         else:
-            weights = step.compare_weights and digest(step.parameters)
-            terms = repr((sigma, for_gradient, bound, position.epoch, position.batch, position.turn, weights))
+            weights = step.compare_weights and digest(_replicated(step.parameters))
+            sizes = [parameter.numel() for parameter in step.parameters]
+            terms = repr((sigma, for_gradient, bound, position.epoch, position.batch, position.turn, weights, sizes))
             means = self._add_noise_across_ranks(total, step, std, source, terms)
         if self.statistics:
             source = sampler.randomness.statistics()
@@ -112,28 +114,46 @@ class Mechanism:
     def _add_noise_across_ranks(
         self, total: ClippedTotal, step: Release, std: float, source: Source, terms: str
     ) -> Means:
-        """The first rank adds all of the noise, so its total doesn't depend on how many ranks there are."""
+        """Each value gets all of its noise from one rank, so the total doesn't depend on how many there are. That is
+        the first rank, or in a sharded parameter the one that holds it. Shards follow once all agree to the step."""
         ranks, message, fill = self.sampler.ranks, self._message(step.parameters), self._filler(step, std, source)
-        pieces = message[:-HEADER].split([parameter.numel() for parameter in step.parameters])
-        sums = {one: piece.view(one.shape) for one, piece in zip(step.parameters, pieces, strict=True)}
+        replicated = _replicated(step.parameters)
+        pieces = message[:-HEADER].split([parameter.numel() for parameter in replicated]) if replicated else ()
+        sums = {one: piece.view(one.shape) for one, piece in zip(replicated, pieces, strict=True)}
         for parameter, out in sums.items():
             out = fill(parameter, out) if ranks.rank == 0 else out.zero_()
             total.add_to(parameter, out, 1 / self.sampler.sampling.batch_size)
         ranks.total(message, terms, step.flags or [])
         if self.sampler.randomness.secure and std > 0:
             noise.round_to_grid(message, std)
-        return ((parameter, buffer(parameter).copy_(out)) for parameter, out in sums.items())
+        shards = {one: self._noisy_shard(total, one, std, fill) for one in step.parameters if one not in sums}
+        return ((one, shards.pop(one) if one in shards else buffer(one).copy_(sums[one])) for one in step.parameters)
+
+    def _noisy_shard(self, total: ClippedTotal, parameter: Tensor, std: float, fill: _Fill) -> Tensor:
+        """A reduce-scatter of the ranks' clipped sums, and then this rank's noise on the rows that it holds."""
+        ranks, secure, own = self.sampler.ranks, self.sampler.randomness.secure, sharding.local(parameter)
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        shape = ranks.size, sharding.rows_per_rank(parameter), *parameter.shape[1:]
+        rows = own.new_zeros(shape, dtype=torch.float64 if secure else dtype)
+        total.add_to(parameter, rows.flatten(0, 1)[: len(parameter)], 1 / self.sampler.sampling.batch_size)
+        noisy = ranks.own_sum(rows)[: len(own)]
+        if noisy.numel():
+            noisy += fill(parameter, torch.empty_like(noisy))
+        if secure and std > 0:
+            noise.round_to_grid(noisy, std)
+        return sharding.sharded_like(parameter, noisy.to(dtype))
 
     def _message(self, parameters: list[Tensor]) -> Tensor:
         least = torch.float64 if self.sampler.randomness.secure else torch.float32
         dtype = functools.reduce(torch.promote_types, (parameter.dtype for parameter in parameters), least)
-        return torch.empty(sum(one.numel() for one in parameters) + HEADER, dtype=dtype, device=parameters[0].device)
+        size = sum(one.numel() for one in _replicated(parameters)) + HEADER
+        return torch.empty(size, dtype=dtype, device=parameters[0].device)
 
-    def _filler(self, step: Release, std: float, source: Source) -> Callable[[Tensor, Tensor], Tensor]:
+    def _filler(self, step: Release, std: float, source: Source) -> _Fill:
         """fill(parameter, out) gives each value N(0, std²), or with bands std times their correlated noise."""
         randomness, bands = self.sampler.randomness, self._bands
         white_std = 1.0 if bands else std
-        white = noise.Noise(white_std, source, [parameter.numel() for parameter in step.parameters])
+        white = noise.Noise(white_std, source, [sharding.local(one).numel() for one in step.parameters])
 
         def fill(parameter: Tensor, out: Tensor) -> Tensor:
             if randomness.secure:
@@ -143,3 +163,7 @@ class Mechanism:
             return bands.correlate(parameter, out, step.position.turn).mul_(std) if bands else out
 
         return fill
+
+
+def _replicated(parameters: list[Tensor]) -> list[Tensor]:
+    return [parameter for parameter in parameters if not sharding.is_sharded(parameter)]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from privacy.core import sharding
 from privacy.core.nested import PLAIN
 from privacy.errors import PrivacyError
 
@@ -40,7 +41,13 @@ class StateWrittenError(PrivacyError):
 
 
 def layer_problem(layer: nn.Module) -> str | None:
-    """Why this layer can't be trained privately, whoever runs the loop."""
+    """Why this layer can't be in an unchanged loop, going by what it holds."""
+    if sharding.is_fsdp_unit(layer):
+        return "is sharded by FSDP, which would average unclipped gradients in this loop. Train it with private_steps."
+    return _problem_in_any_loop(layer)
+
+
+def _problem_in_any_loop(layer: nn.Module) -> str | None:
     if isinstance(layer, _BatchNorm) and layer.training and layer.track_running_stats:
         return f"{RUNNING_STATS} {BATCH_NORM_REMEDY}"
     if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
@@ -52,18 +59,26 @@ def layer_problem(layer: nn.Module) -> str | None:
             "would share unclipped gradients between devices. Pass the module inside it: under torchrun, the engine "
             "itself keeps the ranks in step."
         )
-    if any(kind.__name__ in ("FullyShardedDataParallel", "FSDPModule") for kind in type(layer).__mro__):
-        return "is sharded, which isn't supported. Keep a whole copy on each rank, and train adapters to save memory."
+    if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(layer).__mro__):
+        return "is sharded by the first FSDP, which flattens its weights. Use fully_shard, and private_steps."
     if isinstance(layer, torch.jit.ScriptModule):
         return "is compiled to TorchScript, which hides its operations from clipping. Pass the uncompiled module."
     if vars(layer).get("cached") is True and hasattr(layer, "propagate"):
         return "has cached=True, so it would reuse the first batch's edges for every other. Set cached=False."
     if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
         return "has no weights yet. Give its input size, or run it once on made-up input before building the optimizer."
-    return None
+    if any(one is not None and one.is_meta for one in (*layer._parameters.values(), *layer._buffers.values())):
+        if getattr(vars(layer).get("_hf_hook"), "offload", False):
+            return (
+                "is offloaded, so its weights exist only during its forward pass, and a write to them would go unseen. "
+                "Load it with no 'disk' or spare 'cpu' in device_map, or call accelerate.hooks.remove_hook_from_module("
+                "model, recurse=True). A 4-bit base or fully_shard saves memory instead."
+            )
+        return "has weights on the meta device, which hold no values. Load them, and keep them out of any offloading."
+    return sharding.layout_problem(layer)
 
 
-def layer_problems(module: nn.Module, problem: Any = layer_problem) -> Iterator[str]:
+def layer_problems(module: nn.Module, problem: Any = _problem_in_any_loop) -> Iterator[str]:
     for name, layer in module.named_modules():
         if cause := problem(layer):
             yield f"{f'Layer {name!r}' if name else 'The model'} ({type(layer).__name__}) {cause}"
@@ -95,14 +110,17 @@ class Values:
         return (now.dtype, now.device) == (before.dtype, before.device) and now.equal(before)
 
     def _undo(self, name: str) -> bool:
-        tensor = self.tensors.get(name)
-        if tensor is None or tensor.layout != torch.strided or self._before[name].shape != (tensor.nbytes,):
+        if name not in self.tensors:
+            return False
+        tensor = sharding.local(self.tensors[name])
+        if tensor.layout != torch.strided or self._before[name].shape != (tensor.nbytes,):
             return False
         tensor.detach().copy_(self._before[name].view(tensor.dtype).view(tensor.shape))
         return True
 
 
 def _witness(tensor: Tensor) -> Tensor:
+    tensor = sharding.local(tensor)
     values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse_coo().coalesce().values()
     raw = values.contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8)
     if values.numel() <= _COPIED:

@@ -101,6 +101,7 @@ class PerRecordLoss:
             for prefix, layer in module.named_modules()
             for name, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         ]
+        self._flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         self._protected = {
             address(one): name for name, one in (*self._attributes.tensors, *self._values.tensors.items())
         }
@@ -278,6 +279,8 @@ class PerRecordLoss:
             with guard:
                 loss = self._loss(self._module, batch)
             self._require_slots(swapped)
+            for stand_in in swapped.values():  # the loss may have frozen it for a while, as switching adapters does
+                stand_in.requires_grad_()
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise PrivacyError(f"The loss must be a tensor of one number, such as a .mean(); got {got}.")
@@ -289,6 +292,8 @@ class PerRecordLoss:
             return functional_call(self._caller, stand_ins, (call,), tie_weights=False)
         finally:
             self._attributes.restore()
+            for parameter, requires_grad in self._flags:
+                parameter.requires_grad = requires_grad
 
     def _require_slots(self, stand_ins: dict[int, Tensor]) -> None:
         """An assignment to a parameter or a saved buffer is undone in any case, which shouldn't go unsaid."""

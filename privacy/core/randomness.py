@@ -67,8 +67,9 @@ class Randomness:
     def groups(self) -> Source:
         return self._source(_GROUPS)
 
-    def noise(self) -> Source:
-        return self._source(_NOISE)
+    def noise(self, rank: int = 0) -> Source:
+        """With a seed too, each rank's is its own: the same noise on two shards would cancel in their difference."""
+        return self._source(_NOISE, rank) if rank else self._source(_NOISE)
 
     def statistics(self) -> Source:
         return self._source(_STATISTICS)

@@ -2,17 +2,23 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from privacy.core import sharding
 from privacy.errors import PrivacyError
 
 _BITS, _FLAGS = 32, 16
 HEADER = _BITS + _FLAGS  # values at the end of a step's message: a hash of its terms, and flags
+OUT_OF_STEP = (
+    "The ranks are out of step: they differ in the batch's number, the noise, the bound or the weights. Step on every "
+    "batch on every rank, with the same schedulers, and load each checkpoint on all of them."
+)
 
 
 class VoidedError(PrivacyError):
@@ -41,9 +47,25 @@ class Ranks:
                 raise PrivacyError(f"The ranks differ in {name}.")
 
     def copy_first(self, tensors: Iterable[Tensor]) -> None:
+        """A sharded tensor has only one copy."""
         for tensor in tensors if self.size > 1 else ():
-            distributed.broadcast(values := tensor.detach().contiguous(), 0)
-            tensor.detach().copy_(values)
+            if not sharding.is_sharded(tensor):
+                distributed.broadcast(values := tensor.detach().contiguous(), 0)
+                tensor.detach().copy_(values)
+
+    def stacked(self, own: Tensor) -> Tensor:
+        """Each rank's vector, as a row."""
+        rows = own.new_empty(self.size, len(own))
+        with _noticing_lost_ranks():
+            distributed.all_gather([*rows], own)
+        return rows
+
+    def own_sum(self, rows: Tensor) -> Tensor:
+        """The sum, over the ranks, of the row of `rows` that has this rank's number."""
+        own = torch.empty_like(rows[0])
+        with _noticing_lost_ranks():
+            distributed.reduce_scatter(own, [*rows])
+        return own
 
     def total(self, message: Tensor, terms: str, flags: list[bool]) -> None:
         """Sum `message` over the ranks, in one all-reduce. Each of `flags` is set if any rank has set it.
@@ -54,23 +76,35 @@ class Ranks:
         message[-HEADER:] = torch.tensor(
             [*((code >> bit) & 1 for bit in range(_BITS)), *flags, *[0] * (_FLAGS - len(flags))]
         )
-        distributed.all_reduce(message)
+        with _noticing_lost_ranks():
+            distributed.all_reduce(message)
         header = message[-HEADER:].tolist()
         if math.isnan(header[-1]):
             raise VoidedError("Another rank found that examples are mixed, so these steps have no guarantee.")
         if math.isnan(header[0]):
             raise PrivacyError("Another rank refused this step, so none took it. Its error says why.")
         if any(count not in (0, self.size) for count in header[:_BITS]):
-            raise PrivacyError(
-                "The ranks are out of step: they differ in the batch's number, the noise, the bound or the weights. "
-                "Step on every batch on every rank, with the same schedulers, and load each checkpoint on all of them."
-            )
+            raise PrivacyError(OUT_OF_STEP)
         flags[:] = [count > 0 for count in header[_BITS:][: len(flags)]]
 
     def refuse(self, message: Tensor, *, voids: bool) -> None:
         """Stand in for `total` on a rank that won't take the step. The NaNs leave the others nothing without noise."""
         message.fill_(torch.nan)[-1] = torch.nan if voids else 0
-        distributed.all_reduce(message)
+        with _noticing_lost_ranks():
+            distributed.all_reduce(message)
+
+
+@contextmanager
+def _noticing_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PrivacyError(
+            "The exchange with the other ranks failed, as it does when one has died, so this rank didn't take the "
+            "step. It may have been charged. Start all ranks again from the last checkpoint."
+        ) from error
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

@@ -1,15 +1,18 @@
 """One private step: sample, take each unit's gradient alone, clip, charge, add noise."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from privacy.core.clipping import ClippedTotal, Clipping
 from privacy.core.fetch import Stack, fetch
+from privacy.core.gathering import Shards
 from privacy.core.mechanism import Means, Mechanism, Release
 from privacy.core.per_record import PerRecordLoss
 from privacy.core.randomness import Source
@@ -21,24 +24,41 @@ _Request = tuple[BatchPosition, list[list[int]], Source]
 
 
 def private_gradient(
-    mechanism: Mechanism, loss: PerRecordLoss, batch: Iterable[tuple[list[Stack], bool]], step: Release
+    mechanism: Mechanism, loss: PerRecordLoss, batch: Iterable[tuple[list[Stack], bool]], step: Release, shards: Shards
 ) -> tuple[Means, ClippedTotal]:
     """DP-SGD's gradient (Abadi et al. 2016, arXiv 1607.00133, Algorithm 1) on `batch`, one of `sampled_batches`."""
-    try:
-        total = clipped_total(loss, batch, mechanism.clipping, step.max_grad_norm, step.parameters)
-    except Exception:
-        mechanism.refuse(step.parameters)
-        raise
+    with stopping_all_ranks(mechanism, step.parameters, shards):
+        total = clipped_total(loss, batch, mechanism.clipping, step.max_grad_norm, step.parameters, shards.parameters)
+    shards.serve()
     return mechanism.release(total, step), total
 
 
+@contextmanager
+def stopping_all_ranks(mechanism: Mechanism, parameters: list[Tensor], shards: Shards) -> Iterator[None]:
+    """An error in here is told to the other ranks, which would otherwise wait for this one's part of the step."""
+    try:
+        yield
+    except Exception:
+        shards.serve()
+        mechanism.refuse(parameters)
+        raise
+
+
 def clipped_total(
-    loss: PerRecordLoss, batch: Iterable[tuple[list[Stack], bool]], clipping: Clipping, bound: float, parameters: Any
+    loss: PerRecordLoss,
+    batch: Iterable[tuple[list[Stack], bool]],
+    clipping: Clipping,
+    bound: float,
+    parameters: Any,
+    sharded: Mapping[Tensor, Tensor] | None = None,
 ) -> ClippedTotal:
+    """`sharded` gives the parameter behind each one that `loss` knows by a stand-in."""
     total, bound = ClippedTotal(clipping), require_positive("max_grad_norm", bound)
     with loss.isolated():
         for stacks, is_last_part in batch:
             for gradients, is_last in loss.gradients(stacks):
+                if sharded:
+                    gradients.parameters = {sharded.get(one, one): held for one, held in gradients.parameters.items()}
                 total.add(gradients, bound, parameters)
                 if not (is_last and is_last_part):
                     total.fold()  # frees its factors before the next forward pass

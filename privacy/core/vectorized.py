@@ -19,6 +19,7 @@ from torch.func import debug_unwrap
 
 from privacy.core import nested
 from privacy.core.clipping import BatchGradients
+from privacy.core.gathering import loaded
 from privacy.core.guard import Guard, address, written_by
 from privacy.core.randomness import is_torch_state, torch_state
 from privacy.core.rules import RULES, Weight
@@ -241,7 +242,7 @@ class _Tap(torch.autograd.Function):
 def _collect(
     gradients: BatchGradients, contribute: Any, samples: SampleIndex, gradient: Tensor, *saved: Tensor
 ) -> None:
-    for parameter, factor in contribute(gradient, SampleAxis(0, samples), *saved):
+    for parameter, factor in contribute(gradient, SampleAxis(0, samples), *map(loaded, saved)):
         gradients.add(parameter, factor)
 
 

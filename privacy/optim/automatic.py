@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from privacy.core.sharding import whole
 from privacy.optim import band_design
 
 _WALK = 0.2  # its length, for a fresh weight matrix of the usual scale
@@ -78,14 +79,14 @@ def _factors(module: nn.Module, layers: list[list[Tensor]]) -> list[float]:
     """On each layer's rate. In a pretrained model, a new head and adapters still count as fresh, and so does a
     matrix that is too small to test, unless it is larger than any usual initialisation."""
     weights = [layer[0] for layer in layers]
-    trained = [_is_trained(weight) for weight in weights]
-    widths = [min(one.flatten(1).shape) for one, found in zip(weights, trained, strict=True) if found]
+    trained = [_is_trained(whole(weight)) for weight in weights]
+    widths = [min(len(one), one.shape[1:].numel()) for one, found in zip(weights, trained, strict=True) if found]
     is_pretrained = len(widths) > trained.count(False)
 
     linear = {one.weight for one in module.modules() if isinstance(one, nn.Linear)}
 
     def factor(weight: Tensor, is_trained: bool | None) -> float:
-        scale = float(weight.float().square().mean().sqrt()) if weight.ndim > 1 else 0.0
+        scale = float(whole(weight).float().square().mean().sqrt()) if weight.ndim > 1 else 0.0
         most = 1.2 * math.sqrt(2 / max(1, weight.shape[1])) if weight in linear else math.inf  # He's, and a margin
         if is_pretrained and (is_trained or scale > most or (is_trained is None and weight.ndim != 2)):
             return _PRETRAINED * min(1, _PRETRAINED_WIDTH / sorted(widths)[len(widths) // 2])

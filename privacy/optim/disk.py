@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from privacy.core import sharding
 from privacy.core.per_record import Point
 from privacy.errors import PrivacyError, require_positive
 
@@ -127,7 +128,11 @@ class Filter:
     def load(self, states: dict[Tensor, dict[str, Tensor]]) -> None:
         self._points = {}
         self._estimates, self._previous = (
-            {key: state[part].to(key.device, copy=True) for key, state in states.items() if part in state}
+            {
+                key: sharding.placed_like(key, state[part]).to(key.device, copy=True)
+                for key, state in states.items()
+                if part in state
+            }
             for part in ("estimate", "previous")
         )
 

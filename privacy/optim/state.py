@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from privacy.accounting.ledger import Ledger
+from privacy.core import sharding
 from privacy.errors import PrivacyError
 from privacy.optim.adaptive_clipping import AdaptiveBound
 from privacy.optim.disk import Filter
@@ -54,6 +55,12 @@ def adopt(optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None) -> dict
         _load_filter(optimizer, stored, denoiser)
         del optimizer.param_groups[0][_KEY]
     return stored
+
+
+def shard(optimizer: Optimizer) -> None:
+    """A checkpoint holds whole tensors, of which each rank keeps its own rows."""
+    for parameter, held in optimizer.state.items():
+        held.update({name: sharding.placed_like(parameter, values) for name, values in held.items()})
 
 
 def waiting_in(optimizer: Optimizer) -> dict[str, Any]:

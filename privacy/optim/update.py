@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from privacy.core import sharding
 from privacy.core.mechanism import Means
 from privacy.optim.adaptive_clipping import AdaptiveBound
 from privacy.optim.automatic import AutomaticAdam
@@ -29,7 +30,8 @@ def set_gradients(
         elif isinstance(optimizer, AutomaticAdam):
             noisy.div_(bound)
         if denoiser:  # copy-on-write, so that whatever changes .grad leaves the filter alone
-            noisy = torch._lazy_clone(denoiser.update(parameter, noisy))
+            filtered = denoiser.update(parameter, noisy)
+            noisy = filtered.clone() if sharding.is_sharded(filtered) else torch._lazy_clone(filtered)
         parameter.grad = noisy.to(parameter.dtype)
 
 
