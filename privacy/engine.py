@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import checkpoint, defaults, resuming
+from privacy import checkpoint, defaults, resuming, weights
 from privacy.accounting import accountant
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
@@ -360,7 +360,7 @@ class PrivacyEngine:
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
             # Opacus's Lambda schedulers list their function, which the loading one has anyway.
             contents[key] = {name: value for name, value in part.state_dict().items() if not callable(value)}
-        checkpoint.write(path, contents, torch_save_kwargs or {})
+        weights.save(path, module, contents, torch_save_kwargs or {})
 
     def load_checkpoint(
         self,
@@ -376,7 +376,7 @@ class PrivacyEngine:
         """Restore a checkpoint and return its contents. Its steps join the ledger, which never shrinks."""
         contents = checkpoint.read(path, torch_load_kwargs or {})
         self._ledger.merge(Ledger.from_dict(contents.get("ledger")))
-        module.load_state_dict(contents["module_state_dict"], **(module_load_dict_kwargs or {}))
+        weights.load(module, contents["module_state_dict"], module_load_dict_kwargs or {})
         if recorder := recorder_of(module):
             recorder.weights.forget()
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
