@@ -1,0 +1,183 @@
+"""TRL's trainers, against a loop over records whose losses are written out."""
+
+import copy
+
+import bitsandbytes
+import datasets
+import peft
+import pytest
+import torch
+import trl
+from accelerate.state import AcceleratorState
+from support import tuning
+from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, labelled, trainable
+from support.tuning import COUNT, ONE_STEP
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from privacy import PrivacyEngine, PrivacyError
+from privacy.integrations.trainer import PrivateTrainer
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("trl")]
+TOGETHER = {"bf16": False, "activation_checkpointing": False}
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setenv("CI", "true")  # or TRL sends telemetry
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tuning.save_base(tmp_path_factory.mktemp("base"))
+
+
+def assert_exact(kind, made, reference, tolerance=1e-3, units=None):
+    """The bound is the median norm, so that both the clipped records and the others count."""
+    units = units or [[row] for row in tuning.rows(kind)]
+    model = made.model
+    loss = torch.autocast("cpu", enabled=made.args.bf16)(tuning.loss_of(kind, reference))
+    gradients = [torch.autograd.grad(loss(model.train(), unit), trainable(model)) for unit in units]
+    gradients = [[part.float() for part in parts] for parts in gradients]
+    bound = made._privacy["max_grad_norm"] = float(torch.stack([flat(parts).norm() for parts in gradients]).median())
+    before, expected = flat(trainable(model)).float(), clipped_sum(gradients, bound) * COUNT / len(units)
+    made.train()
+    assert (before - flat(trainable(model)) - expected).norm() < tolerance * expected.norm()
+    assert made.engine.accountant.history == [(0.0, 1.0, 1)]
+    assert {one.status for one in made.engine.report(1e-5).assumptions[:3]} == {"checked"}
+
+
+@pytest.mark.parametrize("kind", tuning.KINDS)
+@pytest.mark.parametrize("weights", ["all", "lora", "4 bits"])
+def test_default_settings_take_the_exact_step(base, tmp_path, kind, weights):
+    given = {} if weights == "all" else {"peft_config": tuning.adapters(kind)}
+    reference = AutoModelForCausalLM.from_pretrained(base)
+    if weights == "4 bits":
+        quantized = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+        given["quantization_config"] = quantized
+        reference = AutoModelForCausalLM.from_pretrained(base, quantization_config=quantized).train()
+    made = tuning.trainer(kind, base, tmp_path, given=given, **ONE_STEP)
+    assert (made.args.bf16, made.args.activation_checkpointing) == (True, True)
+    assert any(isinstance(one, bitsandbytes.nn.Linear4bit) for one in made.model.modules()) == (weights == "4 bits")
+    assert_exact(kind, made, reference, 0.05)
+    assert not any(made._metrics["train"].values())  # they would carry no noise
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("sft", {}),
+        ("sft", {"pad_to_multiple_of": 8, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}),
+        ("sft", {"padding_free": True, "max_length": None}),
+        ("dpo", {}),
+        ("dpo", {"precompute_ref_log_probs": True}),
+        ("reward", {}),
+    ],
+)
+def test_in_float32_the_step_is_exact_and_records_are_computed_together(base, tmp_path, kind, settings):
+    made = tuning.trainer(
+        kind, base, tmp_path, given={"peft_config": tuning.adapters(kind)}, **ONE_STEP | TOGETHER | settings
+    )
+    assert_exact(kind, made, AutoModelForCausalLM.from_pretrained(base))
+    assert (made.why_slow is None) == (kind != "dpo" and "padding_free" not in settings)
+
+
+def test_dpo_continues_an_adapter_with_its_first_weights_for_reference(base, tmp_path):
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), tuning.adapters("dpo"))
+    reference, names = copy.deepcopy(model), [name for name, one in model.named_parameters() if one.requires_grad]
+    made = tuning.trainer("dpo", model, tmp_path, **ONE_STEP, **TOGETHER)
+    assert_exact("dpo", made, reference)
+    assert names == [name for name, one in model.named_parameters() if one.requires_grad]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ids"), [("sft", "author"), ("sft", "listed"), ("dpo", "author"), ("reward", "listed")]
+)
+def test_user_ids_stay_with_their_rows_when_trl_shuffles_and_drops_some(base, tmp_path, kind, ids):
+    rows = tuning.rows(kind)
+    too_long = rows[0] | {"prompt": [{"role": "user", "content": "w05 " * 20}], "author": "somebody else"}
+    records, settings = [too_long, *rows], {"shuffle_dataset": True} if kind == "sft" else {}
+    privacy = {"user_ids": [row["author"] for row in records] if ids == "listed" else ids}
+    settings |= ONE_STEP | TOGETHER | {"max_length": 12, "per_device_train_batch_size": 3}
+    made = tuning.trainer(kind, base, tmp_path, privacy=privacy, records=records, **settings)
+    assert_exact(kind, made, AutoModelForCausalLM.from_pretrained(base), units=[rows[:2], rows[2:4], rows[4:]])
+
+
+def test_user_ids_that_fit_no_column_or_row_are_refused(base, tmp_path):
+    with pytest.raises(PrivacyError, match="names the column 'writer'"):
+        tuning.trainer("sft", base, tmp_path, privacy={"user_ids": "writer"}).train()
+    with pytest.raises(PrivacyError, match="each of the 6 records"):
+        tuning.trainer("sft", base, tmp_path, privacy={"user_ids": [1, 2]})
+
+
+class MixedByHand(PrivateTrainer, trl.SFTTrainer):
+    pass
+
+
+@pytest.mark.parametrize(("cls", "strategy"), [(None, "bfd"), (None, "bfd_split"), (MixedByHand, "wrapped")])
+def test_packing_is_refused(base, tmp_path, cls, strategy):
+    made = tuning.trainer("sft", base, tmp_path, cls=cls, packing=True, packing_strategy=strategy, max_length=16)
+    with pytest.raises(PrivacyError, match="packing=False"):
+        made.train()
+
+
+def test_a_packed_data_set_is_refused_unless_each_pack_is_one_users(base, tmp_path):
+    texts = datasets.Dataset.from_dict({"input_ids": [[3, 4, 5, 1]] * 12})
+    packs = [row | {"author": index} for index, row in enumerate(trl.pack_dataset(texts, 8))]
+    with pytest.raises(PrivacyError, match="seq_lengths"):
+        tuning.trainer("sft", base, tmp_path, records=packs).train()
+    made = tuning.trainer("sft", base, tmp_path, records=packs, privacy={"user_ids": "author"}, max_steps=1)
+    assert made.train().global_step == 1
+
+
+def test_trainers_and_losses_that_compare_records_are_refused(base, tmp_path):
+    class PairsEachRowWithTheNext(PrivateTrainer, trl.KTOTrainer):
+        pass
+
+    with pytest.raises(PrivacyError, match="KTOTrainer isn't known to keep records apart"):
+        PairsEachRowWithTheNext(base, privacy={"noise_multiplier": 1.0})
+    with pytest.raises(PrivacyError, match="'aot' sorts the pairs"):
+        tuning.trainer("dpo", base, tmp_path, loss_type=["sigmoid", "aot"])
+
+
+def test_a_4_bit_run_evaluates_resumes_and_shares_its_budget_with_the_next_stage(base, tmp_path):
+    def start():
+        given = {"peft_config": tuning.adapters("sft"), "quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+        given["eval_dataset"] = datasets.Dataset.from_list(tuning.rows("sft"))
+        settings = {
+            "max_steps": 2,
+            "save_strategy": "steps",
+            "save_steps": 1,
+            "eval_strategy": "steps",
+            "eval_steps": 1,
+        }
+        return tuning.trainer("sft", base, tmp_path, given=given, learning_rate=0.01, bf16=False, **settings)
+
+    (whole := start()).evaluate()  # on some CPUs, this repacks the weights
+    whole.train()
+    (resumed := start()).train(str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(flat(trainable(resumed.model)), flat(trainable(whole.model)), atol=2e-3, rtol=0)
+    first, second = (log["eval_loss"] for log in whole.state.log_history if "eval_loss" in log)
+    assert second < first
+    assert whole.engine.report(1e-5).assumptions[1].status == "checked"
+    tuning.trainer("dpo", resumed.model, tmp_path, given={"engine": resumed.engine}, max_steps=1, bf16=False).train()
+    assert sum(steps for *_, steps in resumed.engine.accountant.history) == 3
+
+
+def quantized_case():
+    frozen = bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=torch.bfloat16, quant_type="nf4").to("cpu")
+    model = torch.nn.Sequential(torch.nn.Linear(5, 64), frozen.requires_grad_(False), torch.nn.Linear(64, 3))
+    return Case(model, [(x.float(), y) for x, y in labelled(torch.randn(8, 5))])
+
+
+@pytest.mark.parametrize("loop", [Loop, Steps])
+def test_a_checkpoint_restores_4_bit_weights_with_their_scales(tmp_path, loop):
+    first, other, inputs = quantized_case(), quantized_case(), torch.randn(4, 5)
+    expected, run = clipped_sum(gradients_alone(first), 1.0), loop.of(first)
+    assert (run.step() - expected).norm() < 0.02 * expected.norm()
+    run.engine.save_checkpoint(path=tmp_path / "run.pt", module=run.model, optimizer=run.optimizer)
+    PrivacyEngine().load_checkpoint(path=tmp_path / "run.pt", module=other.model)
+    with torch.no_grad():
+        assert other.model(inputs).equal(first.model(inputs))
