@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from scipy import stats
-from support import ranks
+from support import ranks, sharded
+from support.loops import clipped_sum, gradients_alone
 
-from privacy import LedgerFile
+from privacy import LedgerFile, PrivacyEngine
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -74,3 +75,68 @@ def test_an_error_in_one_ranks_loss_stops_the_other_too(both):
     first, second = (side["failing"] for side in both)
     assert ("Another rank refused" in first["error"], "shapes cannot be multiplied" in second["error"]) == (True, True)
     assert not first["moved"]
+
+
+@pytest.mark.parametrize("name", sharded.SETTINGS)
+def test_a_sharded_model_ends_as_it_does_in_one_process(both, name):
+    alone = sharded.trained(name)
+    assert not alone["weights"].allclose(sharded.weights(sharded.case().model), atol=0.01)
+    for found in (side["sharded"][name] for side in both):
+        torch.testing.assert_close(found["weights"], alone["weights"])
+        torch.testing.assert_close(found["output"], alone["output"])
+        assert found["basis"] == "checked"
+
+
+def test_a_sharded_step_clips_each_records_whole_gradient(both):
+    torch.testing.assert_close(both[0]["sharded"]["sum"], clipped_sum(gradients_alone(sharded.case()), 1.0))
+
+
+def test_the_engine_chooses_the_same_settings_for_a_sharded_model(both):
+    torch.testing.assert_close(both[0]["sharded"]["chosen"], sharded.chosen())
+
+
+@pytest.mark.parametrize("name", ["fast", "secure", "seeded", "banded"])
+def test_each_shard_gets_all_of_the_noise_once_and_its_own(both, name):
+    found = both[0]["sharded"][name]
+    std = 1.5 * (1.25**0.5 if name == "banded" else 1)  # two bands have the coefficients 1 and 1/2, scaled to norm 1
+    first, second = (half.flatten() / std for half in found["weight"].chunk(2))
+    for values in (first, second, (first - second) / 2**0.5, found["bias"] / std):
+        assert stats.kstest(values, "norm").pvalue > 1e-7
+    assert found["bias"].equal(both[1]["sharded"][name]["bias"])
+    assert all(side["sharded"][name]["held"] == 3 * 20_000 / 2 + 1 for side in both)  # with two moments and a count
+
+
+def test_a_step_keeps_no_gathered_weight_for_the_backward_pass(both):
+    assert all(side["sharded"]["alive"] <= 2 for side in both)  # an operation's weight and bias, of 30 tensors
+
+
+def test_a_sharded_checkpoint_resumes_on_two_ranks_and_on_one(both):
+    for found in (*(side["sharded"]["resumed"] for side in both), sharded.resumed(both[0]["folder"] / "run.pt")):
+        torch.testing.assert_close(found["weights"], both[0]["sharded"]["whole run"])
+        assert (found["left"], found["steps"]) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("collective", "calls the collective all_reduce", None),
+        ("one rank", "Another rank refused", "shapes cannot be multiplied"),
+        ("write", "changed mix.bias", None),
+        ("closure", "Take parameters from the model", None),
+        ("unchanged loop", "Train it with private_steps", None),
+        ("hybrid", "default mesh", None),
+    ],
+)
+def test_mistakes_with_a_sharded_model_stop_both_ranks(both, name, first, second):
+    for side, words in zip(both, (first, second or first), strict=True):
+        found = side["sharded"]["mistakes"]
+        assert words in found[name]["error"]
+        assert not found[name]["moved"]
+        assert found["from the model"] == {"error": None, "moved": True}
+
+
+def test_when_a_rank_dies_the_other_releases_nothing(both):
+    found = both[0]["death"]
+    assert "when one has died" in found["error"]
+    assert (found["moved"], found["has_gradients"]) == (False, False)
+    assert PrivacyEngine(ledger=both[0]["folder"] / "died.json").accountant.history == [(1.0, 1.0, 1)]

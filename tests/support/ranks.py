@@ -9,6 +9,7 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 from privacy import BatchMemoryManager, DiSK, LedgerFile, NoisyMean, PrivacyEngine, PrivacyError
+from support import sharded
 from support.loops import Loop, Steps, classify, flat, mlp
 from support.zoo import Net
 
@@ -114,5 +115,6 @@ if __name__ == "__main__":
     results |= {"fast": unseeded(False), "secure": unseeded(True), "mistakes": mistakes(Path(sys.argv[1]))}
     results |= {f"{name} steps": stepped(name) for name in SETTINGS} | {"failing": failing_loss()}
     results["mixing"] = late_mixing(Path(sys.argv[1]))
+    results["sharded"] = sharded.results(Path(sys.argv[1]))
+    results["death"] = sharded.death(Path(sys.argv[1]), lambda: torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt"))
     torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt")
-    distributed.destroy_process_group()
