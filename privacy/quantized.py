@@ -1,12 +1,23 @@
-"""The 4-bit layers of bitsandbytes, which are known here by their attributes."""
+"""The quantized layers of bitsandbytes, which are known here by their attributes."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
+from privacy.errors import PrivacyError
+
+
+def require_no_8_bit_layer(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if getattr(vars(layer).get("state"), "has_fp16_weights", True) is False:
+            raise PrivacyError(
+                f"Layer {name!r} ({type(layer).__name__}) is in 8 bits, and assigns its own weight in every forward "
+                "pass, which a private loss may not do. Load the model with load_in_4bit=True instead."
+            )
+
 
 def settle(module: nn.Module) -> None:
-    """Do now, from no data, what such a layer would do to its own weights in a forward pass, where that is refused.
+    """Do now, from no data, what a 4-bit layer would do to its own weights in a forward pass, where that is refused.
 
     It casts its bias to the type that it computes in. And when it is evaluated on some CPUs, it repacks its weight for
     a kernel that has no backward pass, and stays so in training.

@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor
 from torch.optim import Optimizer
 
-from privacy import admission, repeatability, resuming
+from privacy import admission, quantized, repeatability, resuming
 from privacy.core import sharding
 from privacy.core.clipping import ClippedTotal
 from privacy.core.gathering import Shards
@@ -69,6 +69,7 @@ class PrivateSteps:
         most: int | None,
         progress: bool | str | None,
     ) -> None:
+        quantized.require_no_8_bit_layer(run.module)
         self._run, self._account, self._budget, self._loss, self._progress = run, account, budget, loss, progress
         self.optimizer, self.total = run.optimizer, budget.length(run.sampler)
         self.why_slow: str | None = None

@@ -25,3 +25,13 @@ def _short_baselines(monkeypatch):
     monkeypatch.setattr(baseline, "_LEAST_STEPS", 10)
     monkeypatch.setattr(baseline, "_LEAST_STEPS_OF_GRAPHS", 10)
     monkeypatch.setattr(baseline, "_MOST_EPOCHS", 1)
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setenv("CI", "true")  # or TRL sends telemetry
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

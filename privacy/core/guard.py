@@ -48,7 +48,7 @@ class Guard(TorchFunctionMode):
     def __init__(self, stand_ins: dict[int, Tensor], protected: dict[int, str], written: WeakIdKeyDictionary) -> None:
         super().__init__()
         self.stand_ins, self._protected, self._written, self._call = stand_ins, protected, written, object()
-        self.saw_float16 = False
+        self.saw_float16 = self.saw_weight_without_gradient = False
         self._has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def __torch_function__(
@@ -76,6 +76,9 @@ class Guard(TorchFunctionMode):
             _warn_of_cancelled_weights(args[1])
         if any(id(one) in self.stand_ins for one in nested.operands((*args, *kwargs.values()))):  # held by a closure
             args, kwargs = nested.replace((args, kwargs), lambda tensor: self.stand_ins.get(id(tensor), tensor))
+        if not torch.is_grad_enabled() and not self.saw_weight_without_gradient:
+            used = {*map(id, nested.operands((*args, *kwargs.values())))}
+            self.saw_weight_without_gradient = not used.isdisjoint(map(id, self.stand_ins.values()))
         if func in _EXPORTS and address(args[0]) in self._protected:
             args = (args[0].clone(), *args[1:])
         result = self.run(func, args, kwargs)

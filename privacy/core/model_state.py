@@ -20,8 +20,8 @@ from privacy.errors import PrivacyError
 RUNNING_STATS = "keeps running statistics of the data, which carry no noise."
 MAX_NORM = "has max_norm, which rewrites the rows that the data looks up, with no noise. Remove it."
 BATCH_NORM_REMEDY = (
-    "Replace it with GroupNorm after a convolution and LayerNorm after a linear layer, or keep it in eval mode on "
-    "public statistics."
+    "Replace it with GroupNorm after a convolution and LayerNorm after a linear layer. If its statistics come from "
+    "public data, call privacy.freeze_batch_norm(model)."
 )
 _COPIED = 1 << 16  # values, up to which a tensor is copied rather than summed
 _CONTAINERS = (dict, list, set, deque)

@@ -237,6 +237,8 @@ class PerRecordLoss:
         guard = Guard(leaves := self._leaves(point), self._protected, self._written)
 
         def differentiate(loss: Tensor) -> Any:  # with the stand-ins still in place, for activation checkpointing
+            if guard.saw_weight_without_gradient:
+                _require_no_reentrant_checkpoint(loss)
             scale = FLOAT16_SCALE if guard.saw_float16 else 1.0
             return loss.detach(), scale, self._backward(loss, scale, [*leaves.values()], PrivacyError(_LOST))
 
@@ -300,6 +302,21 @@ class PerRecordLoss:
         for label, layer, name, tensor in self._slots:
             if getattr(layer, name, None) is not stand_ins.get(id(tensor), tensor) and name in layer.state_dict():
                 raise StateWrittenError(label)
+
+
+def _require_no_reentrant_checkpoint(loss: Tensor) -> None:
+    """Its node hides the weights inside it, so `autograd.grad` may pass it by and give them no gradient."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if "Checkpoint" in type(node).__name__:
+            raise PrivacyError(
+                "The loss uses reentrant activation checkpointing, which hides a record's gradient for the weights "
+                "inside it. Pass use_reentrant=False, to checkpoint() or in a trainer's checkpointing kwargs."
+            )
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
 
 
 class _Caller(nn.Module):

@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.utils.data import DataLoader
 
 from privacy import weights
-from privacy.core import sharding
+from privacy.core import nested, sharding
 from privacy.core.gathering import Shards
 from privacy.core.randomness import Randomness
 from privacy.core.ranks import Ranks
 from privacy.core.sampler import Sampler
+from privacy.core.vectorized import Regroup
 from privacy.engine import PrivacyEngine
 from privacy.errors import PrivacyError, install
 from privacy.integrations import trainer_records, trl_loss
@@ -59,8 +61,8 @@ class PrivateTrainer(Trainer):
         call, is_trl = inspect.signature(super().__init__).bind(*args, **kwargs), bool(trl_loss.trl_name(type(self)))
         named = call.arguments | kwargs
         trl_loss.require_supported(type(self), named.get("args"))
-        if is_trl and "train_dataset" in call.arguments:
-            call.arguments["train_dataset"] = trainer_records.numbered(named["train_dataset"], privacy.get("user_ids"))
+        if is_trl and trainer_records.needs_numbers(call.arguments.get("train_dataset"), privacy.get("user_ids")):
+            call.arguments["train_dataset"] = trainer_records.numbered(named["train_dataset"], privacy["user_ids"])
         super().__init__(*call.args, **call.kwargs)
         if not is_trl and "train_dataset" in named:
             trainer_records.require_same_count(
@@ -215,7 +217,9 @@ class PrivateTrainer(Trainer):
             num_workers=args.dataloader_num_workers,
         )
         trainer_records.require_same_count(*map(trainer_records.count, (self.train_dataset, loader.dataset)))
-        user_ids = trainer_records.user_ids_of(self.train_dataset, user_ids)
+        user_ids = trainer_records.user_ids_of(
+            self.train_dataset, user_ids, may_be_reordered=bool(trl_loss.trl_name(type(self)))
+        )
         batches = Sampler(loader, Randomness(int), poisson=True, user_ids=user_ids).batches_per_epoch
         sharding.reshard(self.model)
         self.create_optimizer()
@@ -242,8 +246,11 @@ def _reads_stored_statistics(layer: nn.Module) -> bool:
 def _loss(trainer: Any, model: nn.Module, batch: Any) -> Tensor:
     with trainer.compute_loss_context_manager():
         inputs = trainer._prepare_inputs(batch)
+        is_mapped = any(debug_unwrap(one) is not one for one in nested.tensors(inputs))
+        if is_mapped and getattr(model, "is_gradient_checkpointing", False):
+            raise Regroup("Activation checkpointing is on, as it is by default in TRL.")
         if trl_loss.trl_name(type(trainer)):
-            return trl_loss.record_loss(trainer, model, inputs)
+            return trl_loss.record_loss(trainer, model, inputs, is_mapped=is_mapped)
         return trainer.compute_loss(model, inputs)
 
 

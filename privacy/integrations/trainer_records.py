@@ -12,24 +12,33 @@ _ROW = "privacy_row"  # a column of each record's place in the data set as it wa
 _PACKS = "so one text would change many of the rows that are sampled and clipped, and ε wouldn't hold for it"
 
 
-def numbered(dataset: Any, user_ids: Any) -> Any:
+def needs_numbers(dataset: Any, user_ids: Any) -> bool:
     """TRL shuffles and drops rows, after which a list of ids would name the wrong users."""
-    if user_ids is None or isinstance(user_ids, str) or not _is_table(dataset):
-        return dataset
+    return user_ids is not None and not isinstance(user_ids, str) and _is_table(dataset)
+
+
+def numbered(dataset: Any, user_ids: Any) -> Any:
     if not isinstance(user_ids, Sized) or len(user_ids) != len(dataset):
         raise PrivacyError(f"user_ids needs a column's name, or one id for each of the {len(dataset)} records.")
     return dataset.add_column(_ROW, [*range(len(dataset))])
 
 
-def user_ids_of(dataset: Any, user_ids: Any) -> Any:
+def user_ids_of(dataset: Any, user_ids: Any, *, may_be_reordered: bool) -> Any:
     """An id for each record of the prepared `dataset`, or None."""
+    if not isinstance(dataset, Sized):  # a stream, which the sampler refuses
+        return None
     if isinstance(user_ids, str):
         if (ids := _column(dataset, user_ids)) is None:
             raise PrivacyError(f"user_ids names the column {user_ids!r}, which the training records don't have.")
         return ids
-    if user_ids is not None and _is_table(dataset) and (rows := _column(dataset, _ROW)) is not None:
-        return np.asarray(user_ids.cpu() if isinstance(user_ids, Tensor) else user_ids, dtype=object)[rows]
-    return user_ids
+    if not (may_be_reordered and needs_numbers(dataset, user_ids)):
+        return user_ids
+    if (rows := _column(dataset, _ROW)) is None:
+        raise PrivacyError(
+            "The training records were replaced or rebuilt, so the list of user_ids may no longer be in their order. "
+            "Keep the ids in a column of the records, and give its name."
+        )
+    return np.asarray(user_ids.cpu() if isinstance(user_ids, Tensor) else user_ids, dtype=object)[rows]
 
 
 def require_unpacked(dataset: Any, *, packing: bool, by_users: bool) -> None:
@@ -66,5 +75,5 @@ def _column(dataset: Any, name: str) -> list[Any] | None:
         return dataset.with_format(None)[name][:] if name in dataset.column_names else None
     try:
         return [dataset[index][name] for index in range(len(dataset))]
-    except (KeyError, TypeError):
+    except (LookupError, TypeError):
         return None

@@ -12,9 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import debug_unwrap
 
-from privacy.core import nested
 from privacy.core.vectorized import Regroup
 from privacy.errors import PrivacyError
 
@@ -41,12 +39,11 @@ def require_supported(kind: type, args: Any) -> None:
         )
 
 
-def record_loss(trainer: Any, model: nn.Module, inputs: Any) -> Tensor:
+def record_loss(trainer: Any, model: nn.Module, inputs: Any, *, is_mapped: bool) -> Tensor:
     """TRL also keeps metrics in `compute_loss`. They carry no noise and are gathered from all ranks, so a copy of the
-    trainer computes the loss, and takes them with it."""
+    trainer computes the loss, and takes them with it. `is_mapped` says whether this runs under `vmap`."""
     scratch, name = copy.copy(trainer), trl_name(type(trainer))
     scratch._metrics, scratch.accelerator = defaultdict(lambda: defaultdict(list)), _NoGathering(trainer.accelerator)
-    is_mapped = any(debug_unwrap(one) is not one for one in nested.tensors(inputs))
     if is_mapped and name == "DPOTrainer":  # which saves the passes that would find this out
         raise Regroup("TRL's DPO loss indexes by a mask.")
     if is_mapped and name == "SFTTrainer" and not trainer.aux_loss_enabled:

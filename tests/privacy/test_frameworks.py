@@ -1,26 +1,18 @@
 """Hugging Face's Trainer, Accelerate and Lightning, against the per-example loop."""
 
+import accelerate
 import lightning
 import pytest
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
-from support.loops import Loop, clipped_sum, flat, gradients_alone, mlp
+from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, mlp, trainable
 from support.zoo import FAST
-from transformers import TrainingArguments
+from transformers import ResNetConfig, ResNetForImageClassification, Trainer, TrainingArguments
 
-from privacy import DiSK, PrivacyError
+from privacy import DiSK, PrivacyError, freeze_batch_norm
 from privacy.integrations.trainer import PrivateTrainer
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("fresh_accelerate")]
 PLAN = {"target_epsilon": 3, "target_delta": 1e-5, "denoiser": DiSK()}
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def trainer(folder, privacy, kind=PrivateTrainer, **arguments):
@@ -102,7 +94,7 @@ def single_precision():
 
 
 def test_accelerate_may_prepare_the_model_and_the_optimizer_but_not_the_loader():
-    (case, expected), accelerator = single_precision(), Accelerator(mixed_precision="bf16", cpu=True)
+    (case, expected), accelerator = single_precision(), accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     loop = Loop.of(case, lr=12.0)
     before, (model, optimizer, loader) = loop.weights, accelerator.prepare(loop.model, loop.optimizer, loop.loader)
     accelerator.backward(case.loss(model, next(iter(loop.loader))))
@@ -150,3 +142,65 @@ def test_a_trainer_that_resumes_a_finished_run_takes_no_step(tmp_path, target, s
     resumed.train(str(tmp_path / "checkpoint-4"))
     assert resumed.engine.accountant.history == first.engine.accountant.history
     assert flat(case.model.parameters()).equal(flat(first_case.model.parameters()))
+
+
+@pytest.mark.parametrize("remedy", [torch.nn.Module.eval, freeze_batch_norm])
+def test_the_trainer_keeps_batch_norm_on_its_stored_statistics(tmp_path, remedy):
+    model = ResNetForImageClassification(ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1]))
+    records = [{"pixel_values": torch.rand(3, 16, 16), "labels": torch.tensor(index % 2)} for index in range(4)]
+    model.resnet.requires_grad_(False)
+    step = {"per_device_train_batch_size": 4, "max_steps": 1, "learning_rate": 4.0, "max_grad_norm": 0.1}
+    arguments = TrainingArguments(str(tmp_path), use_cpu=True, optim="sgd", save_strategy="no", **step)
+    with pytest.raises(PrivacyError, match="freeze_batch_norm"):
+        PrivateTrainer(model, arguments, train_dataset=records, privacy={"noise_multiplier": 0.0}).train()
+    remedy(model.resnet)
+    expected = clipped_sum(gradients_alone(Case(model, records, lambda model, batch: model(**batch).loss)), 0.1)
+    before, statistics = flat(trainable(model)), flat(model.buffers())
+    PrivateTrainer(model, arguments, train_dataset=records, privacy={"noise_multiplier": 0.0}).train()
+    assert (before - flat(trainable(model)) - expected).norm() < 1e-3 * expected.norm()
+    assert flat(model.buffers()).equal(statistics)
+
+
+def test_a_bfloat16_model_leaves_the_trainer_nothing_to_validate(tmp_path):
+    case, made = trainer(tmp_path, {"noise_multiplier": 1.0}, max_steps=1)
+    case.model.bfloat16()
+    made.train()
+    assert made.engine.report(1e-5).basis == "construction"
+    assert "Run engine.validate" not in " ".join(str(made.engine.report(1e-5)).split())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"auto_find_batch_size": True}, {"save_only_model": True}, {"train_sampling_strategy": "group_by_length"}],
+)
+def test_the_trainer_names_a_setting_that_it_refuses(tmp_path, setting):
+    with pytest.raises(PrivacyError, match=next(iter(setting))):
+        trainer(tmp_path, PLAN, **setting)[1].train()
+
+
+def test_the_trainer_refuses_to_train_alone_beside_other_processes(tmp_path, monkeypatch):
+    case, made = trainer(tmp_path, PLAN)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(PrivacyError, match="haven't joined one"):
+        PrivateTrainer(case.model, made.args, case.collate, made.train_dataset, privacy=PLAN)
+
+
+def test_a_trainer_that_joins_its_records_is_refused(tmp_path):
+    class Joining(Trainer):
+        def __init__(self, model, args, data_collator, train_dataset):
+            super().__init__(model, args, data_collator, train_dataset[::2])
+
+    with pytest.raises(PrivacyError, match="turned 8 records into 4"):
+        trainer(tmp_path, PLAN, type("Mixed", (PrivateTrainer, Joining), {}))
+
+
+@pytest.mark.parametrize("loop", [Loop, Steps])
+def test_an_offloaded_layer_is_refused_and_trains_once_its_hooks_are_off(tmp_path, loop):
+    case, _ = single_precision()
+    case.model[0].requires_grad_(False)
+    expected = clipped_sum(gradients_alone(case), 1.0)
+    accelerate.dispatch_model(case.model, {"0": "disk", "1": "cpu", "2": "cpu"}, offload_dir=str(tmp_path))
+    with pytest.raises(PrivacyError, match=r"is offloaded.*remove_hook_from_module"):
+        loop.of(case)
+    accelerate.hooks.remove_hook_from_module(case.model, recurse=True)
+    torch.testing.assert_close(loop.of(case).step(), expected)

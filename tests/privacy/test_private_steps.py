@@ -15,6 +15,7 @@ from scipy import stats
 from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, labelled, mlp
 from support.zoo import FAST, PER_RECORD, SLOW, Net, net, stack
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from privacy import BudgetExceededError, DiSK, LedgerFile, PrivacyEngine, PrivacyError, Report
@@ -415,3 +416,21 @@ def test_a_gradient_that_would_be_lost_is_refused():
 def test_what_is_unlikely_to_be_meant_is_warned_of(loss, message):
     with pytest.warns(UserWarning, match=message):
         Steps.of(mlp(), loss=loss).step()
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_reentrant_checkpointing_is_refused_where_it_holds_trained_weights(is_first):
+    def case(is_reentrant):
+        def forward(m, x):
+            x = x.clone().requires_grad_() if is_first else m.a(x)
+            return m.head(checkpoint(m.b, x, use_reentrant=is_reentrant))
+
+        layers = {"a": nn.Linear(5, 5), "b": nn.Linear(5, 5), "head": nn.Linear(5, 3)}
+        return Case(Net(forward, **layers).double(), labelled(torch.randn(4, 5)))
+
+    with pytest.raises(PrivacyError, match="use_reentrant=False"):
+        Steps.of(case(True)).step()
+    assert_exact(case(False))
+    if is_first:
+        (frozen := case(True)).model.b.requires_grad_(False)
+        assert_exact(frozen)

@@ -8,7 +8,6 @@ import peft
 import pytest
 import torch
 import trl
-from accelerate.state import AcceleratorState
 from support import tuning
 from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, labelled, trainable
 from support.tuning import COUNT, ONE_STEP
@@ -17,16 +16,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from privacy import PrivacyEngine, PrivacyError
 from privacy.integrations.trainer import PrivateTrainer
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("trl")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("fresh_accelerate"),
+    pytest.mark.xdist_group("trl"),
+]
 TOGETHER = {"bf16": False, "activation_checkpointing": False}
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    monkeypatch.setenv("CI", "true")  # or TRL sends telemetry
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +134,7 @@ def test_trainers_and_losses_that_compare_records_are_refused(base, tmp_path):
     with pytest.raises(PrivacyError, match="KTOTrainer isn't known to keep records apart"):
         PairsEachRowWithTheNext(base, privacy={"noise_multiplier": 1.0})
     with pytest.raises(PrivacyError, match="'aot' sorts the pairs"):
-        tuning.trainer("dpo", base, tmp_path, loss_type=["sigmoid", "aot"])
+        tuning.trainer("dpo", base, tmp_path, loss_type="aot")
 
 
 def test_a_4_bit_run_evaluates_resumes_and_shares_its_budget_with_the_next_stage(base, tmp_path):
@@ -181,3 +176,43 @@ def test_a_checkpoint_restores_4_bit_weights_with_their_scales(tmp_path, loop):
     PrivacyEngine().load_checkpoint(path=tmp_path / "run.pt", module=other.model)
     with torch.no_grad():
         assert other.model(inputs).equal(first.model(inputs))
+
+
+def test_an_8_bit_base_is_refused_for_a_4_bit_one(base, tmp_path):
+    given = {"peft_config": tuning.adapters("sft"), "quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    with pytest.raises(PrivacyError, match=r"is in 8 bits.*load_in_4bit=True"):
+        tuning.trainer("sft", base, tmp_path, given=given).train()
+
+
+def test_reentrant_checkpointing_is_refused_rather_than_leaving_adapters_without_gradients(base, tmp_path):
+    def start(is_reentrant):
+        settings = {"bf16": False, "activation_checkpointing_kwargs": {"use_reentrant": is_reentrant}}
+        return tuning.trainer(
+            "sft", base, tmp_path, given={"peft_config": tuning.adapters("sft")}, **ONE_STEP | settings
+        )
+
+    with pytest.raises(PrivacyError, match="use_reentrant=False"):
+        start(True).train()
+    assert_exact("sft", made := start(False), None)
+    assert "Activation checkpointing is on" in made.why_slow
+
+
+@pytest.mark.parametrize("ids", [None, "author"])
+def test_a_stream_is_refused(base, tmp_path, ids):
+    made = tuning.trainer("sft", base, tmp_path, privacy={"user_ids": ids}, max_steps=1)
+    made.train_dataset = made.train_dataset.to_iterable_dataset()
+    with pytest.raises(PrivacyError, match="IterableDataset"):
+        made.train()
+
+
+def test_listed_user_ids_are_refused_once_their_rows_cant_be_followed(base, tmp_path):
+    def start(ids):
+        made = tuning.trainer(
+            "sft", base, tmp_path, privacy={"user_ids": ids}, max_steps=1, per_device_train_batch_size=3
+        )
+        made.train_dataset = made.train_dataset.select_columns(["input_ids", "labels", "author"]).shuffle(0)
+        return made
+
+    with pytest.raises(PrivacyError, match="Keep the ids in a column"):
+        start([0, 0, 1, 1, 2, 2]).train()
+    assert start("author").train().global_step == 1
