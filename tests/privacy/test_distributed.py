@@ -1,29 +1,40 @@
-"""Two real gloo processes under torchrun, against one process."""
+"""Two real gloo processes under torchrun, against one process. LAUNCHER=accelerate uses `accelerate launch`."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from scipy import stats
-from support import ranks, sharded
-from support.loops import clipped_sum, gradients_alone
+from support import framework_ranks, ranks, sharded, tuning
+from support.loops import clipped_sum, flat, gradients_alone, trainable
+from transformers import AutoModelForCausalLM
 
 from privacy import LedgerFile, PrivacyEngine
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
+def launcher():
+    if os.environ.get("LAUNCHER") != "accelerate":
+        return ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free.getsockname()[1]}"]
+    return ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", *address]
+
+
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     folder, tests = tmp_path_factory.mktemp("ranks"), Path(ranks.__file__).parents[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*launch, "--nproc-per-node=2", "-m", "support.ranks", str(folder)]
-    subprocess.run(command, env=environment, check=True, timeout=300)
-    return [torch.load(folder / f"{rank}.pt", weights_only=True) | {"folder": folder} for rank in range(2)]
+    environment = {"PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}", "GLOO_SOCKET_IFNAME": "lo", "CI": "true"}
+    base = tuning.save_base(folder / "base")
+    command = [sys.executable, "-m", *launcher(), "-m", "support.ranks", str(folder)]
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=600)
+    return [torch.load(folder / f"{rank}.pt", weights_only=True) | {"folder": folder, "base": base} for rank in (0, 1)]
 
 
 @pytest.mark.parametrize("name", [*ranks.SETTINGS, "split", *(f"{name} steps" for name in ranks.SETTINGS)])
@@ -125,6 +136,9 @@ def test_a_sharded_checkpoint_resumes_on_two_ranks_and_on_one(both):
         ("closure", "Take parameters from the model", None),
         ("unchanged loop", "Train it with private_steps", None),
         ("hybrid", "default mesh", None),
+        ("by columns", "default mesh and placement", None),
+        ("early optimizer", "build the optimizer afterwards", None),
+        ("a part", "pass the whole of it", None),
     ],
 )
 def test_mistakes_with_a_sharded_model_stop_both_ranks(both, name, first, second):
@@ -140,3 +154,38 @@ def test_when_a_rank_dies_the_other_releases_nothing(both):
     assert "when one has died" in found["error"]
     assert (found["moved"], found["has_gradients"]) == (False, False)
     assert PrivacyEngine(ledger=both[0]["folder"] / "died.json").accountant.history == [(1.0, 1.0, 1)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", framework_ranks.TRAINERS)
+def test_a_trainer_ends_as_it_does_in_one_process_also_after_resuming(both, tmp_path, fresh_accelerate, name):
+    alone = framework_ranks.trained(name, both[0]["base"], tmp_path)
+    for found in (side[key] for side in both for key in (name, f"{name}, resumed")):
+        torch.testing.assert_close(found["weights"], alone["weights"], atol=1e-5, rtol=0)
+        torch.testing.assert_close(found["logs"], alone["logs"], atol=1e-4, rtol=0)
+        assert {one[:2] for one in found["history"]} == {(0.0, 1.0)}
+        assert (sum(one[2] for one in found["history"]), found["is wrapped"]) == (2, False)
+    saved = both[0]["folder"] / name / "checkpoint-2"
+    has_adapters = framework_ranks.TRAINERS[name][1]
+    kind, options = (AutoPeftModelForCausalLM, {"is_trainable": True}) if has_adapters else (AutoModelForCausalLM, {})
+    assert flat(trainable(kind.from_pretrained(saved, **options))).equal(both[0][name]["weights"])
+
+
+@pytest.mark.parametrize("name", ["accelerate", "lightning"])
+def test_an_unchanged_loop_gets_the_update_and_the_noise_of_one_process(both, name):
+    assert both[0][name].equal(both[1][name])
+    torch.testing.assert_close(both[0][name], framework_ranks.by_hand())
+
+
+def test_lightning_cant_replace_the_sampler(both):
+    assert all("Trying to inject custom `Sampler`" in side["lightning's sampler"] for side in both)
+
+
+def test_a_trainer_stops_when_a_rank_dies_and_counts_the_lost_step(both):
+    found = both[0]["trainer's death"]
+    assert "when one has died" in found["error"]
+    assert (found["moved"], found["history"]) == (False, [(1.0, 1.0, 2)])
+
+
+def test_a_sharded_trainer_cant_save_on_each_node(both):
+    assert all("save_on_each_node with a sharded model" in side["on each node"] for side in both)

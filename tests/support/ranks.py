@@ -9,7 +9,7 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 from privacy import BatchMemoryManager, DiSK, LedgerFile, NoisyMean, PrivacyEngine, PrivacyError
-from support import sharded
+from support import framework_ranks, sharded
 from support.loops import Loop, Steps, classify, flat, mlp
 from support.zoo import Net
 
@@ -115,6 +115,14 @@ if __name__ == "__main__":
     results |= {"fast": unseeded(False), "secure": unseeded(True), "mistakes": mistakes(Path(sys.argv[1]))}
     results |= {f"{name} steps": stepped(name) for name in SETTINGS} | {"failing": failing_loss()}
     results["mixing"] = late_mixing(Path(sys.argv[1]))
-    results["sharded"] = sharded.results(Path(sys.argv[1]))
-    results["death"] = sharded.death(Path(sys.argv[1]), lambda: torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt"))
-    torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt")
+    folder = Path(sys.argv[1])
+    results |= {"sharded": sharded.results(folder)} | framework_ranks.results(str(folder / "base"), folder)
+
+    def save():
+        torch.save(results, folder / f"{RANK}.pt")
+
+    def die():
+        results["death"] = sharded.death(folder, save)
+
+    results["trainer's death"] = framework_ranks.death(str(folder / "base"), folder, die)
+    save()

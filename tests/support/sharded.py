@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import partial
 
 import torch
 from torch import distributed, nn
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 from privacy import DiSK, NoisyMean, PrivacyEngine, PrivacyError
 from privacy.core.gathering import Shards
 from privacy.core.sharding import local, whole
-from support.loops import Case, Loop, Steps, classify, flat, labelled
+from support.loops import Case, Loop, Steps, classify, flat, labelled, mlp
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -181,7 +182,21 @@ def mistakes():
         shard(model, [], mesh=distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("copies", "shards")))
         return attempt(Case(model, labelled(torch.randn(8, 5))))
 
+    def by_columns():
+        model = nn.Linear(4, 4, bias=False).double()
+        shard(model, [], shard_placement_fn=lambda _: distributed.tensor.Shard(1))
+        return attempt(Case(model, labelled(torch.randn(8, 4))))
+
+    def early_optimizer():
+        made = mlp()
+        optimizer = torch.optim.SGD(made.model.parameters())
+        shard(made.model, [])
+        return attempt(made, partial(Steps.of, optimizer=optimizer))
+
     return {
+        "by columns": by_columns(),
+        "early optimizer": early_optimizer(),
+        "a part": attempt(Case(case().model.mix, labelled(torch.randn(8, 5)))),
         "collective": with_loss(lambda _: gathering),
         "one rank": with_loss(lambda _: failing),
         "write": with_loss(lambda _: lambda model, batch: model.mix.bias.data.add_(1).sum() + classify(model, batch)),
