@@ -4,15 +4,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from privacy.core import sharding
 from privacy.errors import PrivacyError
 
 
-def require_no_8_bit_layer(module: nn.Module) -> None:
+def require_supported(module: nn.Module) -> None:
     for name, layer in module.named_modules():
         if getattr(vars(layer).get("state"), "has_fp16_weights", True) is False:
             raise PrivacyError(
                 f"Layer {name!r} ({type(layer).__name__}) is in 8 bits, and assigns its own weight in every forward "
                 "pass, which a private loss may not do. Load the model with load_in_4bit=True instead."
+            )
+        if "quant_state" in vars(layer) and sharding.is_sharded(layer.weight):
+            raise PrivacyError(
+                f"Layer {name!r} ({type(layer).__name__}) is in 4 bits, and fully_shard has parted its weight from its "
+                "scales. Keep a whole 4-bit model on each rank, or shard one that isn't quantized."
             )
 
 

@@ -69,7 +69,7 @@ class PrivateSteps:
         most: int | None,
         progress: bool | str | None,
     ) -> None:
-        quantized.require_no_8_bit_layer(run.module)
+        quantized.require_supported(run.module)
         self._run, self._account, self._budget, self._loss, self._progress = run, account, budget, loss, progress
         self.optimizer, self.total = run.optimizer, budget.length(run.sampler)
         self.why_slow: str | None = None

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.func import debug_unwrap
 from torch.utils.data import DataLoader
 
-from privacy import weights
+from privacy import quantized, weights
 from privacy.core import nested, sharding
 from privacy.core.gathering import Shards
 from privacy.core.randomness import Randomness
@@ -60,7 +60,9 @@ class PrivateTrainer(Trainer):
             raise PrivacyError("privacy needs target_epsilon and target_delta, or noise_multiplier; epochs go in args.")
         call, is_trl = inspect.signature(super().__init__).bind(*args, **kwargs), bool(trl_loss.trl_name(type(self)))
         named = call.arguments | kwargs
-        trl_loss.require_supported(type(self), named.get("args"))
+        trl_loss.require_supported(type(self), named)
+        if isinstance(named.get("model"), nn.Module):  # before PEFT trips over it
+            quantized.require_supported(named["model"])
         if is_trl and trainer_records.needs_numbers(call.arguments.get("train_dataset"), privacy.get("user_ids")):
             call.arguments["train_dataset"] = trainer_records.numbered(named["train_dataset"], privacy["user_ids"])
         super().__init__(*call.args, **call.kwargs)

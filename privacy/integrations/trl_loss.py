@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from privacy.core.sharding import has_shards
 from privacy.core.vectorized import Regroup
 from privacy.errors import PrivacyError
 
@@ -25,8 +26,9 @@ def trl_name(kind: type) -> str | None:
     return next((one.__name__ for one in kind.__mro__ if one.__module__.startswith("trl.")), None)
 
 
-def require_supported(kind: type, args: Any) -> None:
-    name = trl_name(kind)
+def require_supported(kind: type, given: Mapping[str, Any]) -> None:
+    """`given` holds the trainer's arguments, by name."""
+    name, args, model = trl_name(kind), given.get("args"), given.get("model")
     if name is not None and name not in _SUPPORTED:
         raise PrivacyError(
             f"TRL's {name} isn't known to keep records apart, as it prepares them and in its loss. Use a trainer of "
@@ -37,6 +39,9 @@ def require_supported(kind: type, args: Any) -> None:
             f"loss_type={min(sorting)!r} sorts the pairs of a batch, and a private loss sees one pair. On one pair it "
             "is the loss 'sigmoid', so use that."
         )
+    is_sharded_reference = given.get("ref_model") is None and isinstance(model, nn.Module) and has_shards(model)
+    if is_sharded_reference and getattr(args, "precompute_ref_log_probs", False):
+        raise PrivacyError("TRL can't precompute with a sharded model. Set precompute_ref_log_probs=False.")
 
 
 def record_loss(trainer: Any, model: nn.Module, inputs: Any, *, is_mapped: bool) -> Tensor:

@@ -187,5 +187,13 @@ def test_a_trainer_stops_when_a_rank_dies_and_counts_the_lost_step(both):
     assert (found["moved"], found["history"]) == (False, [(1.0, 1.0, 2)])
 
 
-def test_a_sharded_trainer_cant_save_on_each_node(both):
-    assert all("save_on_each_node with a sharded model" in side["on each node"] for side in both)
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("4 bits", "Keep a whole 4-bit model on each rank"),
+        ("on each node", "save_on_each_node with a sharded model"),
+        ("precomputed", "precompute_ref_log_probs=False"),
+    ],
+)
+def test_a_sharded_trainer_refuses_what_needs_whole_weights(both, name, words):
+    assert all(words in side[name] for side in both)

@@ -1,6 +1,8 @@
 """TRL's trainers, against a loop over records whose losses are written out."""
 
 import copy
+import re
+from pathlib import Path
 
 import bitsandbytes
 import datasets
@@ -216,3 +218,13 @@ def test_listed_user_ids_are_refused_once_their_rows_cant_be_followed(base, tmp_
     with pytest.raises(PrivacyError, match="Keep the ids in a column"):
         start([0, 0, 1, 1, 2, 2]).train()
     assert start("author").train().global_step == 1
+
+
+def test_the_fine_tuning_pages_code_spends_its_target(base, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "finetuning.md").read_text()
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0].replace("size=64", "size=3, use_cpu=True")
+    monkeypatch.chdir(tmp_path)
+    names = {"conversations": datasets.Dataset.from_list(tuning.rows("sft"))}
+    exec(code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(base)), names)
+    assert 2.94 <= names["trainer"].engine.get_epsilon(1e-5) <= 3
+    assert (tmp_path / "outputs" / "adapter" / "adapter_model.safetensors").exists()

@@ -4,12 +4,13 @@ import os
 
 import datasets
 import lightning
+import pytest
 import torch
 from accelerate import Accelerator
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from peft import get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from privacy import PrivacyEngine, PrivacyError
 from privacy.core.sharding import whole
@@ -132,12 +133,23 @@ def death(base, folder, dying):
         return {"error": str(error), "moved": moved, "history": [*made.engine.accountant.history]}
 
 
+def refusal(action):
+    with pytest.raises(PrivacyError) as caught:
+        action()
+    return str(caught.value)
+
+
+def sharded_4_bits(base, folder):
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
+    shard(model, [])
+    tuning.trainer("sft", model, folder, given={"peft_config": tuning.adapters("sft")}, bf16=False)
+
+
 def results(base, folder):
     found = {name: trained(name, base, folder) for name in TRAINERS}
     found |= {f"{name}, resumed": trained(name, base, folder / "resumed", folder) for name in TRAINERS}
-    try:
-        trainer("sharded weights", base, folder, save_on_each_node=True)
-    except PrivacyError as error:
-        found["on each node"] = str(error)
+    found["on each node"] = refusal(lambda: trainer("sharded weights", base, folder, save_on_each_node=True))
+    found["precomputed"] = refusal(lambda: trainer("sharded base", base, folder, precompute_ref_log_probs=True))
+    found["4 bits"] = refusal(lambda: sharded_4_bits(base, folder))
     found |= {"accelerate": with_accelerate(), "lightning": with_lightning(use_distributed_sampler=False)}
     return found | {"lightning's sampler": with_lightning()}

@@ -1,5 +1,6 @@
 """What each of two gloo processes runs for tests/privacy/test_distributed.py. Alone, it gives the reference."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -110,6 +111,7 @@ def late_mixing(folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection walks all that was imported
     distributed.init_process_group("gloo")
     results = {name: trained(name) for name in SETTINGS} | {"split": trained("poisson", split=True)}
     results |= {"fast": unseeded(False), "secure": unseeded(True), "mistakes": mistakes(Path(sys.argv[1]))}
