@@ -43,9 +43,9 @@ class Gathered(Tensor):
         layout: dict[str, Any] = {"strides": outline.stride(), "storage_offset": outline.storage_offset()}
         made = Tensor._make_wrapper_subclass(cls, outline.shape, dtype=outline.dtype, device=shard.device, **layout)
         vars(made).update(outline=outline, load=load, label=label, _local_tensor=shard)
-        return made  # type: ignore[return-value]
+        return made
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Gathered({self.label}, shape={tuple(self.shape)})"
 
     @classmethod
