@@ -45,7 +45,7 @@ class Gathered(Tensor):
         vars(made).update(outline=outline, load=load, label=label, _local_tensor=shard)
         return made
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Gathered({self.label}, shape={tuple(self.shape)})"
 
     @classmethod
