@@ -20,6 +20,8 @@ _DETAILS = {
     "sampling": {
         "skipped": "The loop skipped or reordered batches, or drew two for one step. That must not depend on their "
         "size, contents or loss, and only one may reach the step.",
+        "counted": "A schedule counted the parts of split batches, so the weights may show the batches' sizes. ε "
+        "doesn't cover those.",
         "transformed": "The loop transformed its batches, so the engine knew them only by their size and turn.",
         "failed": "A step ended in an error. That must not depend on which records were drawn.",
         "unchecked": "It wasn't observed.",

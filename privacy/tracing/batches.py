@@ -32,6 +32,7 @@ class IssuedBatch:
     placeholder: bool  # the sample was empty, and the loop was given a record that must contribute nothing
     padded: bool = False  # the shape of an example depends on the others in its batch
     users: Tensor | None = None  # each example's user, numbered from 0, where users are the unit
+    parts_tell_size: bool = False  # the number of parts of its batch follows the secret size of that
     spent: bool = False
     guessed: bool = False  # the model's inputs fitted another waiting batch as well
     held: list[tuple[Tensor, int]] = field(default_factory=list)  # its tensors and their versions, until it is spent
@@ -148,7 +149,8 @@ class IssuedBatches:
 
     def _guess(self, later: IssuedBatch, earlier: IssuedBatch) -> IssuedBatch | str:
         """The earlier was skipped, unless it opens the pass or the loop fetches ahead."""
-        order_counts = self._banded or later.place.parts > 1  # a wrong guess would let a record count twice
+        # A wrong guess would let a record count twice.
+        order_counts = self._banded or later.parts_tell_size or max(later.place.parts, earlier.place.parts) > 1
         if later.placeholder != earlier.placeholder or (order_counts and not self._seen_ahead):
             return (
                 "Two batches are waiting, and there is no telling which one the model got. Step on each in turn, or "
@@ -158,13 +160,6 @@ class IssuedBatches:
         found = earlier if self._seen_ahead or self._guessed_ahead else later
         found.guessed = True
         return found
-
-
-def example_shapes(batch: Any) -> list[tuple[int, ...]]:
-    """What is left of each tensor's shape without the batch's size. Graphs are joined, and never padded."""
-    if nested.graphs(batch):
-        return []
-    return [tuple(tensor.shape[1:]) for tensor in nested.tensors(batch) if not tensor.is_nested]
 
 
 def _examples(batch: Any, count: int) -> Examples:

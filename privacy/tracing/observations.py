@@ -20,6 +20,7 @@ class Doubt(StrEnum):
     """Something that may be harmless, but leaves an assumption unchecked. Its value is the ledger's mark."""
 
     SKIPPED = "skipped"
+    COUNTED = "counted"
     TRANSFORMED = "transformed"
     PADDED = "padded"
     REWRITTEN = "rewritten"
@@ -32,7 +33,7 @@ class Doubt(StrEnum):
 
 
 _ABOUT = {
-    "sampling": [Doubt.SKIPPED, Doubt.TRANSFORMED],
+    "sampling": [Doubt.SKIPPED, Doubt.COUNTED, Doubt.TRANSFORMED],
     "model": [Doubt.PADDED, Doubt.REWRITTEN, Doubt.CARRIED, Doubt.INDEXED, Doubt.UNDECIDED],
     "loss": [Doubt.DIFFERS, Doubt.DRIFTS, Doubt.UNCOMPARED],
 }
@@ -42,6 +43,9 @@ _WARNINGS = {
     Doubt.SKIPPED: "The loop skipped or reordered batches, or drew two for one step. If that depends on their size, "
     "contents or loss, or if both reach the step, the privacy guarantee doesn't hold. Empty batches and NaNs need no "
     "skipping.",
+    Doubt.COUNTED: "The learning rate or another setting changed between two parts of one batch. The number of parts "
+    "follows the batch's secret size, so a schedule that counts them puts that size into the weights, which ε doesn't "
+    "cover. Step the scheduler only `if not optimizer.step_was_skipped`, or split with padded=True.",
     Doubt.REWRITTEN: "The loop changed the model's weights or buffers outside optimizer.step(). If it used the batch "
     "to do so, the privacy guarantee doesn't hold.",
     Doubt.CARRIED: "The model read a tensor that it computed from an earlier batch. If that holds anything of the "

@@ -39,6 +39,7 @@ class _PendingStep:
 
     place: BatchPosition
     total: ClippedTotal
+    settings: list[Any]  # at its first part
     observed: Observed = field(default_factory=Observed)
 
 
@@ -47,6 +48,7 @@ class PrivateOptimizer(Optimizer):
 
     σ is `noise_multiplier` and C is `max_grad_norm`. Both are read, applied and charged at each step, so a scheduler
     may set them. Before a step, `.grad` is None; after it, `.grad` is the noisy gradient that was used.
+    `step_was_skipped` says that the latest `step()` took in a part of a split batch, and left the weights as they were.
     """
 
     noise_multiplier: float
@@ -74,7 +76,7 @@ class PrivateOptimizer(Optimizer):
         self._pending: _PendingStep | None = None
         self._loaded = True  # the ranks have yet to compare their weights
         self._last = BatchPosition(-1, -1)
-        self._in_closure = self._stepping = False
+        self._in_closure = self._stepping = self.step_was_skipped = False
         original.register_step_pre_hook(self._refuse_direct_step)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -207,6 +209,8 @@ class PrivateOptimizer(Optimizer):
         bound = require_positive("max_grad_norm", self.max_grad_norm)
         require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
         step = self._continue(place)
+        if recording.draw.parts_tell_size and step.settings != self._settings():
+            step.observed.doubts.add(Doubt.COUNTED)
         self._observe(recording, step.observed)
         try:
             self._observations.admit(step.observed)
@@ -221,7 +225,8 @@ class PrivateOptimizer(Optimizer):
                 self._run.mechanism.refuse(trainable)
             raise
         self._measure(recording, trainable)
-        if place.part + 1 < place.parts:
+        self.step_was_skipped = place.part + 1 < place.parts
+        if self.step_was_skipped:
             recording.draw.spend()
             step.total.fold()
             self._pending = step
@@ -314,11 +319,17 @@ class PrivateOptimizer(Optimizer):
     def _continue(self, place: BatchPosition) -> _PendingStep:
         step, self._pending = self._pending, None
         if place.part == 0:
-            return _PendingStep(place, ClippedTotal(self._run.mechanism.clipping))
+            return _PendingStep(place, ClippedTotal(self._run.mechanism.clipping), self._settings())
         if step is None or step.place != replace(place, part=place.part - 1):
             raise PrivacyError("A part of a split batch was skipped. Call step() on every part, in order.")
         step.place = place
         return step
+
+    def _settings(self) -> list[Any]:
+        """All that a scheduler may set."""
+        values = [value for group in self.param_groups for key, value in group.items() if key != "params"]
+        plain = [value.tolist() if isinstance(value, Tensor) else value for value in values]
+        return [self.noise_multiplier, self.max_grad_norm, *plain]
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping and recorder_of(self._recorder.module) is self._recorder:

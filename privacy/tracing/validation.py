@@ -22,12 +22,13 @@ from privacy.core.randomness import RandomState
 from privacy.core.records import read_loader
 from privacy.core.sampler import BatchPosition
 from privacy.errors import PrivacyError
-from privacy.tracing.batches import IssuedBatches, example_shapes
+from privacy.tracing.batches import IssuedBatches
 from privacy.tracing.checks import layer_problems
 from privacy.tracing.graph import Graph
 from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Validation
+from privacy.tracing.padding import ExampleShapes
 from privacy.tracing.recorder import Recorder, Recording, recorder_of
 from privacy.tracing.replay import modes_kept, turn_dropout_off
 from privacy.tracing.scaling import is_short
@@ -139,7 +140,8 @@ def _try(trial: "_Trial", result: Result) -> None:
         return
     result.mixes = False
     result.losses = dict.fromkeys(trial.forms if status == "broken" else recording.loss_forms, status)
-    shapes = {tuple(example_shapes(trial.collate([record]))) for record in trial.records}
+    shapes_of = ExampleShapes(trial.collate, lambda times: trial.records[:1] * times)
+    shapes = {shapes_of(trial.collate([record])) for record in trial.records}
     result.padding_checked = status == "checked" and len(shapes) > 1
     if status == "broken":
         result.note("problem", _COUPLED.format(recorder.reduction))
