@@ -15,6 +15,7 @@ FORMAT = 1
 NEIGHBOURS = {"poisson": "add_remove", "shuffle": "zero_out", "banded": "add_remove"}
 STATISTICS = "statistics"
 _OPTIONAL = {"settings", "commitment", "delta"}  # of an entry's fields
+_LASTING = ("broken", "failed", "rewritten", "public")
 BY_PERSON = "add_remove_person"  # it neither implies nor follows from a relation of single records
 
 
@@ -263,10 +264,11 @@ class Ledger:
                 self.add(entry.copy() if isinstance(entry, Entry) else entry)
             for one in (known, entry):  # these marks can come with no further step, and none is ever lifted
                 if isinstance(one, Entry) and isinstance(kept := self.entries[entry.id], Entry):
-                    lasting = {
-                        name: mark for name, mark in one.checks.items() if mark in ("broken", "failed", "rewritten")
+                    kept.checks |= {
+                        name: mark
+                        for name, mark in one.checks.items()
+                        if mark in _LASTING and kept.checks.get(name) != "broken"
                     }
-                    kept.checks |= lasting
 
     def events(self, *, without: Entry | None = None) -> list[Event]:
         return combine(event for entry in self.used if entry is not without for event in entry.events())

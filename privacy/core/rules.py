@@ -133,6 +133,52 @@ def _embedding(input: Tensor, weight: Weight, padding_idx: int | None = None, *_
     return Use(lambda gradient, rows, ids: weight.receive_lookup(ids, gradient, rows, padding_idx), (input,), [-1])
 
 
+def embedding_bag(
+    input: Any, weight: Any, offsets: Tensor | None = None, *, mode: str = "mean", per_sample_weights: Any = None,
+    include_last_offset: bool = False, padding_idx: int | None = None, scale_grad_by_freq: bool = False, **_: Any,
+) -> Use | None:  # fmt: skip
+    """Each id's row of the table gets its bag's gradient: all of it, its share of a mean, or where it is the largest."""
+    if (
+        not isinstance(weight, Weight)
+        or isinstance(per_sample_weights, Weight)
+        or input.is_nested
+        or scale_grad_by_freq
+    ):
+        return None
+    table = weight.tensor.detach()
+
+    def contribute(gradient: Tensor, rows: SampleAxis, ids: Tensor, starts: Tensor, *scales: Tensor) -> Contributions:
+        ids, places = ids.flatten().long(), torch.arange(ids.numel(), device=ids.device)
+        bags = torch.searchsorted(starts.long().contiguous(), places, right=True) - 1
+        kept = (bags < len(gradient)) & (ids != (-1 if padding_idx is None else padding_idx % len(table)))
+        ids, bags = ids[kept], bags[kept]
+        values = precise(gradient)[bags] * (scales[0].flatten()[kept, None] if scales else 1)
+        if mode == "mean":
+            values = values / bags.bincount()[bags, None]
+        elif mode == "max":
+            values = values.where(_first_largest(table[ids], bags, len(gradient)), 0)
+        sample = rows.along(rows.samples.index.to(ids.device), 2).expand(len(gradient), 1)[bags, 0]
+        return weight.receive(Lookup.summing(rows.samples.count, sample, ids, values, len(table)))
+
+    if offsets is None:
+        offsets = torch.arange(len(input), device=input.device) * input.shape[-1]
+    return Use(contribute, (input, offsets, *([] if per_sample_weights is None else [per_sample_weights])), [-1])
+
+
+def _first_largest(values: Tensor, bags: Tensor, count: int) -> Tensor:
+    """For each bag and column, which of the bag's rows of `values` is the first to hold its largest."""
+    index, places = bags[:, None].expand_as(values), torch.arange(len(values), device=values.device)[:, None]
+    largest = values.new_zeros(count, values.shape[1]).scatter_reduce_(0, index, values, "amax", include_self=False)
+    ranks = places.where(values == largest[bags], len(values))
+    return ranks == ranks.new_full(largest.shape, len(values) - 1).scatter_reduce_(0, index, ranks, "amin")[bags]
+
+
+def _bags_of_one_length(input: Any, weight: Any, **options: Any) -> Use | None:
+    """Under `vmap`, the units' bags are joined along the first dimension, which offsets would not follow."""
+    is_plain = options.get("offsets") is None and options.get("per_sample_weights") is None
+    return embedding_bag(input, weight, **options) if is_plain and value_of(input).ndim == 2 else None
+
+
 def affine(
     input: Any, weight: Any, bias: Any, normalise: Callable[[Tensor], Tensor], last_dims: int | None = None
 ) -> Use | None:
@@ -175,6 +221,7 @@ def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = Non
 RULES: dict[Callable[..., Any], Callable[..., Use | None]] = {
     F.linear: _linear,
     F.embedding: _embedding,
+    F.embedding_bag: _bags_of_one_length,
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,
     F.group_norm: _group_norm,

@@ -35,6 +35,8 @@ _DETAILS = {
         "carried": "The model read a tensor that it had computed from an earlier batch. It must hold nothing of it.",
         "indexed": "The records look like row numbers. Whatever is looked up by them counts as public.",
         "undecided": "A probe couldn't tell mixing from rounding or from the model's own randomness.",
+        "public": "Between steps, the loop changed the model with data that it declared to be public. ε doesn't cover "
+        "that data.",
         "unchecked": "No batch held two examples to compare.",
         "checked": "Forward and backward probes, on a sample of the batches, found no example reaching another.",
         _BUILT: "It was run on one record at a time, and couldn't write to its parameters or buffers.",
@@ -44,6 +46,7 @@ _DETAILS = {
         "differs": "The loop's gradients weren't those of the loss that engine.validate was given.",
         "drifts": "A record's loss changed between steps, with the same weights. It must keep nothing of earlier "
         "batches.",
+        "reweighted": "A penalty on the weights changed its coefficients. They must not depend on the data.",
         "uncompared": "engine.validate found no fault in a dozen records, but the real steps couldn't be compared "
         "closely with each record's own gradient. That takes a call before training, and full precision.",
         "unchecked": "Run engine.validate with a function that holds all that the loop does from batch to loss.",

@@ -12,11 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from privacy.core import nested
 from privacy.core.sampler import BatchPosition
 from privacy.errors import PrivacyError
+from privacy.tracing import packed, provenance
 from privacy.tracing.layouts import Examples
 
 NO_FRESH_BATCH = (
     "The model got no fresh batch from the loader that make_private returned, and the accounting holds only for "
-    "those. Iterate over that loader rather than the old one, and take one step for each batch."
+    "those. Iterate over that loader rather than the old one, and take one step for each batch. Train on public "
+    "data inside `with optimizer.public():`."
 )
 TWO_BATCHES = (
     "Gradients from two batches were gathered for one step. A record can be in both, which the accounting doesn't "
@@ -29,6 +31,7 @@ TWO_BATCHES = (
 class IssuedBatch:
     examples: Examples
     place: BatchPosition
+    followed: provenance.Followed
     placeholder: bool  # the sample was empty, and the loop was given a record that must contribute nothing
     padded: bool = False  # the shape of an example depends on the others in its batch
     users: Tensor | None = None  # each example's user, numbered from 0, where users are the unit
@@ -41,7 +44,12 @@ class IssuedBatch:
     copy: Any = None  # of the batch as it was issued, if its step is to be compared with the validated loss
 
     def spend(self) -> None:
-        self.spent, self.held, self.copy = True, [], None
+        self.spent = True
+        self.let_go()
+
+    def let_go(self) -> None:
+        self.held, self.copy = [], None
+        self.followed.end()
 
     def gave(self, tensor: Tensor) -> bool:
         """Whether `tensor` is one of the batch's, a view of one, or a copy on any device and of any type."""
@@ -58,6 +66,7 @@ class IssuedBatch:
         return any(
             (tensor.ndim > batch_dim and tensor.shape[batch_dim] == self.examples.count)
             or (nodes is not None and tensor.shape[:1] == nodes.shape)
+            or packed.are_batch_sizes(tensor, inputs, self.examples.count)
             for tensor in inputs
         ) or (batch_dim == 0 and len(self.widths(inputs)) > 1)
 
@@ -93,7 +102,9 @@ class IssuedBatches:
     def issue(
         self, batch: Any, count: int, place: BatchPosition, *, placeholder: bool = False, padded: bool = False
     ) -> IssuedBatch:
-        draw = IssuedBatch(_examples(batch, count), place, placeholder, padded)
+        examples = _examples(batch, count)
+        copy = nested.replace(nested.copied(batch), torch.clone) if self.keeps_copies() else None
+        draw = IssuedBatch(examples, place, provenance.Followed(), placeholder, padded, copy=copy)
         for tensor in nested.tensors(batch):
             if tensor.layout == strided and not tensor.is_inference():
                 if self._by_storage.get(tensor.untyped_storage(), draw) is not draw:
@@ -101,11 +112,22 @@ class IssuedBatches:
                 self._by_storage[tensor.untyped_storage()] = draw
                 draw.held.append((tensor, tensor._version))
         if len(self._latest) == self._latest.maxlen:
-            self._latest[0].held, self._latest[0].copy = [], None  # or one that is never stepped on would stay alive
-        draw.copy = nested.replace(nested.copied(batch), torch.clone) if self.keeps_copies() else None
+            self._latest[0].let_go()  # or one that is never stepped on would stay alive
+        draw.followed.begin(batch)
         self.open_passes[place.epoch] = draw
         self._latest.append(draw)
         return draw
+
+    def let_go(self) -> None:
+        for draw in self._latest:
+            draw.let_go()
+
+    def is_waiting(self) -> bool:
+        return any(not draw.spent for draw in self._latest)
+
+    def gave_only_once(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is in the memory of a batch, which no constant shares."""
+        return self.source(tensor) is not None and tensor.untyped_storage() not in self._shared
 
     def source(self, tensor: Tensor) -> IssuedBatch | None:
         return self._by_storage.get(tensor.untyped_storage()) if tensor.layout == strided else None
@@ -117,10 +139,7 @@ class IssuedBatches:
         transformed them, the inputs are taken for an unspent batch of their size.
         """
         exact = list(dict.fromkeys(filter(None, map(self.source, inputs))))[:1]
-        if (
-            len({self.source(one) for one in inputs if self.source(one) and one.untyped_storage() not in self._shared})
-            > 1
-        ):
+        if len({self.source(one) for one in inputs if self.gave_only_once(one)}) > 1:
             return TWO_BATCHES
         recent = [draw for draw in reversed(self._latest) if draw.place.epoch == self._latest[-1].place.epoch]
         fresh = [draw for draw in exact or recent if not draw.spent]
@@ -130,9 +149,10 @@ class IssuedBatches:
         if not fitting:
             return (
                 f"No input of the model has the batch's size along dimension {batch_dim}. Pass it the whole batch "
-                "from the loader that make_private returned. To save memory, use BatchMemoryManager. If the loop "
+                "from the loader that make_private returned. Draw as many fakes as the batch has records, len(x). To "
+                "save memory, use BatchMemoryManager. If the loop "
                 "joins several views or fakes into one input, their order can't be known: call the model once for "
-                "each augmented view. If examples lie along dimension 1, set batch_first=False."
+                "each. If examples lie along dimension 1, set batch_first=False."
             )
         if len(fitting) > 1:
             given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}
@@ -165,7 +185,7 @@ class IssuedBatches:
 def _examples(batch: Any, count: int) -> Examples:
     graph = next(iter(nested.graphs(batch)), None)
     if graph is None:
-        return Examples(count)
+        return Examples(count, packed=[*map(packed.sample_index, packed.sequences(batch, count))])
     if hasattr(type(graph), "node_types"):
         raise PrivacyError("Heterogeneous graphs (HeteroData) aren't supported. Convert them with to_homogeneous().")
     nodes, edge_index = graph.batch, graph.edge_index

@@ -44,7 +44,7 @@ def run(
         original = poison.pop(0) if poison else None
         if not output.requires_grad:
             return output
-        output = mark(output, name, Use(partial(_contribute, name, get_gradient_edge(output), operands)))
+        output = mark(output, name, Use(partial(contribute, name, get_gradient_edge(output), operands)))
         return output if original is None else output + (original - original)
 
     return nested.replace(function(*args, **kwargs), marked)
@@ -58,7 +58,7 @@ def _cleaned(tensor: Tensor) -> Tensor:
     return tensor if finite.all() else tensor.where(finite, 0)
 
 
-def _contribute(
+def contribute(
     name: str, output: GradientEdge, operands: list[tuple[Shared, Private]], gradient: Tensor, rows: SampleAxis
 ) -> Contributions:
     count, leaves = rows.samples.count, [leaf for _, leaf in operands]

@@ -44,7 +44,13 @@ _PRODUCTS = {"Mul", "Mm", "Mv", "Dot", "Bmm"}
 class Graph:
     def __init__(self, loss: Tensor) -> None:
         self.loss = loss
-        self.nodes: list[Any] = list(_walk(loss.grad_fn, lambda node: False))
+        self._left_out: set[Any] = set()
+        self.leave_out(set())
+
+    def leave_out(self, nodes: set[Any]) -> None:
+        """From here on, the graph is without these nodes, and without whatever only they lead to."""
+        self._left_out |= nodes
+        self.nodes: list[Any] = list(self.until(lambda node: False))
         self.sites: list[Site] = [node.site for node in self.nodes if _site(node)]
         self.means = [node for node in self.nodes if type(node).__name__ == "RowMeanBackward"]
         self.scales = [node for node in self.nodes if type(node).__name__ == "LossScaleBackward"]
@@ -58,7 +64,7 @@ class Graph:
 
     def until(self, stop: Callable[[Any], bool]) -> Iterator[Any]:
         """The nodes from the loss back to those at which `stop` holds, and those too."""
-        return _walk(self.loss.grad_fn, stop)
+        return _walk(self.loss.grad_fn, stop, self._left_out)
 
     def signature(self) -> int:
         """Equal for two steps that ran the same operations on the same parameters."""
@@ -68,7 +74,7 @@ class Graph:
     def loss_form(self, declared: str) -> str:
         """A name for the operations between the model's outputs and the loss, and for whether the loop made inputs."""
         region = self.until(lambda node: bool((site := _site(node)) and site.call))
-        names = sorted({type(node).__name__ for node in region} - _NEUTRAL)
+        names = sorted({type(node).__name__ for node in region} - _NEUTRAL) + ["penalty"] * bool(self._left_out)
         return " ".join([declared, *names, str(all(all(call.given) for call in self.calls))])
 
     def has_class_weighted_mean(self) -> bool:
@@ -82,6 +88,8 @@ class Graph:
         found, stack = set(), [(self.loss.grad_fn, True)]
         while stack:
             node, is_whole = stack.pop()
+            if node in self._left_out:
+                continue
             name, criterion = type(node).__name__, getattr(node, "_saved_reduction", 0)
             if name in _NEUTRAL:
                 stack.append((node.next_functions[0][0], is_whole))  # type: ignore[union-attr]
@@ -110,7 +118,7 @@ class Graph:
         stack: list[tuple[Any, int, bool]] = [(self.loss.grad_fn, 0, False)]
         while stack:
             node, slot, in_model = stack.pop()
-            if node is None or node in after:
+            if node is None or node in after or node in self._left_out:
                 continue
             site, shape = _site(node), edge_shape(GradientEdge(node, slot))
             is_marked = site and (site.use or (site.name == OUTPUT and shape))
@@ -145,9 +153,13 @@ def inputs_of(node: Any) -> list[GradientEdge]:
     return [GradientEdge(child, slot) for child, slot in node.next_functions if child is not None]
 
 
+def operation(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
 def is_linear(node: Any) -> bool:
     """In what it differentiates. A custom function is given the benefit of the doubt: only its curvature is tested."""
-    name = type(node).__name__.partition("Backward")[0]
+    name = operation(node)
     if name == "Div":
         return all(child is None for child, _ in node.next_functions[1:])
     if _is_scalar_nan_to_num(node):
@@ -163,8 +175,8 @@ def _site(node: Any) -> Site | None:
     return node.site if type(node).__name__ == "_TapBackward" else None
 
 
-def _walk(root: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
-    seen, stack = {None, root}, [] if root is None else [root]
+def _walk(root: Any, stop: Callable[[Any], bool], left_out: set[Any]) -> Iterator[Any]:
+    seen, stack = {None, root, *left_out}, [] if root is None else [root]
     while stack:
         yield (node := stack.pop())
         if not stop(node):

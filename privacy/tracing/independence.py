@@ -15,6 +15,7 @@ from privacy.core import nested
 from privacy.core.factors import precise
 from privacy.core.sample_index import SampleAxis
 from privacy.errors import PrivacyError
+from privacy.tracing import packed
 from privacy.tracing.layouts import Layout, RaggedSampleIndex
 from privacy.tracing.replay import modes_kept, turn_dropout_off
 from privacy.tracing.tape import Site
@@ -51,9 +52,12 @@ def require_independent(call: "Call", rows: dict[Site, SampleAxis]) -> bool:
     """Returns False where rounding or randomness leaves it undecided."""
     count, inputs = call.draw.examples.count, _per_example_inputs(call)
     original, changed, is_decided = _observe(call, call.arguments, rows), set(), True
+    blind = 0
     for kept in (range(count // 2), range(count // 2, count)):
         altered = _observe(call, nested.replace(call.arguments, partial(_replace_others, inputs, kept)), rows)
         if not (compared := original.sums.keys() & altered.sums.keys()):
+            blind += 1
+        if blind > call.packs:  # unpacked sequences keep their shape only with the half that holds the longest
             raise PrivacyError(
                 "The forward pass runs other operations, or gives other shapes, when part of the batch is replaced, "
                 "so there is no telling whether it keeps examples apart. Return one row per example, in order."
@@ -89,7 +93,12 @@ def _require_no_places(
                 original = _observe(call, call.arguments, rows)
         if original.is_random:
             return False
-        moved = _observe(call, nested.replace(call.arguments, rolled), rows)
+        try:
+            moved = _observe(call, nested.replace(call.arguments, rolled), rows)
+        except PrivacyError as error:
+            if call.packs and "sorted in decreasing order" in str(error.__cause__):
+                return True  # an example's row is fixed by its length
+            raise
     for site in original.sums.keys() & moved.sums.keys():
         if not (samples := rows[site].samples).is_even:
             continue
@@ -131,7 +140,7 @@ def _require_known_order(
     others = (one for one in nested.tensors(call.arguments) if id(one) not in inputs)
     lengths = {one.shape[batch_dim] for one in others if one.ndim > batch_dim} - call.widths
     wide = {site for site in rows if rows[site].samples.size in lengths}
-    if call.draw.examples.nodes is None and wide and not wide & changed:
+    if call.draw.examples.nodes is None and not call.packs and wide and not wide & changed:
         raise PrivacyError(
             "An input of the model has several rows for each example, and nothing shows whose they are. Call the model "
             "once for each augmented view, or pass the views as [batch, views, ...] and join them in forward()."
@@ -178,6 +187,8 @@ def _per_example_inputs(call: "Call") -> dict[int, SampleAxis]:
     examples, batch_dim = call.draw.examples, call.recorder.batch_dim
     inputs = [tensor for tensor in nested.tensors(call.arguments) if tensor.ndim and tensor.layout == torch.strided]
     found: dict[int, SampleAxis] = {}
+    sequences = packed.sequences(call.arguments, examples.count)
+    inputs = [tensor for tensor in inputs if not any(tensor is part for one in sequences for part in one)]
     for tensor in inputs:
         if examples.nodes is None:
             fits = tensor.ndim > batch_dim and tensor.shape[batch_dim] in call.widths
@@ -197,7 +208,9 @@ def _per_example_inputs(call: "Call") -> dict[int, SampleAxis]:
     if examples.nodes is None and any(tensor.shape.count(examples.count) > 1 for tensor in inputs):
         # A shared [T, T] mask can have the batch's size by chance. Trust only the loader's tensors, or the first.
         sure = [id(tensor) for tensor in inputs if id(tensor) in found and call.recorder.draws.source(tensor)]
-        return {key: found[key] for key in sure or list(found)[:1]}
+        found = {key: found[key] for key in sure or list(found)[:1]}
+    for one in sequences:  # their lengths stay as they are
+        found[id(one.data)] = SampleAxis(0, RaggedSampleIndex(examples.count, packed.sample_index(one)))
     return found
 
 

@@ -88,6 +88,7 @@ class Examples:
     count: int
     nodes: Tensor | None = None
     edge_index: Tensor | None = None
+    packed: list[Tensor] = field(default_factory=list)  # for each packed sequence, the example of each of its rows
     _owners: dict[tuple[str, int], SampleIndex | None] = field(default_factory=dict)
 
     def rows(self, layout: Layout, shape: torch.Size) -> SampleAxis | None:
@@ -101,12 +102,16 @@ class Examples:
     def layouts(self, shape: torch.Size, dims: tuple[int, ...]) -> list[Layout]:
         """Every layout that the sizes allow. Which of them is true takes a probe."""
         patterns = ["blocks", "interleaved"] + ([] if self.nodes is None else ["nodes", "edges", "edges and loops"])
+        patterns += [f"packed {number}" for number in range(len(self.packed))]
         return [layout for dim in dims for name in patterns if self.rows(layout := Layout(dim, name), shape)]
 
     def _build(self, pattern: str, size: int) -> SampleIndex | None:
         if pattern in ("blocks", "interleaved"):
             fits = size > 0 and size % self.count == 0
             return SampleIndex(self.count, size, interleaved=pattern == "interleaved") if fits else None
+        if pattern.startswith("packed"):
+            indices = self.packed[int(pattern.split()[1]) :][:1]
+            return RaggedSampleIndex(self.count, indices[0]) if indices and len(indices[0]) == size else None
         if self.nodes is None:
             return None
         index = self.nodes

@@ -57,8 +57,9 @@ class _Reader:
         loader, self._kept, self._indices = self._kept, None, indices
         if loader is None:
             loader = DataLoader(self._dataset, batch_sampler=self, **self._options)
+        batches, self._indices = iter(loader), iter(())
         try:
-            yield iter(loader)
+            yield batches
         except GeneratorExit:
             self._kept = loader
             raise

@@ -24,18 +24,20 @@ class Doubt(StrEnum):
     TRANSFORMED = "transformed"
     PADDED = "padded"
     REWRITTEN = "rewritten"
+    PUBLIC = "public"
     CARRIED = "carried"
     INDEXED = "indexed"
     UNDECIDED = "undecided"
     DIFFERS = "differs"
     DRIFTS = "drifts"
+    REWEIGHTED = "reweighted"
     UNCOMPARED = "uncompared"
 
 
 _ABOUT = {
     "sampling": [Doubt.SKIPPED, Doubt.COUNTED, Doubt.TRANSFORMED],
-    "model": [Doubt.PADDED, Doubt.REWRITTEN, Doubt.CARRIED, Doubt.INDEXED, Doubt.UNDECIDED],
-    "loss": [Doubt.DIFFERS, Doubt.DRIFTS, Doubt.UNCOMPARED],
+    "model": [Doubt.PADDED, Doubt.REWRITTEN, Doubt.CARRIED, Doubt.INDEXED, Doubt.UNDECIDED, Doubt.PUBLIC],
+    "loss": [Doubt.DIFFERS, Doubt.DRIFTS, Doubt.REWEIGHTED, Doubt.UNCOMPARED],
 }
 _WARNINGS = {
     Doubt.PADDED: "The batches' shapes vary, as when each is padded to its longest example. If padding changes an "
@@ -47,7 +49,10 @@ _WARNINGS = {
     "follows the batch's secret size, so a schedule that counts them puts that size into the weights, which ε doesn't "
     "cover. Step the scheduler only `if not optimizer.step_was_skipped`, or split with padded=True.",
     Doubt.REWRITTEN: "The loop changed the model's weights or buffers outside optimizer.step(). If it used the batch "
-    "to do so, the privacy guarantee doesn't hold.",
+    "to do so, the privacy guarantee doesn't hold. If it used only the weights or public data, make the change inside "
+    "`with optimizer.public():`.",
+    Doubt.REWEIGHTED: "The penalty on the weights has other coefficients or shapes than before. It isn't clipped, so if "
+    "they depend on a batch, or on its size, the privacy guarantee doesn't hold. A schedule is harmless.",
     Doubt.CARRIED: "The model read a tensor that it computed from an earlier batch. If that holds anything of the "
     "batch's records, as a recurrent state or a memory bank does, the privacy guarantee doesn't hold.",
     Doubt.DIFFERS: "The loop's gradients aren't those of the loss that engine.validate was given, so its loss is "

@@ -1,6 +1,7 @@
 """The optimizer that clips, adds noise, charges the ledger and then lets the user's optimizer step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,10 +23,12 @@ from privacy.optim import state, update
 from privacy.optim.diagnostics import Diagnostics
 from privacy.optim.disk import DiSK
 from privacy.run import Run
+from privacy.tracing import provenance
 from privacy.tracing.batches import NO_FRESH_BATCH, TWO_BATCHES
 from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Doubt, Observations, Observed
+from privacy.tracing.penalty import Penalty
 from privacy.tracing.recorder import Recorder, Recording, recorder_of
 from privacy.tracing.spot_check import SpotCheck
 
@@ -40,6 +43,7 @@ class _PendingStep:
     place: BatchPosition
     total: ClippedTotal
     settings: list[Any]  # at its first part
+    penalty: Penalty | None = None  # of its first part, which every batch has
     observed: Observed = field(default_factory=Observed)
 
 
@@ -68,6 +72,7 @@ class PrivateOptimizer(Optimizer):
         batch_dim, parameters = int(not run.options.batch_first), partial(state.parameters_of, original)
         self._recorder = Recorder(run.module, parameters, loader.draws, batch_dim, run.options.loss_reduction)
         self._recorder.attach()
+        self._recorder.update_from_weights()
         self._recorder.point = run.denoiser.look_ahead if run.denoiser else self._recorder.point
         self._recorder.void = self._recorder.planner.on_late_mixing = self._void
         self._spot_check = SpotCheck(run, self._recorder, loader, observations)
@@ -76,6 +81,7 @@ class PrivateOptimizer(Optimizer):
         self._pending: _PendingStep | None = None
         self._loaded = True  # the ranks have yet to compare their weights
         self._last = BatchPosition(-1, -1)
+        self._penalty_form: tuple[Any, ...] | None = None
         self._in_closure = self._stepping = self.step_was_skipped = False
         original.register_step_pre_hook(self._refuse_direct_step)
 
@@ -152,10 +158,40 @@ class PrivateOptimizer(Optimizer):
         self._schedule.resume(stored)
         self._run.continues(stored)
 
+    @contextmanager
+    def public(self) -> Iterator[None]:
+        """In this block the model is an ordinary one, for training on public data or for changing its weights.
+
+        Nothing is clipped, noised or charged, and `step()` is the original optimizer's. The report says that it was
+        used. The engine refuses this loader's batches there, but can't know other private data when it sees it.
+        """
+        recorder = self._recorder
+        if recorder.is_public:
+            yield
+            return
+        if self._pending or recorder.recording:
+            raise PrivacyError(
+                "A private step is under way, and its weights must hold still. Enter optimizer.public() after step(), "
+                "and with split batches only `if not optimizer.step_was_skipped`."
+            )
+        if self._run.entry.steps:
+            self._observations.note(self._run.entry, Observed(doubts={Doubt.PUBLIC}, probed=recorder.planner.probed))
+            self._run.bookkeeper.catch_up()
+        recorder.is_public = self._loaded = True
+        try:
+            with recorder.weights.changed_by_engine():
+                self.zero_grad()
+                yield
+        finally:
+            recorder.is_public = False
+            self.zero_grad()
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
         value = None
+        if self._recorder.is_public:
+            return self.original_optimizer.step(closure)  # type: ignore[arg-type]
         if closure is not None:
             earlier = self._recorder.recording and self._recorder.recording.draw
             value = self._evaluate(closure)
@@ -166,7 +202,7 @@ class PrivateOptimizer(Optimizer):
                 "DiSK with an explicit gamma takes each gradient at two points, so it needs optimizer.step(closure), "
                 "where closure() computes the loss and calls backward(). Leave gamma out to keep the loop as it is."
             )
-        with self._loader.generators.stepping(), torch.no_grad():
+        with self._loader.generators.stepping(), torch.no_grad(), provenance.paused():
             self._release(self._take_recording())
         return value
 
@@ -180,6 +216,7 @@ class PrivateOptimizer(Optimizer):
                 if denoiser and denoiser.has_moved and denoiser.takes_two_points:
                     before, recorder.weight = RandomState(), denoiser.mix
                     closure()
+                    provenance.forget_reads()
                     before.restore()  # both points see the same dropout masks
                     recorder.weight, recorder.point = 1 - denoiser.mix, lambda parameter: parameter
                 return closure()
@@ -191,9 +228,17 @@ class PrivateOptimizer(Optimizer):
 
     def _take_recording(self) -> Recording:
         recording, refusal = self._recorder.recording, self._recorder.refusal
-        self._recorder.clear()
+        try:
+            self._recorder.generator_passes.require_stepped()
+        finally:
+            self._recorder.clear()
+        if recorder_of(self._recorder.module) is None:
+            raise PrivacyError("The model has been made an ordinary one again. Call make_private to go on training.")
         if recorder_of(self._recorder.module) is not self._recorder:
-            raise PrivacyError("The model has been made private again. Use the optimizer from the latest call.")
+            raise PrivacyError(
+                "The model has been made private again. Use the optimizer from the latest call. For two optimizers, "
+                "make one call with optimizer=[first, second]."
+            )
         if refusal:
             raise PrivacyError(refusal)
         if recording is None or recording.draw.spent:
@@ -211,6 +256,7 @@ class PrivateOptimizer(Optimizer):
         step = self._continue(place)
         if recording.draw.parts_tell_size and step.settings != self._settings():
             step.observed.doubts.add(Doubt.COUNTED)
+        step.penalty = recording.penalty if place.part == 0 else step.penalty
         self._observe(recording, step.observed)
         try:
             self._observations.admit(step.observed)
@@ -232,6 +278,7 @@ class PrivateOptimizer(Optimizer):
             self._pending = step
             return
         self._take(step, recording, trainable)
+        self._recorder.update_from_weights()
         self._recorder.weights.remember()
         if self._run.means:
             with self._recorder.suspended():
@@ -264,7 +311,10 @@ class PrivateOptimizer(Optimizer):
     def _observe(self, recording: Recording, seen: Observed) -> None:
         place, draw = recording.draw.place, recording.draw
         expected = self._last.batch + 1 if place.epoch == self._last.epoch else 0
+        form = recording.penalty.form if recording.penalty else self._penalty_form
+        is_reweighted, self._penalty_form = self._penalty_form not in (None, form), form
         found = {
+            Doubt.REWEIGHTED: is_reweighted,
             Doubt.PADDED: draw.padded,
             Doubt.TRANSFORMED: not recording.recognised,
             Doubt.SKIPPED: place.batch != expected or self._loader.draws.has_companion(draw),
@@ -299,6 +349,10 @@ class PrivateOptimizer(Optimizer):
             if self._loaded:
                 run.catch_up()
         self._loaded = False
+        if step.penalty:  # on the scale of the loss that it was added to
+            means = step.penalty.added_to(
+                means, 1 if self._recorder.reduction == "mean" else 1 / self.expected_batch_size
+            )
         update.set_gradients(self.original_optimizer, means, self._filter, release.max_grad_norm, run.adaptive_bound)
         self.diagnostics = Diagnostics.of(step.total.norms) if run.options.diagnostics else None
         self._stepping = True
@@ -332,5 +386,8 @@ class PrivateOptimizer(Optimizer):
         return [self.noise_multiplier, self.max_grad_norm, *plain]
 
     def _refuse_direct_step(self, *_: Any) -> None:
-        if not self._stepping and recorder_of(self._recorder.module) is self._recorder:
-            raise PrivacyError("This is the original optimizer. Step the one that make_private returned.")
+        if not (self._stepping or self._recorder.is_public) and recorder_of(self._recorder.module) is self._recorder:
+            raise PrivacyError(
+                "This is the original optimizer. Step the one that make_private returned, or for public data step "
+                "inside `with optimizer.public():`."
+            )

@@ -31,5 +31,5 @@ class ExampleShapes:
 
 
 def _shapes(batch: Any) -> Shapes:
-    """Graphs are joined, and never padded."""
+    """Graphs are joined, and never padded. A packed sequence's `batch_sizes` is as long as its longest example."""
     return () if nested.graphs(batch) else tuple(one.shape for one in nested.tensors(batch) if not one.is_nested)

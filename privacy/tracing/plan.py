@@ -71,6 +71,7 @@ class Planner:
         plan.steps += 1
         # In a batch of graphs, rows move along edges, and the loader has checked that those stay within a graph.
         moves = set() if examples.nodes is not None else graph.routed_dims(after)
+        moves |= {True} if any(call.packs for call in graph.calls) else set()  # rows are then sorted by length
         known = plan.recall(sites, examples) if plan.steps < plan.recheck else None
         if known is not None and not _routed(moves, known):
             return known
@@ -104,7 +105,6 @@ class Planner:
     ) -> dict[Site, probe.Finding]:
         refusals: list[PrivacyError] = []
         for seeds in probe.guesses(edges, examples, self._batch_dim):
-            undecided = False
             try:
                 findings = probe.find_owners(sites, seeds, examples, self._anchor)
                 regular = {site: found.rows for site, found in findings.items() if _is_regular(found)}
@@ -112,11 +112,7 @@ class Planner:
                     raise probe.no_rows(next((site.name for site in sites if site.call is None), OUTPUT))
                 if _routed(moves, regular):  # inner rows may move when the batch changes; the outputs may not
                     regular = {site: rows for site, rows in regular.items() if site.use is None}
-                for call in graph.calls:
-                    if own := {site: rows for site, rows in regular.items() if site.call is call}:
-                        undecided |= not require_independent(call, own)
-                    elif any(found.examples_seen for site, found in findings.items() if site.call is call):
-                        raise probe.no_rows(OUTPUT)
+                undecided = not _require_independent(graph, findings, regular)
             except PrivacyError as refusal:
                 refusals.append(refusal)
                 continue
@@ -125,6 +121,21 @@ class Planner:
             self.undecided |= undecided
             return findings
         raise refusals[0]
+
+
+def _require_independent(graph: Graph, findings: dict[Site, probe.Finding], regular: dict[Site, SampleAxis]) -> bool:
+    """The forward probe of each call. Returns False if one is left undecided."""
+    is_decided, probed, unprobed = True, set(), set()
+    for call in graph.calls:
+        seen = [site for site, found in findings.items() if site.call is call and found.examples_seen]
+        if own := {site: rows for site, rows in regular.items() if site.call is call and site.number >= 0}:
+            is_decided &= require_independent(call, own)
+            probed.add(call.function)
+        elif any(site.number < 0 for site in seen):  # only the gradient of its input is used
+            unprobed.add(call.function)
+        elif seen:
+            raise probe.no_rows(OUTPUT)
+    return is_decided and unprobed <= probed
 
 
 def _is_regular(found: probe.Finding) -> bool:

@@ -55,8 +55,8 @@ def guesses(edges: list[GradientEdge], examples: Examples, batch_dim: int) -> It
 def no_rows(name: str, *, scalar: bool = False) -> PrivacyError:
     if scalar:
         return PrivacyError(
-            f"{name} enters the loss outside any example, as a penalty on the weights does, so it can't be clipped. "
-            "For an L2 penalty, use the optimizer's weight_decay."
+            f"{name} meets a value of the whole batch, such as its mean loss, so it can't be clipped for each example. "
+            "Apply it to each example's term, before the mean. A penalty on the weights may only be added."
         )
     remedy = "Keep one row, or equally many, for each example, in the batch's order."
     if name == LOSS_ROWS:

@@ -22,6 +22,11 @@ def eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
 
+def is_tracing() -> bool:
+    """Whether this thread is in a traced forward pass, or is recomputing a part of one."""
+    return getattr(_traced, "now", None) is not None
+
+
 @contextmanager
 def checkpoints_followed(trace: Trace, mark: Callable[..., Tensor]) -> Iterator[None]:
     """A region that is checkpointed in this block is traced again when the backward pass recomputes it.

@@ -68,6 +68,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Use | None:
 
 RULES: dict[Callable[..., Any], Callable[..., Use | None]] = {
     **rules.RULES,
+    F.embedding_bag: rules.embedding_bag,
     F.batch_norm: partial(_running_norm, F.batch_norm),
     F.instance_norm: partial(_running_norm, F.instance_norm),
     **dict.fromkeys([torch.add, Tensor.add], _add),

@@ -21,6 +21,7 @@ class StandIn(torch.nn.Parameter):
     """What the forward pass gets in place of the parameter named `label`: its value, or DiSK's look-ahead."""
 
     label: str
+    parameter: Tensor
 
 
 @dataclass(eq=False)
@@ -39,7 +40,7 @@ class Shared(Weight):
     @classmethod
     def of(cls, parameter: Tensor, value: Tensor, label: str, slow: set[Tensor]) -> "Shared":
         leaf = StandIn(value.detach())
-        leaf.label = label
+        leaf.label, leaf.parameter = label, parameter
         return cls(leaf, parameter, leaves={parameter: leaf}, slow=slow)
 
     @classmethod

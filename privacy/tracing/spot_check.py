@@ -27,11 +27,13 @@ from privacy.core.randomness import (
 )
 from privacy.core.step import clipped_total
 from privacy.run import Run
+from privacy.tracing import provenance
 from privacy.tracing.batches import IssuedBatch, IssuedBatches
 from privacy.tracing.generators import seed_python_and_numpy_from_torch
 from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Doubt, Observations, Observed
+from privacy.tracing.penalty import Penalty, is_same_penalty
 from privacy.tracing.recorder import Recorder, Recording
 from privacy.tracing.replay import modes_kept, without_dropout
 
@@ -39,6 +41,12 @@ _COUPLED = (
     "The loss couples examples: in a batch of {}, their gradients aren't those that they have alone. Look for a top-k "
     "or a threshold over the batch, scaling by its statistics, or a dependence on a row's place. Use a mean of terms "
     "that each depend on one example, or train with private_steps, which shows the loss one record at a time."
+)
+
+
+_PENALTY = (
+    "The penalty on the weights has another gradient in this batch than beside one record, and it isn't clipped. Its "
+    "coefficients must not depend on the batch, or on its size."
 )
 
 
@@ -124,6 +132,15 @@ class SpotCheck:
         units = [loader.collate_fn([nested.copied(record)]) for record in records]
         self._sentinel = _Sentinel(loss, units[0], Randomness(int).masks(0))
 
+        if (penalty := recording.penalty) is not None:
+            if not is_same_penalty(penalty, self._penalty(recording, loss, units[0], 1)):
+                again = (self._penalty(recording, loss, draw.copy, len(records)) for _ in range(2))
+                if all(is_same_penalty(penalty, one) for one in again) and not recording.is_random:
+                    raise MixingError(_PENALTY)
+                return Doubt.DIFFERS
+            if any(one is not value for point in recording.points.values() for one, value in point.values.items()):
+                return Doubt.UNCOMPARED  # the core would take the penalty at DiSK's look-ahead too
+
         def alone() -> ClippedTotal:
             return self._per_record(recording, loss, units, found.bound, trainable)
 
@@ -153,12 +170,18 @@ class SpotCheck:
     def _per_record(
         self, recording: Recording, loss: Callable[..., Tensor], units: list[Any], bound: float, trainable: list[Tensor]
     ) -> ClippedTotal:
+        if penalty := recording.penalty:
+            whole = as_loss(loss)
+
+            def loss(module: nn.Module, batch: Any) -> Tensor:
+                return penalty.taken_from(whole(module, batch))
+
         if (users := recording.draw.users) is not None:  # in an unchanged loop, a user's loss is their records' mean
             each, rows = as_loss(loss), torch.arange(len(units)).split(users.bincount().tolist())
             units = [[units[row] for row in own] for own in rows]
 
-            def loss(module: nn.Module, records: list[Any]) -> Tensor:
-                return torch.stack([each(module, record) for record in records]).mean()
+            def loss(module: nn.Module, batch: Any) -> Tensor:
+                return torch.stack([each(module, record) for record in batch]).mean()
 
         core = PerRecordLoss(self._run.module, loss, [*recording.points.values()], Randomness(int).masks(0))
         size = max(8, len(units) // 2)  # so that this takes less memory than the step did
@@ -179,10 +202,11 @@ class SpotCheck:
             forwards.append(None)
 
         draws, is_random = IssuedBatches(set_generators), False
-        with _reissued(recorder, draws, batch, recording.draw):
+        with _reissued(recorder, draws, batch, recording.draw, recording.draw.examples.count):
             for point in recording.points.values():
                 recorder.point, recorder.weight = point.values.__getitem__, point.weight
                 forwards.clear()
+                provenance.forget_reads()
                 with start.autocast_again():
                     value = as_loss(loss)(module, nested.copied(batch))
                 is_random = start.random.has_moved()
@@ -190,6 +214,18 @@ class SpotCheck:
             assert recorder.recording is not None
             (total := ClippedTotal(self._run.mechanism.clipping)).add(recorder.recording.gradients, bound, trainable)
         return total, is_random
+
+    def _penalty(self, recording: Recording, loss: Callable[..., Tensor], batch: Any, count: int) -> Penalty | None:
+        recorder, device = self._recorder, next(iter(self._recorder.trainable())).device
+        batch = nested.replace(nested.copied(batch), lambda tensor: tensor.to(device, copy=True))
+        with _reissued(recorder, IssuedBatches(), batch, recording.draw, count):
+            for point in recording.points.values():
+                recorder.point, recorder.weight = point.values.__getitem__, point.weight
+                provenance.forget_reads()
+                with recording.conditions.autocast_again():
+                    value = as_loss(loss)(self._run.module, nested.copied(batch))
+                value.backward()
+            return recorder.recording and recorder.recording.penalty
 
     def _value(self, sentinel: _Sentinel) -> Tensor | None:
         module, modes = self._run.module, [layer.training for layer in self._run.module.modules()]
@@ -207,10 +243,10 @@ class SpotCheck:
 
 
 @contextmanager
-def _reissued(recorder: Recorder, draws: IssuedBatches, batch: Any, like: IssuedBatch) -> Iterator[None]:
+def _reissued(recorder: Recorder, draws: IssuedBatches, batch: Any, like: IssuedBatch, count: int) -> Iterator[None]:
     """Record passes on `batch`, which pays for no step."""
-    draw = draws.issue(batch, like.examples.count, like.place)
-    draw.users, draw.identity = like.users, like.identity
+    draw = draws.issue(batch, count, like.place)
+    draw.users, draw.identity = like.users if count == like.examples.count else None, like.identity
     names = ("draws", "point", "weight", "trains_in_eval_mode", "reads_earlier_batches")
     before = {name: getattr(recorder, name) for name in names}
     recorder.draws, recorder.trains_in_eval_mode = draws, True
@@ -221,6 +257,7 @@ def _reissued(recorder: Recorder, draws: IssuedBatches, batch: Any, like: Issued
         vars(recorder).update(before)
         recorder.planner.on_late_mixing = void
         recorder.clear()
+        draw.spend()
 
 
 def _match(one: ClippedTotal, other: ClippedTotal, is_short: bool) -> _Match:

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,16 +13,22 @@ from torch.overrides import TorchFunctionMode
 
 from privacy.core import nested
 from privacy.core.guard import METADATA
-from privacy.core.rules import open_attention
+from privacy.core.rules import Use, open_attention
 from privacy.errors import PrivacyError
-from privacy.tracing import fallback
+from privacy.tracing import fallback, provenance
 from privacy.tracing.checks import check_operation
 from privacy.tracing.losses import MEAN_LOSSES, mean_loss
+from privacy.tracing.provenance import READS, VALUES_OF_FIRST
 from privacy.tracing.rules import RULES
+from privacy.tracing.second_order import SecondOrder
 from privacy.tracing.shared import Shared, StandIn
 
 _NO_VALUES = {*METADATA, Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
-_VALUES_OF_FIRST = {Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as}
+_SUMS = {torch.add, Tensor.add, Tensor.add_, torch.sub, Tensor.sub, Tensor.sub_}
+_MAY_USE_BATCH = (
+    "forward() computes a penalty from it after reading values of the batch, or with some of them, so the penalty may "
+    "depend on the records. Compute it in the loop, and add it to the loss there."
+)
 
 
 class Trace(TorchFunctionMode):
@@ -38,6 +45,8 @@ class Trace(TorchFunctionMode):
         data: list[Tensor],
         mark: Callable[..., Tensor],
         earlier: dict[int, weakref.ref[Tensor]],
+        from_batch: list[Tensor],
+        differentiates: bool,
     ) -> None:
         super().__init__()
         self._shared, self._frozen, self._mark = shared, frozen, mark
@@ -46,6 +55,20 @@ class Trace(TorchFunctionMode):
         self.operations: set[str] = set()  # that were applied to data, with a gradient or without
         self._earlier, self._arguments = earlier, set(self._data)  # `earlier` were computed from other batches
         self.read_earlier = False
+        # Of the batch, but with no rows for its examples. They count as constants, except in a penalty on the weights.
+        self._from_batch = {id(tensor): weakref.ref(tensor) for tensor in from_batch}
+        self._has_read, self._differentiates = False, differentiates  # the loop may take the gradient of an input
+        self._with_gradient: list[weakref.ref[Tensor]] = []
+
+    def made_from_batch(self) -> list[Tensor]:
+        """All that is still alive, as where a hook has kept an activation."""
+        found = (one() for one in (*self._data.values(), *self._from_batch.values(), *self._with_gradient))
+        return [tensor for tensor in found if tensor is not None]
+
+    def is_penalty(self, tensor: Tensor) -> bool:
+        """Whether this is one number that was computed from many weights, and from no data."""
+        known = self._shared.get(id(tensor))
+        return known is not None and tensor.ndim == 0 and sum(map(Tensor.numel, known.leaves)) > 1
 
     def results(self) -> dict[int, Tensor]:
         """The tensors without a gradient that were computed from the data, and are still alive."""
@@ -56,6 +79,7 @@ class Trace(TorchFunctionMode):
         """A trace that sorts tensors as this one does now, for repeating what comes next."""
         twin = copy.copy(self)
         twin._shared, twin._data, twin.operations = dict(self._shared), dict(self._data), set()
+        twin._from_batch, twin._with_gradient = dict(self._from_batch), []
         twin._mark = mark or self._mark
         return twin
 
@@ -73,13 +97,19 @@ class Trace(TorchFunctionMode):
             args = (args[0], int(args[1]))  # picks one expert's weights, whichever rows then meet them
         if self._frozen:
             args, kwargs = nested.replace((args, kwargs), lambda tensor: self._frozen.get(id(tensor), tensor))
-        operands = nested.operands(args[:1]) if func in _VALUES_OF_FIRST else nested.operands((*args, *kwargs.values()))
+        operands = nested.operands(args[:1]) if func in VALUES_OF_FIRST else nested.operands((*args, *kwargs.values()))
         shared = {id(tensor): self._shared[id(tensor)] for tensor in operands if id(tensor) in self._shared}
         if self._earlier:
             self.read_earlier |= any(self._earlier.get(id(one), lambda: None)() is one for one in operands)
         has_data = any(self._is_data(tensor) for tensor in operands if id(tensor) not in shared)
+        self._has_read |= func in READS
         if not shared:
             result = mean_loss(func, args, kwargs, self._mark) if func in MEAN_LOSSES else func(*args, **kwargs)
+            if has_data and isinstance(result, Tensor) and result.numel() == 1 and self._may_scale(func, operands):
+                provenance.mark([result], _MAY_USE_BATCH)
+        elif has_data and func in _SUMS and self._adds_penalty(operands, shared):
+            result = func(*args, **kwargs)
+            self._shared.pop(id(result), None)
         elif _in_place(func, args, kwargs):
             result = self._mutate(func, args, kwargs, shared, has_data)
         elif has_data and torch.is_grad_enabled():
@@ -90,29 +120,54 @@ class Trace(TorchFunctionMode):
             self.operations.add(getattr(func, "__name__", ""))
             for tensor in nested.operands([args[0] if result is None else result]):
                 self._taint(tensor)
+        else:
+            self._follow(operands, nested.operands([args[0] if result is None and args else result]))
         return result
+
+    def _may_scale(self, func: Any, operands: list[Tensor]) -> bool:
+        """Whether the batch may have a say in a factor on a loss, and so on any penalty in it."""
+        constants = [one for one in operands if not one.requires_grad]
+        is_known = (self._is_data(one) or id(one) in self._from_batch for one in constants)
+        return any(is_known) or (self._has_read and func not in _SUMS)
+
+    def _adds_penalty(self, operands: list[Tensor], shared: dict[int, Shared]) -> bool:
+        is_term = (self.is_penalty(one) if id(one) in shared else one.requires_grad for one in operands)
+        return all(is_term) and not any(one.ndim for one in operands)
+
+    def _follow(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        if is_from_batch := any(self._from_batch.get(id(one), lambda: None)() is one for one in operands):
+            self._from_batch.update({id(one): weakref.ref(one) for one in results if id(one) not in self._shared})
+        if is_from_batch or self._has_read:
+            provenance.mark((one for one in results if id(one) in self._shared), _MAY_USE_BATCH)
 
     def _is_data(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or ((known := self._data.get(id(tensor))) is not None and known() is tensor)
 
     def _taint(self, tensor: Tensor) -> None:
-        if not tensor.requires_grad:
+        if tensor.requires_grad:
+            self._with_gradient.append(weakref.ref(tensor))
+        else:
             self._data[id(tensor)] = weakref.ref(tensor)
             if tensor._base is not None:
                 self._data[id(tensor._base)] = weakref.ref(tensor._base)
 
     def _meet(self, func: Any, ruled_as: Any, args: Any, kwargs: Any, shared: dict[int, Shared]) -> Any:
-        name = _describe(ruled_as, shared)
+        name, use, mark = _describe(ruled_as, shared), None, self._mark
         if rule := RULES.get(ruled_as):
             rule_args, rule_kwargs = nested.replace((args, kwargs), lambda t: shared.get(id(t), t))  # type: ignore[arg-type,return-value]
-            try:
+            with suppress(TypeError):  # an overload or keyword that the rule doesn't know
                 use = rule(*rule_args, **rule_kwargs)
-            except TypeError:  # an overload or keyword that the rule doesn't know
-                use = None
-            if use is not None:
-                args, kwargs = _substitute(args, kwargs, {key: one.tensor.detach() for key, one in shared.items()})
-                return self._mark(func(*args, **kwargs), name, use)
-        return fallback.run(func, (args, kwargs), shared, name, self._mark)
+        if self._differentiates:
+            second = SecondOrder(func, ruled_as, (args, kwargs), shared, name, has_rule=use is not None)
+            args, kwargs = second.arguments
+
+            def mark(output: Tensor, name: str, use: Use) -> Tensor:
+                return self._mark(output, name, second.covering(use))
+
+        if use is None:
+            return fallback.run(func, (args, kwargs), shared, name, mark)
+        args, kwargs = _substitute(args, kwargs, {key: one.tensor.detach() for key, one in shared.items()})
+        return mark(func(*args, **kwargs), name, use)
 
     def _derive(self, func: Any, args: Any, kwargs: Any, shared: dict[int, Shared]) -> Any:
         values, named = _substitute(args, kwargs, {key: one.tensor for key, one in shared.items()})
@@ -129,7 +184,8 @@ class Trace(TorchFunctionMode):
         if before is not None and (isinstance(before.tensor, StandIn) or target._is_view()):
             raise PrivacyError(
                 f"The forward pass changes a parameter, or a view of one, in place ({_describe(func, shared)}). "
-                "Such a change carries no noise. Make it outside the forward pass, from public values only."
+                "Such a change carries no noise, and this one may depend on the data. Compute the new weight without "
+                "storing it, or change it between steps from public values, inside `with optimizer.public():`."
             )
         if not torch.is_grad_enabled():
             return self._derive(func, args, kwargs, shared)

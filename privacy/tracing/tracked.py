@@ -9,17 +9,19 @@ from torch import Tensor
 
 from privacy.core import nested
 from privacy.errors import PrivacyError
-from privacy.tracing import scaling
+from privacy.tracing import provenance, scaling
 from privacy.tracing.graph import Graph
 from privacy.tracing.losses import MEAN_LOSSES, mean_loss
+from privacy.tracing.provenance import AS_PLAIN, FromBatch
+from privacy.tracing.shared import StandIn
 from privacy.tracing.tape import tap
 
-_AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
+ONE_LOSS = "Add it to the loss on the batch, and call backward() on their sum."
 _LEFT_PLAIN = torch.overrides.get_default_nowrap_functions()
 
 
-class Tracked(Tensor):
-    """Spreads to every result that requires a gradient, and no further: `detach()` gives an ordinary tensor."""
+class Tracked(FromBatch):
+    """Spreads to every result that requires a gradient, and no further: after the step, the others are ordinary."""
 
     @classmethod
     @torch.compiler.disable
@@ -32,13 +34,14 @@ class Tracked(Tensor):
                 return _backward(*args, **kwargs)
             if func is torch.autograd.backward:
                 return _backward_of_several(*args, **kwargs)
-            if func in _AS_PLAIN:
+            if func in AS_PLAIN:
                 return func(untrack(args[0]), *args[1:], **kwargs)
             if func is Tensor.mul and scaling.is_scaler(sys._getframe()):
                 return track(scaling.LossScale.apply(*args))
             result = _apply(func, args, kwargs)
             if scaling.is_short_total(result, (args, kwargs)):
                 result = _apply(func, *nested.replace((args, kwargs), scaling.widened))
+            provenance.note(func, args, kwargs, result)
             if func in _LEFT_PLAIN or not isinstance(result, Tensor | tuple):
                 return result
             return nested.replace(result, track)
@@ -51,7 +54,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 def track(tensor: Tensor) -> Tensor:
     # Inside a custom autograd.Function, results only come to require a gradient once it returns.
     pending = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    if type(tensor) is Tensor and tensor.layout == torch.strided and (tensor.requires_grad or pending):
+    if type(tensor) in (Tensor, FromBatch) and tensor.layout == torch.strided and (tensor.requires_grad or pending):
         return tensor.as_subclass(Tracked)
     return tensor
 
@@ -68,6 +71,10 @@ def _backward(
     inputs: Any = None,
 ) -> None:
     graph = Graph(loss)
+    if isinstance(gradient, FromBatch):
+        provenance.mark([loss])
+    if not graph.calls and any(isinstance(leaf, StandIn) for leaf in graph.leaves):
+        raise PrivacyError(f"backward() was called on a penalty on the weights alone. {ONE_LOSS}")
     if not graph.calls:
         loss.backward(gradient, retain_graph, create_graph, inputs)
     elif create_graph or inputs is not None:
@@ -76,11 +83,13 @@ def _backward(
             "use torch.autograd.grad for the gradient of an input."
         )
     else:
-        graph.calls[0].recorder.backward(graph, gradient, bool(retain_graph))
+        with provenance.paused():
+            graph.calls[0].recorder.backward(graph, gradient, bool(retain_graph))
 
 
 def _backward_of_several(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     losses = nested.tensors(tensors)
     gradients = grad_tensors if isinstance(grad_tensors, list | tuple) else [grad_tensors] * len(losses)
     terms = [loss if weight is None else (loss * weight).sum() for loss, weight in zip(losses, gradients, strict=True)]
+    provenance.mark(term for term, weight in zip(terms, gradients, strict=True) if isinstance(weight, FromBatch))
     _backward(sum(terms[1:], terms[0]), **options)

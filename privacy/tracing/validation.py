@@ -29,6 +29,7 @@ from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Validation
 from privacy.tracing.padding import ExampleShapes
+from privacy.tracing.penalty import is_same_penalty
 from privacy.tracing.recorder import Recorder, Recording, recorder_of
 from privacy.tracing.replay import modes_kept, turn_dropout_off
 from privacy.tracing.scaling import is_short
@@ -37,7 +38,7 @@ _EXAMPLES, _SCANNED = 12, 1000
 _COUPLED = (
     "The loss couples examples: an example's gradient beside others differs from its gradient alone. Look for a mean "
     "over the batch's tokens, nodes or weights, a sum declared as a mean (or the reverse), mixup, terms that compare "
-    "examples, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one "
+    "examples, a penalty whose size follows the batch's, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one "
     "term for each example. Rounding can look the same when outputs are huge, so scale any large features."
 )
 _RANDOM = (
@@ -236,7 +237,10 @@ class _Trial:
 
     def agrees(self, members: list[int]) -> bool:
         """Compare with ordinary autograd on each example alone: every norm, and a random sum of the gradients."""
-        batch = self.record(members).gradients
+        recording = self.record(members)
+        batch, penalty = recording.gradients, recording.penalty
+        if penalty and not is_same_penalty(penalty, self.record(members[-1:]).penalty):
+            return False
         if not (parameters := list(batch.parameters)):
             return True
         found = self._norms(batch, len(members))
@@ -247,7 +251,8 @@ class _Trial:
             batch.parameters[parameter].add_to(gap, (batch.gain * weights).to(gap.device), bool(usable.all()))
         expected = torch.zeros_like(found)
         for position, member in enumerate(members):
-            alone = torch.autograd.grad(self._loss(self.collate([self.records[member]])), parameters, allow_unused=True)
+            loss = self._loss(self.collate([self.records[member]]))
+            alone = torch.autograd.grad(penalty.taken_from(loss) if penalty else loss, parameters, allow_unused=True)
             pairs = [(gap, part.to_dense()) for gap, part in zip(gaps, alone, strict=True) if part is not None]
             expected[position] = _norm([part for _, part in pairs])
             if usable[position]:
@@ -284,6 +289,7 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
         Recorder(module, lambda: list(ready), IssuedBatches(), batch_dim, reduction),
         Attributes(module),
     )
+    recorder.applies_writes = False
     recorder.attach()
     try:
         with torch.enable_grad(), modes_kept(module):

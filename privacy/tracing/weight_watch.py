@@ -24,6 +24,15 @@ class WeightWatch:
         """A checkpoint has replaced the weights."""
         self._known, self._has_stepped = None, False
 
+    @contextmanager
+    def changed_by_engine(self) -> Iterator[None]:
+        """Or by the loop, where it has declared that it uses no private data."""
+        self._current(counts=self._has_stepped)
+        try:
+            yield
+        finally:
+            self._known = Values(self._module)
+
     def were_rewritten(self) -> bool:
         self._current(counts=True)
         return self._rewritten

@@ -233,6 +233,8 @@ FAST = {
     "frozen batch norm": lambda: frozen_batch_norm(False),
     "batch norm on fixed statistics": lambda: frozen_batch_norm(True),
     "embedding": lambda: tokens(nn.Sequential(nn.Embedding(20, 4, padding_idx=3), nn.Flatten(), nn.Linear(120, 3)), 30),
+    "embedding bag": lambda: tokens(nn.Sequential(nn.EmbeddingBag(20, 4, padding_idx=3), nn.Linear(4, 3))),
+    "embedding bag, max": lambda: tokens(nn.Sequential(nn.EmbeddingBag(20, 4, mode="max"), nn.Linear(4, 3)), 9),
     "sparse embedding": lambda: tokens(nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Flatten(), nn.Linear(20, 3))),
     "tied weights": lambda: tokens(Net(tied, table=nn.Embedding(20, 16), mix=nn.Linear(16, 16))),
     "tied weights, long": lambda: tokens(Net(tied, table=nn.Embedding(20, 4), mix=nn.Linear(4, 4)), 30),
@@ -277,7 +279,6 @@ SLOW = {
     "prelu": lambda: stack(nn.Linear(4, 5), nn.PReLU(), shape=(4,)),
     "einsum": lambda: net(lambda m, x: m.head(torch.einsum("bi,ij->bj", x, m.w)), 6, w=torch.randn(6, 6)),
     "bilinear": lambda: net(lambda m, x: m.head(m.a(x, x)), 6, a=nn.Bilinear(6, 6, 6)),
-    "embedding bag": lambda: tokens(nn.Sequential(nn.EmbeddingBag(20, 4), nn.Linear(4, 3))),
     "weight norm": lambda: stack(nn.utils.parametrizations.weight_norm(nn.Linear(4, 5)), shape=(4,)),
     "product of parameters": lambda: net(
         lambda m, x: m.head(x @ (m.a @ m.b)), 6, a=torch.randn(6, 2), b=torch.randn(2, 6)

@@ -1,0 +1,150 @@
+"""Terms of a loss that depend on the weights alone, such as FedProx's or an L1 penalty.
+
+The weights are private already, so their gradient joins the step's after the noise, as weight decay does. Nothing clips
+it, so a term counts only where the whole batch was followed and none of it came near.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from privacy.core.factors import precise
+from privacy.core.mechanism import Means
+from privacy.errors import PrivacyError
+from privacy.tracing import provenance
+from privacy.tracing.graph import Graph, inputs_of, operation
+from privacy.tracing.shared import StandIn
+
+OUTSIDE = "{} got a gradient from outside the model's forward pass, which can't be clipped. {}"
+_NOT_A_TERM = (
+    "Use it inside forward(), and outside any custom autograd.Function. A penalty on the weights must be a term of its "
+    "own, added after the batch's mean: loss + 0.1 * penalty."
+)
+_SUMS = {"Add", "Sub", "Rsub", "Neg", "Alias", "Clone", "ToCopy", "Mean", "Sum", "Squeeze", "View", "LossScale", "_Tap"}
+
+
+@dataclass
+class Penalty:
+    """The gradient of a loss's weight-only terms, and their `form`: the operations and the numbers in them."""
+
+    gradients: dict[Tensor, Tensor]
+    form: tuple[Any, ...]
+
+    def __add__(self, other: "Penalty") -> "Penalty":
+        both = {key: self.gradients[key] + other.gradients[key] for key in self.gradients.keys() & other.gradients}
+        return Penalty(self.gradients | other.gradients | both, self.form + other.form * (other.form != self.form))
+
+    def added_to(self, means: Means, weight: float) -> Means:
+        for parameter, noisy in means:
+            yield (
+                parameter,
+                noisy.add_(self.gradients[parameter], alpha=weight) if parameter in self.gradients else noisy,
+            )
+
+    def taken_from(self, loss: Tensor) -> Tensor:
+        """`loss`, less a linear term that has this gradient."""
+        return loss - sum((parameter * gradient).sum() for parameter, gradient in self.gradients.items())
+
+
+def is_same_penalty(one: Penalty | None, other: Penalty | None) -> bool:
+    first, second = (side.gradients if side else {} for side in (one, other))
+    return first.keys() == second.keys() and all(
+        (first[key] - second[key]).nan_to_num(0).norm() <= 1e-5 * first[key].nan_to_num(0).norm() for key in first
+    )
+
+
+class Terms:
+    """The weight-only terms in `graph`, which is left without them. Any other path to a weight is refused."""
+
+    def __init__(self, graph: Graph, names: dict[Tensor, str], followed: provenance.Followed) -> None:
+        self._loss, self._form = graph.loss, tuple[Any, ...]()
+        ends = [node for node in graph.nodes if _is_weight(getattr(node, "variable", None), names)]
+        self._leaves = [node.variable for node in ends]
+        if not ends:
+            return
+        users = defaultdict(list)
+        for node in graph.nodes:
+            for child, _ in node.next_functions:
+                users[child].append(node)
+        private = _above((node for node in graph.nodes if hasattr(node, "site") or provenance.mark_on(node)), users)
+        weighted = _above(ends, users)
+        trunk = [node for node in graph.nodes if node in weighted and node in private]
+        own = [node for node in graph.nodes if node in weighted and node not in private]
+        if faulty := [node for node in trunk if provenance.mark_on(node) or not _only_adds_up(node)]:
+            deepest = min(faulty, key=lambda node: (not provenance.mark_on(node), node._sequence_nr()))
+            leaf = next(end.variable for end in ends if deepest in _above([end], users))
+            name = leaf.label if isinstance(leaf, StandIn) else names[leaf]
+            raise PrivacyError(OUTSIDE.format(name, provenance.mark_on(deepest) or _NOT_A_TERM))
+        _require_out_of_reach(
+            [node for node in (*own, *trunk) if node not in ends and not _is_plain_sum(node)], followed
+        )
+        self._form = tuple(part for node in (*trunk, *own) for part in _numbers(node))
+        graph.leave_out(set(own))
+
+    def gradient(self, gradient: Tensor | None, weight: float) -> Penalty | None:
+        if not self._leaves:
+            return None
+        found: dict[Tensor, Tensor] = {}
+        parts = torch.autograd.grad(self._loss, self._leaves, gradient, retain_graph=True, allow_unused=True)
+        for leaf, part in zip(self._leaves, parts, strict=True):
+            if part is not None:
+                parameter = leaf.parameter if isinstance(leaf, StandIn) else leaf
+                found[parameter] = weight * precise(part.to_dense()) + found.get(parameter, 0)
+        return Penalty(found, self._form)
+
+
+def _require_out_of_reach(nodes: list[Any], followed: provenance.Followed) -> None:
+    if not followed.is_whole:
+        raise PrivacyError(
+            "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. That can be "
+            "seen only for one of the loader's two latest batches, and if it holds nothing but tensors. Have collate_fn "
+            "leave out texts and arrays, or train with private_steps, which clips the penalty with each record."
+        )
+    if followed.first_read is not None and any(node._sequence_nr() >= followed.first_read for node in nodes):
+        raise PrivacyError(
+            "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. Before it was "
+            "computed, the loop took values out of the batch or the loss, as .item(), .numpy(), an `if` or a running "
+            "total does. Compute the penalty, with its coefficient, before that."
+        )
+
+
+def _is_weight(leaf: Tensor | None, names: dict[Tensor, str]) -> bool:
+    return isinstance(leaf, StandIn) or leaf in names
+
+
+def _above(nodes: Iterable[Any], users: dict[Any, list[Any]]) -> set[Any]:
+    """`nodes`, and all that lie between them and the loss."""
+    waiting = list(found := set(nodes))
+    while waiting:
+        new = [user for user in users[waiting.pop()] if user not in found]
+        found.update(new)
+        waiting += new
+    return found
+
+
+def _only_adds_up(node: Any) -> bool:
+    """Whether it passes a constant multiple of its gradient on, whatever the values."""
+    name = operation(node)
+    if any(size != 1 for like in node._input_metadata for size in like.shape) or (name == "_Tap" and node.site.use):
+        return False
+    if name == "Div":
+        return all(child is None for child, _ in node.next_functions[1:])
+    return name in _SUMS or (name == "Mul" and len(inputs_of(node)) == 1)
+
+
+def _is_plain_sum(node: Any) -> bool:
+    """Whether no number that the loop chose shows in the gradient that it passes on."""
+    return operation(node) in _SUMS and getattr(node, "_saved_alpha", 1) == 1
+
+
+def _numbers(node: Any) -> Iterator[Any]:
+    name = operation(node)
+    yield name, *(tuple(like.shape) for like in node._input_metadata), getattr(node, "_saved_alpha", None)
+    if name in ("Mul", "Div") and len(inputs_of(node)) == 1:
+        is_first = node.next_functions[0][0] is None
+        if (constant := torch.as_tensor(node._saved_self if is_first else node._saved_other)).numel() == 1:
+            yield constant.item()
