@@ -41,7 +41,9 @@ MODULES: dict[str, list[str]] = {
 }
 NAMES = {
     "accounting.ledger.Stated": "accounting.ledger.DeclaredEntry",
-    "accounting.opacus_history.View": "integrations.opacus.AccountantView",
+    "accounting.opacus_history.View": "integrations.opacus_accountant.AccountantView",
+    "accounting.opacus_history.ReadOnlyHistory": "accounting.opacus_history.History",
+    "integrations.opacus.AccountantView": "integrations.opacus_accountant.AccountantView",
     "accounting.planning.least_noise": "accounting.planning.calibrate_noise_multiplier",
     "clipping.rows.ListedOwners": "tracing.layouts.RaggedSampleIndex",
     "clipping.rows.Owners": "core.sample_index.SampleIndex",

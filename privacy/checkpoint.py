@@ -11,6 +11,7 @@ from privacy.files import replacing
 
 FORMAT = 1
 _KEY = "privarena_format"
+OPACUS_KEY = "privacy_accountant_state_dict"  # in a checkpoint that Opacus wrote, in place of the ledger
 File = str | os.PathLike[str] | IO[bytes]
 
 
@@ -36,6 +37,8 @@ def read(path: File, options: dict[str, Any]) -> dict[str, Any]:
         raise
     except (pickle.UnpicklingError, EOFError, LookupError, OSError, RuntimeError, ValueError) as error:
         raise PrivacyError(f"{path} is damaged, or holds more than tensors and plain values.") from error
+    if isinstance(contents, dict) and _KEY not in contents and contents.keys() >= {OPACUS_KEY, "module_state_dict"}:
+        return contents
     if not isinstance(contents, dict) or _KEY not in contents:
         raise PrivacyError(f"{path} wasn't written by save_checkpoint, so it has no ledger to resume from.")
     if contents[_KEY] != FORMAT:

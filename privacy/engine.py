@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from privacy import checkpoint, defaults, resuming
+from privacy import _opacus_names, checkpoint, defaults, resuming
 from privacy.accounting import accountant
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
@@ -20,7 +20,9 @@ from privacy.core import model_state
 from privacy.core.per_record import as_loss
 from privacy.core.ranks import Ranks
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
-from privacy.integrations.opacus import AccountantView
+from privacy.integrations import opacus, opacus_model
+from privacy.integrations.opacus_accountant import AccountantView
+from privacy.joined_optimizer import JoinedOptimizer
 from privacy.ledger_file import LedgerFile
 from privacy.noisy_means import NoisyMean
 from privacy.optim import state
@@ -31,11 +33,12 @@ from privacy.reporting.report import Report
 from privacy.run import Account, Budget, Run
 from privacy.steps import PrivateSteps
 from privacy.tracing import checks, validation
+from privacy.tracing.attachment import recorder_of, to_standard_module
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Doubt, Observations
 from privacy.tracing.optimizer import PrivateOptimizer
-from privacy.tracing.recorder import recorder_of
 
+_PICKLE_FORMAT = 1
 _BY_CONSTRUCTION = {"basis": Basis.CONSTRUCTION.value} | dict.fromkeys(["sampling", "model", "loss"], "checked")
 
 
@@ -69,6 +72,39 @@ class PrivacyEngine:
         self._account = Account(self._ledger, self._file._store if self._file else None, self._analysis, secure_mode)
         self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
         self._own: set[str] = set()  # the entries that weren't loaded
+        self._accountant = AccountantView(self)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _opacus_names.missing(_opacus_names.ENGINE, self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the ledger and the settings, and nothing of any model, loader or generator."""
+        return {
+            "format": _PICKLE_FORMAT,
+            "accountant": self.accountant.mechanism(),
+            "secure_mode": self.secure_mode,
+            "file": self._file and str(self._file.path),
+            "ledger": self._ledger.to_dict(),
+        }
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if stored.get("format") != _PICKLE_FORMAT:
+            raise PrivacyError(f"The engine has format {stored.get('format')!r}; this version reads {_PICKLE_FORMAT}.")
+        if stored["file"] and not os.path.exists(stored["file"]):
+            raise PrivacyError(f"The engine's ledger {stored['file']} is gone, and its budget with it. Put it back.")
+        PrivacyEngine.__init__(
+            self, accountant=stored["accountant"], secure_mode=stored["secure_mode"], ledger=stored["file"]
+        )
+        self._ledger.merge(Ledger.from_dict(stored["ledger"]))
+
+    def __copy__(self) -> "PrivacyEngine":
+        """A shallow copy shares the ledger."""
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
+    @property
+    def secure_mode(self) -> bool:
+        return self._account.secure
 
     def private_steps(
         self,
@@ -76,7 +112,7 @@ class PrivacyEngine:
         module: nn.Module,
         data_loader: DataLoader[Any],
         loss: Callable[..., Tensor],
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         max_grad_norm: float | Sequence[float] | None = None,
         target_epsilon: float | None = None,
         target_delta: float | None = None,
@@ -116,6 +152,7 @@ class PrivacyEngine:
             loss: `loss(model, batch)`, or a criterion such as `F.cross_entropy` for batches of (inputs, target). A
                 batch holds one record, or one user's, and is on the model's device.
             optimizer: steps on the noisy gradient. Its `state_dict` holds the ledger and how far the run has come.
+                Those of a list take each step together.
                 Left out, the engine chooses an optimizer with a rate for each layer and weight averaging, and also
                 `bands` unless it is given. The last step leaves the final weights in the model.
             max_grad_norm: the bound on the L2 norm of each record's gradient, or a list of one for each parameter.
@@ -142,9 +179,10 @@ class PrivacyEngine:
         if max_physical_batch_size is not None:
             require_count("max_physical_batch_size", max_physical_batch_size)
         as_loss(loss)
-        optimizer, data_loader = _originals(optimizer, data_loader)
+        given, (module, optimizer, data_loader) = module, _originals(module, optimizer, data_loader)
         stored = state.count_waiting_steps(optimizer, self._ledger) if isinstance(optimizer, Optimizer) else {}
         chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
+        opacus.require_supported(model_state.layer_problems(module))
         run = Run.start(
             self._account, module, chosen.optimizer, data_loader, chosen.max_grad_norm, chosen.options,
             steps=chosen.steps,
@@ -153,8 +191,8 @@ class PrivacyEngine:
         )  # fmt: skip
         if run.data_lies_outside_records:
             run.entry.checks["model"] = Doubt.INDEXED.value
-        for recorder in filter(None, map(recorder_of, module.modules())):
-            recorder.detach()
+        opacus.remove_hooks(given)
+        to_standard_module(module)
         self._own.add(run.entry.id)
         chosen.announce(run, quiet or progress is False)
         return PrivateSteps(run, self._account, budget, loss, max_physical_batch_size, progress)
@@ -165,7 +203,7 @@ class PrivacyEngine:
         module: nn.Module,
         data_loader: DataLoader[Any],
         noise_multiplier: float,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         max_grad_norm: float | Sequence[float] | None = None,
         steps: int | None = None,
         denoiser: DiSK | None = None,
@@ -195,7 +233,7 @@ class PrivacyEngine:
         Args:
             module: the model. Its `forward` is traced from here on.
             optimizer: steps on the noisy gradient, inside the one that is returned. Left out, the engine chooses as it
-                does in `private_steps`, which needs `steps`.
+                does in `private_steps`, which needs `steps`. Those of a list take each step together.
             data_loader: gives the records, the expected batch size, `collate_fn` and the workers.
             noise_multiplier: the noise's deviation over `max_grad_norm`.
             max_grad_norm: the bound, or with per-layer clipping a list of one for each trainable parameter. Left out,
@@ -233,7 +271,7 @@ class PrivacyEngine:
         data_loader: DataLoader[Any],
         target_epsilon: float,
         target_delta: float,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         max_grad_norm: float | Sequence[float] | None = None,
         epochs: int | None = None,
         steps: int | None = None,
@@ -271,8 +309,16 @@ class PrivacyEngine:
 
     @property
     def accountant(self) -> AccountantView:
-        """What scripts for Opacus read: `get_epsilon(delta)` and `history`."""
-        return AccountantView(self._whole, self.get_epsilon)
+        """The ledger, with the methods of an Opacus accountant."""
+        return self._accountant
+
+    @accountant.setter
+    def accountant(self, other: AccountantView) -> None:
+        self._accountant.take_over(other)
+
+    def is_compatible(self, *, module: nn.Module, optimizer: Any = None, data_loader: Any = None) -> bool:
+        """As in Opacus, whether every layer is of a kind that can be trained. `validate` tests much more."""
+        return not any(checks.layer_problems(opacus.plain_module(module)))
 
     def report(
         self,
@@ -313,12 +359,15 @@ class PrivacyEngine:
 
     def validate(
         self,
-        model: nn.Module,
-        loader: DataLoader[Any],
-        loss: Callable[..., Tensor],
+        model: nn.Module | None = None,
+        loader: DataLoader[Any] | None = None,
+        loss: Callable[..., Tensor] | None = None,
         *,
         loss_reduction: str | None = None,
         batch_first: bool | None = None,
+        module: nn.Module | None = None,
+        optimizer: Optimizer | None = None,
+        data_loader: DataLoader[Any] | None = None,
     ) -> list[validation.Finding]:
         """Every problem and every slow layer, before or after `make_private`. An empty list means neither.
 
@@ -326,7 +375,18 @@ class PrivacyEngine:
         batches of (inputs, target). The keywords default to what `make_private` was given. Nothing is charged and
         no weight changes. A model or loss that is found to couple examples voids ε, and is refused in training from
         then on. Otherwise the loop's steps are compared with this loss from time to time, so call this first.
+
+        Opacus's form, `validate(module=, optimizer=, data_loader=)`, looks only at the kinds of the layers, and raises
+        `UnsupportedModuleError`.
         """
+        if module is not None and model is None and loss is None:
+            opacus.require_supported(checks.layer_problems(opacus.plain_module(module)))
+            return []
+        given, loader = module if model is None else model, data_loader if loader is None else loader
+        if given is None or loader is None or loss is None:
+            raise TypeError("validate takes a model, a loader and a loss.")
+        opacus.remove_hooks(given)
+        model, loader = opacus.plain_module(given), opacus.plain_loader(loader)
         owner = recorder_of(model)
         reduction = loss_reduction or (owner.reduction if owner else "mean")
         require_choice("loss_reduction", reduction, ["mean", "sum"])
@@ -373,10 +433,20 @@ class PrivacyEngine:
         module_load_dict_kwargs: dict[str, Any] | None = None,
         torch_load_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Restore a checkpoint and return its contents. Its steps join the ledger, which never shrinks."""
+        """Restore a checkpoint and return its contents. Its steps join the ledger, which never shrinks.
+
+        It may be one that Opacus wrote, if it holds only tensors and plain values.
+        """
         contents = checkpoint.read(path, torch_load_kwargs or {})
-        self._ledger.merge(Ledger.from_dict(contents.get("ledger")))
-        module.load_state_dict(contents["module_state_dict"], **(module_load_dict_kwargs or {}))
+        if checkpoint.OPACUS_KEY in contents:
+            self.accountant.load_state_dict(contents[checkpoint.OPACUS_KEY])
+        if "ledger" in contents or checkpoint.OPACUS_KEY not in contents:
+            self._ledger.merge(Ledger.from_dict(contents.get("ledger")))
+        elif optimizer is not None and "optimizer_state_dict" in contents:
+            state.add_to(contents["optimizer_state_dict"], optimizer, self._ledger, None)
+        module = opacus.plain_module(module)
+        weights = opacus_model.without_prefix(contents["module_state_dict"], module)
+        module.load_state_dict(weights, **(module_load_dict_kwargs or {}))
         if recorder := recorder_of(module):
             recorder.weights.forget()
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
@@ -389,7 +459,7 @@ class PrivacyEngine:
     def _traced(
         self,
         module: nn.Module,
-        optimizer: Optimizer | None,
+        optimizer: Optimizer | Sequence[Optimizer] | None,
         data_loader: DataLoader[Any],
         max_grad_norm: float | Sequence[float] | None,
         options: Options,
@@ -399,8 +469,9 @@ class PrivacyEngine:
             raise PrivacyError(
                 "The engine doesn't know this loop's loss. Give each NoisyMean a function(model, batch)."
             )
-        optimizer, data_loader = _originals(optimizer, data_loader)
+        given, (module, optimizer, data_loader) = module, _originals(module, optimizer, data_loader)
         chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
+        opacus.require_supported(checks.layer_problems(module))
         run = Run.start(
             self._account, module, chosen.optimizer, data_loader, chosen.max_grad_norm, chosen.options,
             steps=chosen.steps,
@@ -408,6 +479,8 @@ class PrivacyEngine:
             layer_problems=checks.layer_problems, checks={},
         )  # fmt: skip
         PrivateSteps.detach_from(run.optimizer)
+        opacus.remove_hooks(given)
+        opacus_model.add_idioms(module)
         chosen.announce(run, options.quiet)
         self._own.add(run.entry.id)
         loader = PrivateLoader(run)
@@ -417,10 +490,16 @@ class PrivacyEngine:
         return module, private, loader
 
 
-def _originals(optimizer: Optimizer | None, loader: DataLoader[Any]) -> tuple[Optimizer | None, DataLoader[Any]]:
+def _originals(module: Any, optimizer: Any, loader: Any) -> tuple[nn.Module, Optimizer | None, DataLoader[Any]]:
+    """Without the wrappers of an earlier `make_private`, Opacus's included."""
+
+    def plain(one: Any) -> Any:
+        return one.original_optimizer if isinstance(one, PrivateOptimizer) else opacus.plain_optimizer(one)
+
     return (
-        optimizer.original_optimizer if isinstance(optimizer, PrivateOptimizer) else optimizer,
-        loader.original if isinstance(loader, PrivateLoader) else loader,
+        opacus.plain_module(module),
+        JoinedOptimizer([*map(plain, optimizer)]) if isinstance(optimizer, list | tuple) else plain(optimizer),
+        loader.original if isinstance(loader, PrivateLoader) else opacus.plain_loader(loader),
     )
 
 

@@ -14,6 +14,10 @@ class BudgetExceededError(PrivacyError):
     """A step was refused because it would spend more than the target ε."""
 
 
+class UnsupportedModuleError(PrivacyError):
+    """A layer of the model can't be trained privately as it is."""
+
+
 def require_positive(name: str, value: object, *, or_zero: bool = False) -> float:
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(number) and (number > 0 or (or_zero and number == 0))):

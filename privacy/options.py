@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import torch
 
+from privacy import _opacus_names
 from privacy._moved import forwarder
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 from privacy.noisy_means import NoisyMean
@@ -71,6 +72,8 @@ class Options:
         given = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
         names = dict(zip(OpacusClipping.__annotations__, (one.name for one in fields(AdaptiveClipping)), strict=False))
         for name in (opacus := arguments.get("opacus_clipping", {})):
+            if name in _opacus_names.ARGUMENTS:
+                raise TypeError(_opacus_names.replacement(_opacus_names.ARGUMENTS, name))
             if name not in names:
                 raise TypeError(f"got an unexpected keyword argument {name!r}")
             if given.get("clipping") != "adaptive":

@@ -40,6 +40,17 @@ def spent(ledger: Ledger, delta: float, analysis: Analysis = PLAIN) -> float:
     return math.inf if ledger.is_broken else bound.epsilon
 
 
+def spent_by_rdp(ledger: Ledger, delta: float, orders: Sequence[float] | None) -> tuple[float, float]:
+    """The RDP bound on the ε of a whole ledger, and the best of `orders`. Where that plays no part, it is 0."""
+    if orders is not None and not (len(orders) and all(1 < order < math.inf for order in orders)):
+        raise PrivacyError("alphas must list finite numbers above 1.")
+    events = ledger.charged()
+    left, simple = require_probability("delta", delta) - _threshold_delta(events, PLAIN), _simplify(events, PLAIN)
+    if ledger.is_broken or left <= 0 or simple == _NOISELESS:
+        return math.inf, 0.0
+    return rdp.epsilon_and_order(simple, left, orders) if simple else (0.0, 0.0)
+
+
 def deltas(events: Iterable[Event], epsilons: Array, analysis: Analysis = PLAIN) -> Array:
     """An upper bound on δ at each of `epsilons`."""
     events = list(events)

@@ -23,6 +23,12 @@ def epsilon(events: tuple[Event, ...], delta: float, tuning: Tuning | None, beat
     return max(0.0, float(found))
 
 
+def epsilon_and_order(events: tuple[Event, ...], delta: float, orders: Sequence[float] | None) -> tuple[float, float]:
+    chosen = _FINE if orders is None else tuple(map(float, orders))
+    found, order = _accountant(events, None, chosen).get_epsilon_and_optimal_order(delta)
+    return max(0.0, float(found)), float(order)
+
+
 def deltas(events: tuple[Event, ...], epsilons: Sequence[float], tuning: Tuning | None) -> list[float]:
     accountant = _accountant(events, tuning, _orders(events, tuning))
     return [accountant.get_delta(float(value)) for value in epsilons]

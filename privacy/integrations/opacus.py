@@ -1,22 +1,73 @@
-"""What scripts written for Opacus expect of an engine."""
+"""Taking the objects that a script for Opacus has made, and raising the errors that it catches."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
 
-from privacy.accounting.ledger import Ledger
-from privacy.accounting.opacus_history import ReadOnlyHistory
+from torch.utils.data import DataLoader
+
+from privacy._moved import forwarder
+from privacy.errors import PrivacyError, UnsupportedModuleError
+
+_WORKER_OPTIONS = (
+    *("num_workers", "pin_memory", "pin_memory_device", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers"),
+)
+_ON_PARAMETERS = ("grad_sample", "summed_grad", "_forward_counter", "_current_grad_sample", "_norm_sample")
 
 
-@dataclass(frozen=True)
-class AccountantView:
-    """An engine's ledger, for reading as if it were an Opacus accountant."""
+def plain_module(module: Any) -> Any:
+    """The model inside a `GradSampleModule`. It keeps Opacus's hooks until `remove_hooks`."""
+    return module._module if _is_a(module, "AbstractGradSampleHooks") else module
 
-    _ledger: Callable[[], Ledger]
-    get_epsilon: Callable[[float], float]
 
-    @property
-    def history(self) -> list[tuple[float, float, int]]:
-        """(σ, sample rate, uses), as they are accounted."""
-        ledger = self._ledger()
-        events = [*(event for entry in ledger.used for event in entry.events()), *ledger.unused()]
-        return ReadOnlyHistory((event.noise_multiplier, event.sample_rate, event.times) for event in events)
+def remove_hooks(given: Any) -> None:
+    """They would form per-example gradients that nothing clips or clears. `given` may be the wrapper or the model."""
+    module = plain_module(given)
+    if given is not module:
+        given.remove_hooks()
+    for layer in module.modules():
+        for handle in vars(layer).pop("autograd_grad_sample_hooks", ()):
+            handle.remove()
+    for parameter in module.parameters():
+        for name in _ON_PARAMETERS:
+            vars(parameter).pop(name, None)
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    return optimizer.original_optimizer if _is_a(optimizer, "DPOptimizer") else optimizer
+
+
+def plain_loader(loader: Any) -> Any:
+    """For a `DPDataLoader`, a plain one over the same records, whose batch size is the nearest to its expected one."""
+    if not _is_a(loader, "DPDataLoader"):
+        return loader
+    if type(loader).__name__ != "DPDataLoader":
+        raise PrivacyError(f"{type(loader).__name__} may sample in its own way. Pass a plain DataLoader.")
+    records = len(loader.dataset)
+    size = min(records, max(1, round(loader.sample_rate * records)))
+    options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+    collate = loader.collate_fn.wrapped_collator_fn
+    return DataLoader(loader.dataset, size, collate_fn=collate, drop_last=records // size >= len(loader), **options)
+
+
+def require_supported(problems: Iterable[str]) -> None:
+    """The error is also Opacus's own `UnsupportedModuleError`, if the script has imported Opacus."""
+    if message := "\n".join(problems):
+        errors = sys.modules.get("opacus.validators.errors")
+        raise (_both(errors.UnsupportedModuleError) if errors else UnsupportedModuleError)(message)
+
+
+@functools.cache
+def _both(theirs: type[Exception]) -> type[Exception]:
+    members = {"__module__": "privacy.errors", "__reduce__": lambda error: (UnsupportedModuleError, error.args)}
+    return type("UnsupportedModuleError", (UnsupportedModuleError, theirs), members)
+
+
+def _is_a(value: Any, name: str) -> bool:
+    """Told without importing Opacus."""
+    return any(kind.__name__ == name and kind.__module__.startswith("opacus.") for kind in type(value).__mro__)
+
+
+__getattr__ = forwarder(__name__)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Where torch keeps what `module.compile()` makes. It takes the place of a whole call, hooks included, and isn't copied.
 _CALL = "_compiled_call_impl"
 _WEIGHT_HOOKS = (SpectralNorm, WeightNorm, BasePruningMethod)  # these compute a weight before forward()
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
 class Attachment:
@@ -99,6 +100,18 @@ class _LayerCall:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def to_standard_module(model: _Model) -> _Model:
+    """End the private training of `model`, in place, and return it. Its ε stays in the engine.
+
+    It is then an ordinary module: `backward()` fills `.grad`, and the private optimizer refuses to step.
+    """
+    for recorder in filter(None, map(recorder_of, list(model.modules()))):
+        recorder.detach()
+        recorder.draws.let_go()
+        vars(recorder.module).pop("load_state_dict", None)
+    return model
 
 
 def recorder_of(module: nn.Module) -> "Recorder | None":

@@ -12,7 +12,8 @@ from privacy.errors import PrivacyError
 
 _BATCH_NORM = (
     "normalises by the statistics of the batch, so each example changes the others' gradients. "
-    + model_state.BATCH_NORM_REMEDY
+    "Replace it with GroupNorm after a convolution and LayerNorm after a linear layer. If its statistics come from "
+    "public data, call privacy.freeze_batch_norm(model)."
 )
 _BY_FREQUENCY = "has scale_grad_by_freq, which counts tokens over the whole batch. Remove it."
 

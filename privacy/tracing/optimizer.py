@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from privacy import admission, repeatability
+from privacy import _opacus_names, admission, repeatability
 from privacy.core.clipping import ClippedTotal
 from privacy.core.fetch import fetch
 from privacy.core.mechanism import Release
@@ -19,6 +19,7 @@ from privacy.core.randomness import RandomState
 from privacy.core.ranks import VoidedError
 from privacy.core.sampler import BatchPosition
 from privacy.errors import PrivacyError, require_positive
+from privacy.joined_optimizer import JoinedOptimizer
 from privacy.optim import state, update
 from privacy.optim.diagnostics import Diagnostics
 from privacy.optim.disk import DiSK
@@ -57,6 +58,7 @@ class PrivateOptimizer(Optimizer):
 
     noise_multiplier: float
     max_grad_norm: float
+    accumulated_iterations = 1  # Opacus's accountants multiply the sample rate by this
 
     def __init__(self, run: Run, loader: PrivateLoader, observations: Observations) -> None:
         # Optimizer.__init__ is left out: the groups and the state stay with the original.
@@ -75,6 +77,7 @@ class PrivateOptimizer(Optimizer):
         self._recorder.update_from_weights()
         self._recorder.point = run.denoiser.look_ahead if run.denoiser else self._recorder.point
         self._recorder.void = self._recorder.planner.on_late_mixing = self._void
+        self._recorder.doubt = self._note
         self._spot_check = SpotCheck(run, self._recorder, loader, observations)
         self._watch = repeatability.WatchedMeans(run.means, run.module)
         self.diagnostics: Diagnostics | None = None
@@ -83,7 +86,9 @@ class PrivateOptimizer(Optimizer):
         self._last = BatchPosition(-1, -1)
         self._penalty_form: tuple[Any, ...] | None = None
         self._in_closure = self._stepping = self.step_was_skipped = False
-        original.register_step_pre_hook(self._refuse_direct_step)
+        self._step_hooks: list[Callable[[PrivateOptimizer], Any]] = []
+        for one in (original, *(original.optimizers if isinstance(original, JoinedOptimizer) else ())):
+            one.register_step_pre_hook(self._refuse_direct_step)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED:
@@ -96,6 +101,8 @@ class PrivateOptimizer(Optimizer):
         """`param_groups`, `state`, `defaults` and the hooks are the original's."""
         if name == "original_optimizer":
             raise AttributeError(name)
+        if name in _opacus_names.OPTIMIZER:
+            raise _opacus_names.missing(_opacus_names.OPTIMIZER, self, name)
         return getattr(self.original_optimizer, name)
 
     def __reduce__(self) -> Any:
@@ -122,8 +129,26 @@ class PrivateOptimizer(Optimizer):
         """The latest value of each of `noisy_means`. ε covers them."""
         return self._run.means.latest()
 
-    def signal_skip_step(self, *_: Any, **__: Any) -> None:
-        raise PrivacyError("Opacus's BatchMemoryManager doesn't work here. Use: from privacy import BatchMemoryManager")
+    @property
+    def params(self) -> list[Tensor]:
+        return list(self._recorder.trainable())
+
+    @property
+    def loss_reduction(self) -> str:
+        return self._recorder.reduction
+
+    @property
+    def secure_mode(self) -> bool:
+        return self._run.sampler.randomness.secure
+
+    @property
+    def _is_last_step_skipped(self) -> bool:
+        """Opacus has no public name for this."""
+        return self.step_was_skipped
+
+    def attach_step_hook(self, function: Callable[["PrivateOptimizer"], Any]) -> None:
+        """Call `function(optimizer)` in each update, once `.grad` is the noisy gradient and before the weights move."""
+        self._step_hooks.append(function)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)
@@ -174,9 +199,7 @@ class PrivateOptimizer(Optimizer):
                 "A private step is under way, and its weights must hold still. Enter optimizer.public() after step(), "
                 "and with split batches only `if not optimizer.step_was_skipped`."
             )
-        if self._run.entry.steps:
-            self._observations.note(self._run.entry, Observed(doubts={Doubt.PUBLIC}, probed=recorder.planner.probed))
-            self._run.bookkeeper.catch_up()
+        self._note(Doubt.PUBLIC)
         recorder.is_public = self._loaded = True
         try:
             with recorder.weights.changed_by_engine():
@@ -355,6 +378,8 @@ class PrivateOptimizer(Optimizer):
             )
         update.set_gradients(self.original_optimizer, means, self._filter, release.max_grad_norm, run.adaptive_bound)
         self.diagnostics = Diagnostics.of(step.total.norms) if run.options.diagnostics else None
+        for hook in self._step_hooks:
+            hook(self)
         self._stepping = True
         try:
             self.original_optimizer.step()
@@ -362,6 +387,12 @@ class PrivateOptimizer(Optimizer):
             self._stepping = False
         if self._filter:
             self._filter.moved(trainable)
+
+    def _note(self, doubt: Doubt) -> None:
+        """Between steps. Before the first, there is nothing to doubt."""
+        if self._run.entry.steps:
+            self._observations.note(self._run.entry, Observed(doubts={doubt}, probed=self._recorder.planner.probed))
+            self._run.bookkeeper.catch_up()
 
     def _void(self, assumption: str = "model", *, is_contaminated: bool = False) -> None:
         """The steps so far turned out to have no guarantee."""

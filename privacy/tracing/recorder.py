@@ -31,6 +31,7 @@ from privacy.tracing.graph import Graph
 from privacy.tracing.inputs import InputGradients
 from privacy.tracing.layouts import RaggedSampleIndex
 from privacy.tracing.losses import share_out
+from privacy.tracing.observations import Doubt
 from privacy.tracing.penalty import OUTSIDE, Penalty, Terms
 from privacy.tracing.plan import Planner
 from privacy.tracing.recompute import checkpoints_followed, eagerly
@@ -41,7 +42,7 @@ from privacy.tracing.trace import Trace
 from privacy.tracing.tracked import ONE_LOSS, Tracked, track, untrack
 from privacy.tracing.users import require_as_given
 from privacy.tracing.weight_watch import WeightWatch
-from privacy.tracing.weight_writes import WeightWrites
+from privacy.tracing.weight_writes import ChangingWriteError, WeightWrites
 
 _UNTRACED = (
     "Call the model or one of its layers on the batch, rather than a layer's forward(), and use the parameter inside "
@@ -125,6 +126,7 @@ class Recorder:
         self.spectral_norms, self.generator_passes = SpectralNorms(module), fakes.GeneratorPasses()
         self.applies_writes = True
         self.void: Callable[..., None] = lambda **_: None  # the steps so far turned out to have no guarantee
+        self.doubt: Callable[[Doubt], None] = lambda _: None
         self.reads_earlier_batches = False
         self._inputs = InputGradients()
 
@@ -202,6 +204,9 @@ class Recorder:
         try:
             with self.weights.forward_pass(recorded=(recorded := torch.is_grad_enabled())):
                 return (self._record if recorded else self._run_plain)(function, args, kwargs)
+        except ChangingWriteError:
+            self.doubt(Doubt.REWRITTEN)  # the first numbers may have come from the data too
+            raise
         except StateWrittenError as error:
             if not error.undone:
                 self.void(is_contaminated=True)
