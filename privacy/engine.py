@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,6 +19,7 @@ from privacy.accounting.ledger import Basis, Entry, Ledger
 from privacy.core import model_state
 from privacy.core.per_record import as_loss
 from privacy.core.ranks import Ranks
+from privacy.core.spectral_norm import SpectralNorms
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 from privacy.integrations import opacus, opacus_model
 from privacy.integrations.opacus_accountant import AccountantView
@@ -31,6 +32,7 @@ from privacy.optim.disk import DiSK
 from privacy.options import OpacusClipping, Options
 from privacy.reporting.report import Report
 from privacy.run import Account, Budget, Run
+from privacy.spectral_steps import SpectralSteps
 from privacy.steps import PrivateSteps
 from privacy.tracing import checks, validation
 from privacy.tracing.attachment import recorder_of, to_standard_module
@@ -74,8 +76,10 @@ class PrivacyEngine:
         self._own: set[str] = set()  # the entries that weren't loaded
         self._accountant = AccountantView(self)
 
-    def __getattr__(self, name: str) -> Any:
-        raise _opacus_names.missing(_opacus_names.ENGINE, self, name)
+    if not TYPE_CHECKING:  # or every misspelt attribute would pass
+
+        def __getattr__(self, name: str) -> Any:
+            raise _opacus_names.missing(_opacus_names.ENGINE, self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the ledger and the settings, and nothing of any model, loader or generator."""
@@ -195,7 +199,8 @@ class PrivacyEngine:
         to_standard_module(module)
         self._own.add(run.entry.id)
         chosen.announce(run, quiet or progress is False)
-        return PrivateSteps(run, self._account, budget, loss, max_physical_batch_size, progress)
+        arguments = run, self._account, budget, loss, max_physical_batch_size, progress
+        return SpectralSteps(norms, *arguments) if (norms := SpectralNorms(module)) else PrivateSteps(*arguments)
 
     def make_private(
         self,

@@ -30,6 +30,9 @@ class SpectralNorms:
         parametrizations = [one for one in layers if type(one) is _SpectralNorm and hasattr(one, "_u")]
         self._norms: list[_SpectralNorm | SpectralNorm] = [*parametrizations, *(hook for _, hook in self._hooks)]
 
+    def __len__(self) -> int:
+        return len(self._norms)
+
     @contextmanager
     def held(self) -> Iterator[None]:
         counts = [norm.n_power_iterations for norm in self._norms]

@@ -46,7 +46,7 @@ _DETAILS = {
         "differs": "The loop's gradients weren't those of the loss that engine.validate was given.",
         "drifts": "A record's loss changed between steps, with the same weights. It must keep nothing of earlier "
         "batches.",
-        "reweighted": "A penalty on the weights changed its coefficients. They must not depend on the data.",
+        "reweighted": "An unclipped penalty on the weights changed between steps. That must not depend on the data.",
         "uncompared": "engine.validate found no fault in a dozen records, but the real steps couldn't be compared "
         "closely with each record's own gradient. That takes a call before training, and full precision.",
         "unchecked": "Run engine.validate with a function that holds all that the loop does from batch to loss.",

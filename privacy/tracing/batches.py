@@ -119,6 +119,7 @@ class IssuedBatches:
         return draw
 
     def let_go(self) -> None:
+        provenance.follow_past_steps(False)
         for draw in self._latest:
             draw.let_go()
 
@@ -150,9 +151,9 @@ class IssuedBatches:
             return (
                 f"No input of the model has the batch's size along dimension {batch_dim}. Pass it the whole batch "
                 "from the loader that make_private returned. Draw as many fakes as the batch has records, len(x). To "
-                "save memory, use BatchMemoryManager. If the loop "
-                "joins several views or fakes into one input, their order can't be known: call the model once for "
-                "each. If examples lie along dimension 1, set batch_first=False."
+                "save memory, use BatchMemoryManager. If the loop joins several views or fakes into one input, their "
+                "order can't be known: call the model once for each. If examples lie along dimension 1, set "
+                "batch_first=False."
             )
         if len(fitting) > 1:
             given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}

@@ -1,5 +1,9 @@
 """Passes of a private model on what another model made, as a GAN's generator trains through its discriminator."""
 
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
@@ -8,17 +12,53 @@ from privacy.tracing import provenance
 from privacy.tracing.fallback import Private
 from privacy.tracing.graph import Graph
 from privacy.tracing.shared import StandIn
+from privacy.tracing.tracked import Tracked
+
+OUTSIDE_PARAMETER = (
+    "A trainable parameter of shape {} is in the loss, but not in the module, so its gradient can't be clipped. Make it "
+    "a part of the module that forward() uses, or freeze it. If it is a generator's, detach the fakes on which this "
+    "model trains, and train the generator on inputs and labels that you draw yourself."
+)
 
 
-def outside_parameters(inputs: list[Tensor], names: dict[Tensor, str]) -> list[Tensor]:
-    """Those of other models that `inputs` were computed from."""
-    leaves = (leaf for one in inputs if one.grad_fn is not None for leaf in Graph(one).leaves)
-    found = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and not isinstance(leaf, Private | StandIn))
-    return [leaf for leaf in dict.fromkeys(found) if leaf not in names]
+@dataclass(frozen=True)
+class Origin:
+    """Of a pass's inputs: the parameters of other models that made them, and whether a private batch went in too."""
+
+    parameters: list[Tensor]
+    has_batch: bool
+
+    @classmethod
+    def of(cls, inputs: list[Tensor], names: Callable[[], dict[Tensor, str]]) -> "Origin":
+        graphs = [Graph(one) for one in inputs if one.grad_fn is not None and not isinstance(one, Tracked)]
+        leaves = (leaf for graph in graphs for leaf in graph.leaves if isinstance(leaf, nn.Parameter))
+        own = names() if graphs else {}
+        found = [leaf for leaf in dict.fromkeys(leaves) if not isinstance(leaf, Private | StandIn) and leaf not in own]
+        is_marked = any(provenance.mark_on(node) == provenance.USES_BATCH for graph in graphs for node in graph.nodes)
+        return cls(found, is_marked or any(map(provenance.is_followed, inputs)))
+
+    @property
+    def generator(self) -> list[Tensor]:
+        return [] if self.has_batch else self.parameters
+
+    def warn_of_batch(self) -> None:
+        if self.has_batch and self.parameters:
+            warnings.warn(
+                "Another model is being trained through the private one on a private batch, such as on its labels. "
+                "Its gradient carries no noise, so ε doesn't cover it. Draw a generator's inputs and labels yourself.",
+                stacklevel=2,
+            )
 
 
 def is_of_fakes_alone(graph: Graph) -> bool:
-    return all(call.generator for call in graph.calls) and not any(map(provenance.mark_on, graph.nodes))
+    if not all(call.generator for call in graph.calls):
+        return False
+    if any(map(provenance.mark_on, graph.nodes)):
+        raise PrivacyError(
+            "This loss is on another model's output, and uses the private batch too, so that model's gradient would "
+            "carry no noise. Draw a generator's inputs and labels yourself. To train this model, pass fakes.detach()."
+        )
+    return True
 
 
 class GeneratorPasses:
@@ -29,12 +69,14 @@ class GeneratorPasses:
 
     def __init__(self) -> None:
         self._versions: dict[Tensor, int] = {}
+        self.were_seen = False
 
     def note(self, generator: list[Tensor]) -> None:
         self._versions = {parameter: parameter._version for parameter in generator}
 
     def backward(self, graph: Graph, gradient: Tensor | None, retain_graph: bool) -> None:
         self.note(generator := [parameter for call in graph.calls for parameter in call.generator])
+        self.were_seen = True
         torch.autograd.backward(graph.loss, gradient, retain_graph=retain_graph, inputs=generator)
 
     def require_stepped(self) -> None:

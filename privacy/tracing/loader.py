@@ -38,6 +38,7 @@ class _Pass:
     turn: int
     batches: list[_Batch]
     has_begun: bool = False
+    has_ended: bool = False
 
 
 class _Reader:
@@ -86,6 +87,7 @@ class PrivateLoader(DataLoader[Any]):
         self.draws = IssuedBatches(self.generators.before_forward, banded=self.sampling.scheme == "banded")
         self._splitting: Splitting | None = None
         self._pass: _Pass | None = None
+        self._is_asked_ahead: bool | None = None  # whether its length was asked for before its first pass
         self._fixed_length = 0  # of every pass, once a framework has been told one that it will keep
         with generators_kept():
             some = [read_records(self.dataset, [i]) for i in self.records[:: len(self.records) // 4 + 1].tolist()]
@@ -103,7 +105,8 @@ class PrivateLoader(DataLoader[Any]):
         return self.sampling.rate
 
     def __len__(self) -> int:
-        """Of a split loader, the parts in the pass that is under way, or else in the next."""
+        """Of a split loader, the parts in the pass that is under way. Between passes, those in the next if the length
+        was asked for before the first, as for a progress bar; otherwise those in the last, as for an average."""
         batches, splitting = self._run.sampler.batches_per_epoch, self._splitting
         if splitting is None or splitting.padded:
             return batches * (splitting.parts_of_largest if splitting else 1)
@@ -112,10 +115,14 @@ class PrivateLoader(DataLoader[Any]):
             self._fixed_length = self._fixed_length or splitting.parts_of_longest_pass(batches)
         if self._fixed_length:
             return self._fixed_length
-        current = self._pass if self._pass and self._pass.has_begun else self._next_pass(splitting)
+        self._is_asked_ahead, current = self._is_asked_ahead in (None, True), self._pass
+        if current is None or not current.has_begun or (current.has_ended and self._is_asked_ahead):
+            current = self._next_pass(splitting)
         return sum(position.parts for position, _ in current.batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._is_asked_ahead = bool(self._is_asked_ahead)
+        self._pass = None if self._pass and self._pass.has_ended else self._pass
         return self._one_pass(None)
 
     def steps_left(self) -> int:
@@ -140,7 +147,7 @@ class PrivateLoader(DataLoader[Any]):
         parted = copy.copy(self)
         is_padded = self.ranks.size > 1 if padded is None else padded
         parted._splitting = Splitting(self.sampling, self.ranks.size, require_count("most", most), is_padded)
-        parted._pass, parted._fixed_length = None, 0
+        parted._pass, parted._fixed_length, parted._is_asked_ahead = None, 0, None
         return parted
 
     def _one_pass(self, most_batches: int | None) -> Iterator[Any]:
@@ -165,7 +172,8 @@ class PrivateLoader(DataLoader[Any]):
                     yield batch
                     self.generators.fetching(name)
         finally:
-            self._pass = None if self._pass is own else self._pass
+            if own:
+                own.has_ended = True
             self.draws.open_passes.pop(epoch, None)
             self.generators.end_pass(name, draw)
 

@@ -51,8 +51,8 @@ _WARNINGS = {
     Doubt.REWRITTEN: "The loop changed the model's weights or buffers outside optimizer.step(). If it used the batch "
     "to do so, the privacy guarantee doesn't hold. If it used only the weights or public data, make the change inside "
     "`with optimizer.public():`.",
-    Doubt.REWEIGHTED: "The penalty on the weights has other coefficients or shapes than before. It isn't clipped, so if "
-    "they depend on a batch, or on its size, the privacy guarantee doesn't hold. A schedule is harmless.",
+    Doubt.REWEIGHTED: "The penalty on the weights has come, gone or changed its coefficients. It isn't clipped, so if "
+    "that depends on a batch, or on its size, the privacy guarantee doesn't hold. A schedule is harmless.",
     Doubt.CARRIED: "The model read a tensor that it computed from an earlier batch. If that holds anything of the "
     "batch's records, as a recurrent state or a memory bank does, the privacy guarantee doesn't hold.",
     Doubt.DIFFERS: "The loop's gradients aren't those of the loss that engine.validate was given, so its loss is "

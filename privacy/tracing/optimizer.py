@@ -29,7 +29,7 @@ from privacy.tracing.batches import NO_FRESH_BATCH, TWO_BATCHES
 from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Doubt, Observations, Observed
-from privacy.tracing.penalty import Penalty
+from privacy.tracing.penalty import Coefficients, Penalty
 from privacy.tracing.recorder import Recorder, Recording, recorder_of
 from privacy.tracing.spot_check import SpotCheck
 
@@ -84,8 +84,8 @@ class PrivateOptimizer(Optimizer):
         self._pending: _PendingStep | None = None
         self._loaded = True  # the ranks have yet to compare their weights
         self._last = BatchPosition(-1, -1)
-        self._penalty_form: tuple[Any, ...] | None = None
-        self._in_closure = self._stepping = self.step_was_skipped = False
+        self._coefficients = Coefficients()
+        self._in_closure = self._stepping = self._has_public_steps = self.step_was_skipped = False
         self._step_hooks: list[Callable[[PrivateOptimizer], Any]] = []
         for one in (original, *(original.optimizers if isinstance(original, JoinedOptimizer) else ())):
             one.register_step_pre_hook(self._refuse_direct_step)
@@ -200,7 +200,7 @@ class PrivateOptimizer(Optimizer):
                 "and with split batches only `if not optimizer.step_was_skipped`."
             )
         self._note(Doubt.PUBLIC)
-        recorder.is_public = self._loaded = True
+        recorder.is_public = self._loaded = self._has_public_steps = True
         try:
             with recorder.weights.changed_by_engine():
                 self.zero_grad()
@@ -280,8 +280,10 @@ class PrivateOptimizer(Optimizer):
         if recording.draw.parts_tell_size and step.settings != self._settings():
             step.observed.doubts.add(Doubt.COUNTED)
         step.penalty = recording.penalty if place.part == 0 else step.penalty
-        self._observe(recording, step.observed)
+        provenance.follow_past_steps(bool(recording.penalty) or self._has_public_steps or self._recorder.generator_passes.were_seen)
         try:
+            self._coefficients.admit(recording.penalty, recording.draw.examples.count)
+            self._observe(recording, step.observed)
             self._observations.admit(step.observed)
             self._spot_check.add(recording, step.total, bound, trainable, step.observed)
         except MixingError:
@@ -334,10 +336,8 @@ class PrivateOptimizer(Optimizer):
     def _observe(self, recording: Recording, seen: Observed) -> None:
         place, draw = recording.draw.place, recording.draw
         expected = self._last.batch + 1 if place.epoch == self._last.epoch else 0
-        form = recording.penalty.form if recording.penalty else self._penalty_form
-        is_reweighted, self._penalty_form = self._penalty_form not in (None, form), form
         found = {
-            Doubt.REWEIGHTED: is_reweighted,
+            Doubt.REWEIGHTED: self._coefficients.have_changed,
             Doubt.PADDED: draw.padded,
             Doubt.TRANSFORMED: not recording.recognised,
             Doubt.SKIPPED: place.batch != expected or self._loader.draws.has_companion(draw),
@@ -351,6 +351,8 @@ class PrivateOptimizer(Optimizer):
 
     def _take(self, step: _PendingStep, recording: Recording, trainable: list[Tensor]) -> None:
         run, seen = self._run, step.observed
+        if step.penalty:
+            run.entry.settings["Penalty on the weights"] = "added after the noise, so it must depend on no record"
         self._observations.note(run.entry, seen)  # first, so that the marks reach the ledger file with the charge
         flags = [doubt in seen.doubts for doubt in Doubt]
         release = Release(step.place, trainable, self.noise_multiplier, self.max_grad_norm, self._loaded, flags)

@@ -1,9 +1,11 @@
 """Terms of a loss that depend on the weights alone, such as FedProx's or an L1 penalty.
 
 The weights are private already, so their gradient joins the step's after the noise, as weight decay does. Nothing clips
-it, so a term counts only where the whole batch was followed and none of it came near.
+it, so a term counts only where the whole batch was followed and none of it was seen to come near.
 """
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,12 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
+from privacy.core import nested
 from privacy.core.factors import precise
 from privacy.core.mechanism import Means
 from privacy.errors import PrivacyError
 from privacy.tracing import provenance
 from privacy.tracing.graph import Graph, inputs_of, operation
+from privacy.tracing.independence import MixingError
 from privacy.tracing.shared import StandIn
 
 OUTSIDE = "{} got a gradient from outside the model's forward pass, which can't be clipped. {}"
@@ -24,6 +29,7 @@ _NOT_A_TERM = (
     "Use it inside forward(), and outside any custom autograd.Function. A penalty on the weights must be a term of its "
     "own, added after the batch's mean: loss + 0.1 * penalty."
 )
+_EVIDENCE = 4  # changes in a row that no schedule would match by chance
 _SUMS = {"Add", "Sub", "Rsub", "Neg", "Alias", "Clone", "ToCopy", "Mean", "Sum", "Squeeze", "View", "LossScale", "_Tap"}
 
 
@@ -48,6 +54,38 @@ class Penalty:
     def taken_from(self, loss: Tensor) -> Tensor:
         """`loss`, less a linear term that has this gradient."""
         return loss - sum((parameter * gradient).sum() for parameter, gradient in self.gradients.items())
+
+
+class Coefficients:
+    """A run's penalties from step to step. Python's numbers can't be followed, so only a change in them shows."""
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple[Any, ...], int] | None = None  # a form, and the size of its batch
+        self._with_size: int | None = 0  # changes that were in proportion to the batch's size, until one wasn't
+        self.have_changed = False
+
+    def admit(self, penalty: Penalty | None, count: int) -> None:
+        form = penalty.form if penalty else ()
+        (before, size), self._last = self._last or (form, count), (form, count)
+        self.have_changed |= form != before
+        if self._with_size is None or (form == before and size == count):
+            return
+        self._with_size = self._with_size + 1 if _is_scaled(before, form, count / size) else None
+        if (self._with_size or 0) >= _EVIDENCE:
+            raise MixingError(
+                "The penalty on the weights follows the batch's size, which is secret, and it isn't clipped. Divide it "
+                "by a fixed number, such as optimizer.expected_batch_size or len(loader.dataset), rather than len(x)."
+            )
+
+
+def _is_scaled(before: tuple[Any, ...], now: tuple[Any, ...], ratio: float) -> bool:
+    changed = [(old, new) for old, new in zip(before, now, strict=False) if old != new]
+    return bool(changed) and all(
+        isinstance(old, float)
+        and isinstance(new, float)
+        and any(math.isclose(new, old * factor, rel_tol=1e-5) for factor in (ratio, 1 / ratio))
+        for old, new in changed
+    )
 
 
 def is_same_penalty(one: Penalty | None, other: Penalty | None) -> bool:
@@ -77,13 +115,15 @@ class Terms:
         if faulty := [node for node in trunk if provenance.mark_on(node) or not _only_adds_up(node)]:
             deepest = min(faulty, key=lambda node: (not provenance.mark_on(node), node._sequence_nr()))
             leaf = next(end.variable for end in ends if deepest in _above([end], users))
-            name = leaf.label if isinstance(leaf, StandIn) else names[leaf]
-            raise PrivacyError(OUTSIDE.format(name, provenance.mark_on(deepest) or _NOT_A_TERM))
-        _require_out_of_reach(
-            [node for node in (*own, *trunk) if node not in ends and not _is_plain_sum(node)], followed
-        )
+            raise PrivacyError(OUTSIDE.format(_name(leaf, names), provenance.mark_on(deepest) or _NOT_A_TERM))
+        inside = set(own)
+        for node in (node for node in own if _is_opaque(node)):
+            leaf = next(end.variable for end in ends if node in _above([end], users))
+            raise PrivacyError(OUTSIDE.format(_name(leaf, names), provenance.USES_BATCH))
+        joins = (node for node in trunk if not _is_plain_sum(node) or any(at.node in inside for at in inputs_of(node)))
+        _require_out_of_reach([*inside.difference(ends), *joins], followed)
         self._form = tuple(part for node in (*trunk, *own) for part in _numbers(node))
-        graph.leave_out(set(own))
+        graph.leave_out(inside)
 
     def gradient(self, gradient: Tensor | None, weight: float) -> Penalty | None:
         if not self._leaves:
@@ -104,16 +144,41 @@ def _require_out_of_reach(nodes: list[Any], followed: provenance.Followed) -> No
             "seen only for one of the loader's two latest batches, and if it holds nothing but tensors. Have collate_fn "
             "leave out texts and arrays, or train with private_steps, which clips the penalty with each record."
         )
+    if followed.was_lost or not followed.reached_model:
+        raise PrivacyError(
+            "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. That can't be "
+            "seen, since the batch reached the model by a route that hides it, such as Variable(x), torch.tensor(x), "
+            "torch.as_tensor(x) or TorchScript. Use x.to(...), or convert it in the data set."
+        )
     if followed.first_read is not None and any(node._sequence_nr() >= followed.first_read for node in nodes):
         raise PrivacyError(
             "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. Before it was "
-            "computed, the loop took values out of the batch or the loss, as .item(), .numpy(), an `if` or a running "
-            "total does. Compute the penalty, with its coefficient, before that."
+            "added, the loop took values out of the batch or the loss, as .item(), .numpy(), an `if`, a mask or a "
+            "running total does. Do that after backward(), or train with private_steps."
         )
 
 
 def _is_weight(leaf: Tensor | None, names: dict[Tensor, str]) -> bool:
     return isinstance(leaf, StandIn) or leaf in names
+
+
+def _name(leaf: Tensor, names: dict[Tensor, str]) -> str:
+    return leaf.label if isinstance(leaf, StandIn) else names[leaf]
+
+
+def _is_opaque(node: Any) -> bool:
+    """Custom and compiled functions can take in the batch with no operation that shows it."""
+    is_custom = isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
+    return is_custom or any(map(provenance.is_followed, nested.operands(_saved(node))))
+
+
+def _saved(node: Any) -> list[Any]:
+    return [getattr(node, name) for name in _saved_names(type(node))]
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
 
 
 def _above(nodes: Iterable[Any], users: dict[Any, list[Any]]) -> set[Any]:
@@ -143,8 +208,9 @@ def _is_plain_sum(node: Any) -> bool:
 
 def _numbers(node: Any) -> Iterator[Any]:
     name = operation(node)
-    yield name, *(tuple(like.shape) for like in node._input_metadata), getattr(node, "_saved_alpha", None)
+    yield name, *(tuple(like.shape) for like in node._input_metadata)
+    yield from (float(one) for one in _saved(node) if isinstance(one, int | float))
     if name in ("Mul", "Div") and len(inputs_of(node)) == 1:
         is_first = node.next_functions[0][0] is None
         if (constant := torch.as_tensor(node._saved_self if is_first else node._saved_other)).numel() == 1:
-            yield constant.item()
+            yield float(constant)

@@ -2,36 +2,48 @@
 
 Meanwhile its tensors, and all that are computed from them, have the class `FromBatch`. That shows which terms of a loss
 depend on no record. A number that Python reads from one can't be followed, so the time of the first reading is noted.
+A few routes, such as `torch.tensor(x)`, tell a tensor's class nothing. Only the comparisons with `validate` see those.
 """
 
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from privacy.core import nested
 from privacy.core.guard import METADATA, written_by
 
-READS = {
+_READS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__contains__),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.__complex__),
     *(Tensor.equal, torch.equal, Tensor.allclose, torch.allclose, Tensor.is_nonzero, torch.is_nonzero),
 }
 AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
 VALUES_OF_FIRST = {Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as}
+_SHAPE_OF_FIRST = {
+    *(torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like, torch.rand_like, torch.randn_like),
+    *(torch.randint_like, Tensor.new_tensor, Tensor.new),
+}
+# These leave values of their operands elsewhere than in their results.
+_ESCAPES = {Tensor.__reduce_ex__, Tensor.backward, torch.autograd.backward}
+_SIZED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
 _MARK = "privacy"  # the key in an autograd node's metadata
-_USES_BATCH = (
-    "The loop uses it together with the batch, or with the model's output, outside the model. Move that into forward(), "
-    "outside any custom autograd.Function. A penalty on the weights must be a term of its own that depends on no "
-    "record, added after the batch's mean."
+USES_BATCH = (
+    "The loop uses it outside the model together with a private batch, this one or an earlier one, or with the model's "
+    "output. Move that into forward(), outside any custom autograd.Function. A penalty on the weights must be a term "
+    "of its own that depends on no record, added after the batch's mean."
 )
 
 
 class FromBatch(Tensor):
-    """Behaves as an ordinary tensor, and becomes one again when its batch's step is taken."""
+    """Behaves as an ordinary tensor, and becomes one again when its batch's step is taken, unless `follow_past_steps`."""
 
     @classmethod
     @torch.compiler.disable
@@ -57,17 +69,19 @@ class Followed:
     Attributes:
         is_whole: all that the batch holds is being followed, as a text or a NumPy array can't be.
         first_read: autograd's number for the first operation after Python read a value, if it has.
+        reached_model: the model got a tensor that was followed from this batch.
+        was_lost: the model got one of the batch's by a route that wasn't followed.
     """
 
     def __init__(self) -> None:
-        self.is_whole = False
+        self.is_whole = self.reached_model = self.was_lost = False
         self.first_read: int | None = None
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def begin(self, batch: Any) -> None:
         self.is_whole = _holds_only_tensors(batch)
         forget_reads()  # a loop that fetches ahead has been logging the step before
-        _open.add(self)
+        _open[id(self)] = self
         self.add(nested.tensors(batch))
 
     def add(self, tensors: Iterable[Tensor]) -> None:
@@ -79,40 +93,69 @@ class Followed:
         return id(tensor) in self._tensors
 
     def end(self) -> None:
-        _open.discard(self)
-        self.is_whole, others = False, list(_open)
+        _open.pop(id(self), None)
+        self.is_whole, others = False, _alive(_open)
         while self._tensors:
             tensor = self._tensors.popitem()[1]
             if not any(other.holds(tensor) for other in others):
-                tensor.__class__ = Tensor
+                tensor.__class__ = FromBatch if _process.follows_past_steps else Tensor
 
 
-_open: weakref.WeakSet[Followed] = weakref.WeakSet()
+@dataclass
+class _Process:
+    follows_past_steps: bool = False
+
+
+class _Thread(threading.local):
+    pauses = 0
+
+
+_open: weakref.WeakValueDictionary[int, Followed] = weakref.WeakValueDictionary()
+_process, _thread = _Process(), _Thread()
+
+
+def follow_past_steps(follows: bool) -> None:
+    """Whether what a batch leaves behind keeps its class. It must where the loop has something unclipped to put it in."""
+    _process.follows_past_steps = follows
 
 
 def note(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """`func` gave `result`, and an operand was from a batch. Those of a subclass of `FromBatch` have a gradient that
     leads to the model, so autograd knows of them already."""
-    if func in METADATA or not _open:
+    if func in METADATA or _thread.pauses or not (_open or _process.follows_past_steps):
         return
-    operands = nested.operands(args[:1] if func in VALUES_OF_FIRST else (*args, *kwargs.values()))
+    given = (*args[func in _SHAPE_OF_FIRST :], *kwargs.values())
+    operands = nested.operands(args[:1] if func in VALUES_OF_FIRST else given)
     if not (sources := [one for one in operands if isinstance(one, FromBatch)]):
         return
     written = written_by(func, args, kwargs)
+    if func is F.batch_norm and kwargs.get("training"):
+        written = nested.operands(args[1:3])
     made = [*nested.operands([result]), *written]
     # Whatever shares its memory with a tensor that is written to, or is of another class, is out of sight.
-    if func in READS or not all(isinstance(one, FromBatch) or _is_own_term(one) for one in written):
-        note_read()
-    if any(type(one) is not Tensor and not isinstance(one, FromBatch) for one in made):
+    is_out_of_sight = not all(isinstance(one, FromBatch) or _is_own_term(one) for one in written) or any(
+        type(one) is not Tensor and not isinstance(one, FromBatch) for one in made
+    )
+    if is_out_of_sight or func in _ESCAPES or reads(func, args):
         note_read()
     if is_direct := any(type(one) is FromBatch for one in sources):
         mark(made)
-    for followed in list(_open):
+    made = [one for one in made if is_direct or not one.requires_grad or any(one is it for it in written)]
+    for followed in _alive(_open):
         if any(type(one) is not FromBatch or followed.holds(one) for one in sources):
-            followed.add(one for one in made if is_direct or not one.requires_grad or any(one is it for it in written))
+            followed.add(made)
+    for tensor in made if _process.follows_past_steps else ():
+        tensor.__class__ = FromBatch if type(tensor) is Tensor else type(tensor)
 
 
-def mark(tensors: Iterable[Tensor], cause: str = _USES_BATCH) -> None:
+def reads(func: Callable[..., Any], args: Any) -> bool:
+    """Whether Python can learn values from this call, as numbers or as the size of its result."""
+    if func is Tensor.__getitem__:
+        return any(index.dtype == torch.bool for index in nested.operands(args[1:]))
+    return func in _READS or getattr(func, "__name__", "") in _SIZED_BY_VALUES or (func is torch.where and not args[1:])
+
+
+def mark(tensors: Iterable[Tensor], cause: str = USES_BATCH) -> None:
     """Say why no weight may get an unclipped gradient through the operations that made `tensors`."""
     for tensor in tensors:
         if tensor.grad_fn is not None:
@@ -124,39 +167,56 @@ def mark_on(node: Any) -> str | None:
 
 
 def note_read() -> None:
-    for followed in list(_open):
+    for followed in _alive(_open):
         if followed.first_read is None:
             followed.first_read = torch.autograd._get_sequence_nr()
 
 
+def is_followed(tensor: Tensor) -> bool:
+    """Whether it is from a batch, also during a pause."""
+    return isinstance(tensor, FromBatch) or any(followed.holds(tensor) for followed in _alive(_open))
+
+
 def has_read() -> bool:
-    return any(followed.first_read is not None for followed in list(_open))
-
-
-def may_reach(tensors: list[Tensor]) -> bool:
-    """Whether a batch that awaits its step may have gone into any of `tensors`."""
-    is_lost = has_read() or not all(followed.is_whole for followed in list(_open))
-    return is_lost or any(isinstance(tensor, FromBatch) for tensor in tensors)
+    return any(followed.first_read is not None for followed in _alive(_open))
 
 
 def forget_reads() -> None:
-    for followed in list(_open):
+    for followed in _alive(_open):
         followed.first_read = None
 
 
 @contextmanager
 def paused() -> Iterator[list[Tensor]]:
     """For the engine's own code and traced passes. Gives the tensors that are ordinary ones meanwhile."""
-    tensors = [one for followed in list(_open) for one in list(followed._tensors.values()) if type(one) is FromBatch]
+    held = itertools.chain.from_iterable(_alive(followed._tensors) for followed in _alive(_open))
+    tensors = [one for one in held if type(one) is FromBatch]
     for tensor in tensors:
         tensor.__class__ = Tensor
+    _thread.pauses += 1
     try:
         yield tensors
     finally:
-        still = list(_open)
+        _thread.pauses -= 1
+        still = _alive(_open)
         for tensor in tensors:
             if any(followed.holds(tensor) for followed in still):
                 tensor.__class__ = FromBatch
+
+
+@contextmanager
+def resumed() -> Iterator[None]:
+    """Within a pause, for running the user's loss on a batch that is issued in there."""
+    pauses, _thread.pauses = _thread.pauses, 0
+    try:
+        yield
+    finally:
+        _thread.pauses = pauses
+
+
+def _alive(members: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
+    """Safe while another thread fetches, as iterating over them wouldn't be."""
+    return [member for reference in members.valuerefs() if (member := reference()) is not None]
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -221,17 +221,15 @@ class Recorder:
         return self.writes.without(function, kind, may_learn=may_learn and not provenance.has_read())
 
     def _require_public(self, inputs: list[Tensor]) -> None:
-        with provenance.paused() as followed:
-            if any(self.draws.gave_only_once(one) or any(one is it for it in followed) for one in inputs):
-                raise PrivacyError(
-                    "The model got a private batch inside `with optimizer.public():`, where nothing is clipped or "
-                    "noised. Use only public data there."
-                )
+        if any(self.draws.gave_only_once(one) or provenance.is_followed(one) for one in inputs):
+            raise PrivacyError(
+                "The model got a private batch inside `with optimizer.public():`, where nothing is clipped or "
+                "noised. Use only public data there."
+            )
 
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         trainable, inputs = self.trainable(), nested.tensors((args, kwargs))
-        is_fake = not provenance.may_reach(inputs) and any(one.grad_fn is not None for one in inputs)
-        generator = fakes.outside_parameters(inputs, self._names()) if is_fake else []
+        generator = (origin := fakes.Origin.of(inputs, self._names)).generator
         with provenance.paused() as from_batch:
             draw = self.draws.match(inputs, self.batch_dim)
             if not isinstance(draw, str) and trainable:
@@ -241,7 +239,9 @@ class Recorder:
         if draw == TWO_BATCHES:
             raise PrivacyError(f"The model got inputs from two batches. {TWO_BATCHES}")
         if isinstance(draw, str) or not trainable:
-            self._unmatched, self._serves_generator = draw if isinstance(draw, str) else None, bool(generator)
+            self._unmatched, self._serves_generator = draw if isinstance(draw, str) else None, bool(origin.parameters)
+            self.generator_passes.were_seen |= self._serves_generator
+            origin.warn_of_batch()
             self.generator_passes.note(generator if trainable and self.draws.is_waiting() else [])
             output = self._run_plain(function, args, kwargs)
             provenance.mark(nested.tensors(output) if self._unmatched else (), self._unmatched or "")
@@ -272,6 +272,9 @@ class Recorder:
         inputs = nested.tensors(arguments)
         are_given = [draw.gave(tensor) for tensor in inputs]
         made = [tensor for tensor, is_given in zip(inputs, are_given, strict=True) if not is_given]
+        unfollowed = [tensor for tensor in inputs if not provenance.is_followed(tensor)]
+        draw.followed.reached_model |= len(unfollowed) < len(inputs)
+        draw.followed.was_lost |= any(map(self.draws.gave_only_once, unfollowed))
         if draw.users is not None:
             require_as_given(draw, made, self.batch_dim)
         self.draws.hide_generators(draw.fits(made, self.batch_dim) and not continues)
@@ -419,8 +422,9 @@ class Recorder:
             )
         generators = {parameter for call in graph.calls for parameter in call.generator}  # which get no gradient
         for leaf in graph.leaves:
-            if isinstance(leaf, nn.Parameter) and not isinstance(leaf, fallback.Private) and leaf not in generators:
-                require_inside(leaf, names)
+            is_outside = isinstance(leaf, nn.Parameter) and not isinstance(leaf, fallback.Private) and leaf not in names
+            if is_outside and leaf not in generators:
+                raise PrivacyError(fakes.OUTSIDE_PARAMETER.format(tuple(leaf.shape)))
         plain = [leaf for leaf in graph.leaves if not isinstance(leaf, nn.Parameter) and leaf is not self.anchor]
         return draw, plain, terms
 

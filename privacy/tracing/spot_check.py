@@ -252,7 +252,8 @@ def _reissued(recorder: Recorder, draws: IssuedBatches, batch: Any, like: Issued
     recorder.draws, recorder.trains_in_eval_mode = draws, True
     void, recorder.planner.on_late_mixing = recorder.planner.on_late_mixing, lambda: None  # the step itself will
     try:
-        yield
+        with provenance.resumed():
+            yield
     finally:
         vars(recorder).update(before)
         recorder.planner.on_late_mixing = void

@@ -18,7 +18,7 @@ from privacy.errors import PrivacyError
 from privacy.tracing import fallback, provenance
 from privacy.tracing.checks import check_operation
 from privacy.tracing.losses import MEAN_LOSSES, mean_loss
-from privacy.tracing.provenance import READS, VALUES_OF_FIRST
+from privacy.tracing.provenance import VALUES_OF_FIRST, FromBatch
 from privacy.tracing.rules import RULES
 from privacy.tracing.second_order import SecondOrder
 from privacy.tracing.shared import Shared, StandIn
@@ -102,7 +102,7 @@ class Trace(TorchFunctionMode):
         if self._earlier:
             self.read_earlier |= any(self._earlier.get(id(one), lambda: None)() is one for one in operands)
         has_data = any(self._is_data(tensor) for tensor in operands if id(tensor) not in shared)
-        self._has_read |= func in READS
+        self._has_read |= provenance.reads(func, args)
         if not shared:
             result = mean_loss(func, args, kwargs, self._mark) if func in MEAN_LOSSES else func(*args, **kwargs)
             if has_data and isinstance(result, Tensor) and result.numel() == 1 and self._may_scale(func, operands):
@@ -127,7 +127,7 @@ class Trace(TorchFunctionMode):
     def _may_scale(self, func: Any, operands: list[Tensor]) -> bool:
         """Whether the batch may have a say in a factor on a loss, and so on any penalty in it."""
         constants = [one for one in operands if not one.requires_grad]
-        is_known = (self._is_data(one) or id(one) in self._from_batch for one in constants)
+        is_known = (self._is_data(one) or self._is_from_batch(one) for one in constants)
         return any(is_known) or (self._has_read and func not in _SUMS)
 
     def _adds_penalty(self, operands: list[Tensor], shared: dict[int, Shared]) -> bool:
@@ -135,10 +135,13 @@ class Trace(TorchFunctionMode):
         return all(is_term) and not any(one.ndim for one in operands)
 
     def _follow(self, operands: list[Tensor], results: list[Tensor]) -> None:
-        if is_from_batch := any(self._from_batch.get(id(one), lambda: None)() is one for one in operands):
+        if is_from_batch := any(map(self._is_from_batch, operands)):
             self._from_batch.update({id(one): weakref.ref(one) for one in results if id(one) not in self._shared})
         if is_from_batch or self._has_read:
             provenance.mark((one for one in results if id(one) in self._shared), _MAY_USE_BATCH)
+
+    def _is_from_batch(self, tensor: Tensor) -> bool:
+        return type(tensor) is FromBatch or self._from_batch.get(id(tensor), lambda: None)() is tensor
 
     def _is_data(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or ((known := self._data.get(id(tensor))) is not None and known() is tensor)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from privacy.core import nested
 from privacy.core.guard import METADATA, written_by
 from privacy.errors import PrivacyError
-from privacy.tracing.provenance import READS
+from privacy.tracing.provenance import reads
 
 _SAME_MEMORY = {Tensor.data.__get__, Tensor.detach, torch.detach}  # type: ignore[attr-defined]
 _VIEWS = {"__getitem__", "view", "reshape", "flatten", "t", "transpose", "narrow", "select", "squeeze", "unsqueeze"}
@@ -110,7 +110,7 @@ class _Recording(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        self._has_read |= func in READS  # from here on, Python's numbers and branches may depend on the data
+        self._has_read |= reads(func, args)  # from here on, Python's numbers and branches may depend on the data
         if func in METADATA or self._has_read:
             return func(*args, **kwargs)
         operands = [self._value(one) for one in nested.operands((*args, *kwargs.values()))]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.loops import Case, Loop, Steps, assert_exact, mlp
+from support.loops import Case, Loop, Steps, assert_exact, marks, mlp
 from support.zoo import Net, net, stack
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
@@ -20,10 +20,6 @@ def validated(case, **options):
     loop = Loop.of(case, noise_multiplier=1.0, **options)
     assert [one for one in loop.engine.validate(loop.model, loop.loader, case.loss) if one.kind == "problem"] == []
     return loop
-
-
-def marks(loop):
-    return loop.engine.report(1e-5).to_dict()["ledger"]["entries"][0]["checks"]
 
 
 def with_dropout(count=40):
@@ -247,7 +243,7 @@ def test_an_assignment_takes_effect_or_is_refused():
     edits = [
         lambda: setattr(loop.optimizer, "expected_batch_size", 3),
         lambda: setattr(loop.optimizer, "secure_mode", True),
-        lambda: history.append((1.0, 0.2, 100)),
+        history.pop,
         lambda: history.__setitem__(0, (1.0, 0.2, 100)),
         lambda: setattr(loop.engine.accountant, "history", []),
         lambda: setattr(loop.engine, "accountant", None),

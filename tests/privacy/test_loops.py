@@ -183,13 +183,6 @@ def test_batch_norm_switched_back_to_training_is_refused():
         loop.step()
 
 
-def test_a_penalty_on_the_weights_points_to_weight_decay():
-    case = mlp()
-    plain = case.loss
-    case.loss = lambda model, batch: plain(model, batch) + 0.1 * sum(p.square().sum() for p in model.parameters())
-    assert_refused(case, "weight_decay")
-
-
 def test_a_skipped_layer_gets_noise_alone():
     case = linear_net(lambda m, x: m.head(x))
     loop = assert_exact(case)
@@ -243,8 +236,8 @@ def test_gradients_that_go_around_the_engine_are_refused():
     case.model[0].bias.grad = torch.ones(8).double()
     with pytest.raises(PrivacyError, match=r"0\.bias was set by hand"):
         loop.optimizer.step()
-    case.loss = lambda model, batch: F.cross_entropy(model[2](model[0](batch[0])), batch[1])
-    with pytest.raises(PrivacyError, match="call the model itself"):
+    case.loss = lambda model, batch: F.cross_entropy(model[2].forward(model[0](batch[0])), batch[1])
+    with pytest.raises(PrivacyError, match="Move that into forward"):
         loop.step()
 
 

@@ -96,7 +96,6 @@ EXACT = {
 REFUSED = {
     "mixed": lambda: after_a_convolution(geometric.GraphNorm(24), lambda f, x, e, b: (f(x), b)),
     "aux_loss": lambda: mixtral(output_router_logits=True, router_aux_loss_coef=1.0),
-    "changed.*_u": lambda: stack(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 5)), shape=(4,)),
     "whole batch": lambda: with_loss(lambda m, x, y: m(torch.cat([x, torch.ones_like(x)])).mean()),
 }
 

@@ -139,6 +139,10 @@ class Steps:
         return flat(self.model.parameters())
 
 
+def marks(loop):
+    return loop.engine.accountant.state_dict()["ledger"]["entries"][0]["checks"]
+
+
 def assert_exact(case, clipping="flat", steps=3, tolerance=1e-7):
     """The first step probes for owners and the later ones remember them, so each is compared."""
     loop = Loop.of(case, clipping=clipping, lr=0.01)

@@ -1,0 +1,334 @@
+"""What depends on the weights alone isn't clipped. So each sound form is exact, and each near miss is refused."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.loops import Loop, Steps, assert_exact, classify, clipped_sum, flat, gradients_alone, marks, mlp
+from support.neighbours import sensitivity
+from support.zoo import net, stack
+from torch import nn
+from torch.autograd import Variable
+
+from privacy import DiSK, PrivacyError, to_standard_module
+
+SERVER = copy.deepcopy(mlp().model)
+PENALTIES = {
+    "FedProx": lambda m: 0.05 * sum((p - q).norm() ** 2 for p, q in zip(m.parameters(), SERVER.parameters(), strict=True)),
+    "L1": lambda m: sum(p.abs().sum() for p in m.parameters()) / 50,
+    "orthogonal": lambda m: (m[0].weight.T @ m[0].weight - torch.eye(5)).square().mean(),
+}
+l1 = PENALTIES["L1"]
+
+
+def penalised(term, count=12):
+    case = mlp(count)
+    case.loss = lambda model, batch: classify(model, batch) + term(model, batch)
+    return case
+
+
+def slope(penalty, model):
+    model = copy.deepcopy(model)
+    return flat(torch.autograd.grad(penalty(model), list(model.parameters()), materialize_grads=True))
+
+
+def expected(case, penalty, bound=0.1):
+    plain = copy.copy(case)
+    plain.loss = classify
+    return clipped_sum(gradients_alone(plain), bound) + len(case.records) * slope(penalty, case.model)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_penalty_joins_the_clipped_sum_and_passes_every_check(name):
+    case = penalised(lambda model, _: PENALTIES[name](model))
+    loop = Loop.of(case, max_grad_norm=0.1)
+    assert loop.engine.validate(loop.model, loop.loader, case.loss) == []
+    for _ in range(3):
+        torch.testing.assert_close(expected(case, PENALTIES[name]), loop.step())
+    assert set(marks(loop).values()) == {"checked"}
+    assert "Penalty on the weights" in str(loop.engine.report(1e-5))
+    assert all(parameter.grad is None for parameter in SERVER.parameters())
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_penalty_counts_once_however_the_batch_is_split_and_also_if_it_is_empty(padded):
+    case = penalised(lambda model, _: l1(model), 8)
+    loop = Loop.of(case, batch_size=1, max_grad_norm=1e-12, lr=0.0, insecure_noise_seed=0)
+    parts, seen = loop.loader.split(1, padded=padded), set()
+    for batch in parts:
+        case.loss(loop.model, batch).backward()
+        loop.optimizer.step()
+        draw = loop.loader.draws.source(batch[0])
+        if not loop.optimizer.step_was_skipped:
+            torch.testing.assert_close(flat(p.grad for p in loop.model.parameters()), slope(l1, loop.model))
+            seen.add((draw.place.parts > 1, draw.placeholder))
+    assert padded or seen >= {(True, False), (False, True)}
+
+
+def test_a_penalty_that_forward_adds_to_its_own_loss():
+    case = mlp()
+    plain = case.model.forward
+    inside = net(lambda m, x, y: F.cross_entropy(m.body(x), y) + l1(m.body), 5, body=case.model)
+    del inside.model.head
+    inside.records, inside.loss = case.records, lambda model, batch: model(*batch)
+    torch.testing.assert_close(expected(case, l1), Loop.of(inside, max_grad_norm=0.1).step())
+    inside.model.function = lambda m, x, y: F.cross_entropy(plain(x), y) + l1(m.body) * x.mean().item()
+    with pytest.raises(PrivacyError, match="Compute it in the loop"), warnings.catch_warnings(action="ignore"):
+        Loop.of(inside).step()
+
+
+def test_a_penalty_beside_a_summed_loss_a_scaler_and_disk():
+    case = mlp()
+    case.loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + 12 * l1(model)
+    torch.testing.assert_close(expected(case, l1), Loop.of(case, max_grad_norm=0.1, loss_reduction="sum").step())
+    case, scaler = penalised(lambda model, _: l1(model)), torch.amp.GradScaler("cpu")
+    loop, wanted = Loop.of(case, max_grad_norm=0.1, lr=12.0, denoiser=DiSK(0.5)), expected(case, l1)
+    before, loss = loop.weights, case.loss(loop.model, next(iter(loop.loader)))
+    assert loss.item() > 0
+    scaler.scale(loss).backward()
+    scaler.step(loop.optimizer)
+    torch.testing.assert_close(before - loop.weights, wanted)
+
+
+def test_with_a_penalty_one_record_still_moves_the_sum_by_the_bound():
+    case = mlp()
+    case.loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + l1(model)
+    found = sensitivity(case, Loop, removed=(0, 5), loss_reduction="sum")
+    assert found.vouched
+    assert found.moved == pytest.approx(1)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.x = x
+        return weight.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.x.mean(0).expand(8, 5), None
+
+
+def written(x):
+    (held := torch.zeros(2, 5).double())[0].copy_(x.mean(0))
+    return held[0]
+
+
+def running_mean(x):
+    (layer := nn.BatchNorm1d(5).double())(x)
+    return layer.running_mean
+
+
+def gradient_of_another_model(x):
+    ((other := torch.zeros(5, requires_grad=True)) * x).sum().backward()
+    return other.grad
+
+
+def towards(centre):
+    return lambda model, batch: (model[0].weight - centre(batch[0])).square().sum()
+
+
+USES, TAKES = "together with a private batch", "took values out"
+NEAR_MISSES = {
+    "a centre from the batch": (towards(lambda x: x.mean(0).detach().clone()), USES),
+    "a coefficient from the batch": (lambda m, b: b[0].std() * l1(m), USES),
+    "a coefficient from the output": (lambda m, b: m(b[0]).detach().mean() * l1(m), USES),
+    "a product with the output": (lambda m, b: m(b[0]).mean() * l1(m), "added after the batch's mean"),
+    "a layer by hand": (lambda m, b: F.linear(b[0], m[0].weight).mean(), USES),
+    "a row chosen by a label": (lambda m, b: m[2].weight[b[1][0]].sum(), USES),
+    "a custom function": (lambda m, b: Scaled.apply(m[0].weight, b[0]), USES),
+    "a number": (lambda m, b: b[0].std().item() * l1(m), TAKES),
+    "a branch": (lambda m, b: (term := l1(m), term if b[1].sum() > 0 else 0)[1], TAKES),
+    "a count by a mask": (lambda m, b: len(b[0][b[1] == 1]) * l1(m), TAKES),
+    "NumPy": (towards(lambda x: torch.from_numpy(x.numpy().mean(0))), TAKES),
+    "a write through a view": (towards(written), TAKES),
+    "running statistics": (towards(running_mean), USES),
+    "another model's gradient": (towards(gradient_of_another_model), TAKES),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_penalty_that_the_batch_reaches_is_refused_before_any_step(name):
+    term, cause = NEAR_MISSES[name]
+    loop = Loop.of(penalised(term))
+    with pytest.raises(PrivacyError, match=cause):
+        loop.step()
+    assert not loop.engine.accountant.history
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("term", [towards(lambda x: torch.tensor(x.mean(0))), lambda m, b: l1(m) / len(b[0])])
+def test_validate_catches_what_cannot_be_followed(term):
+    loop = Loop.of(penalised(term), noise_multiplier=1.0)
+    loop.step()
+    assert marks(loop)["loss"] == "unchecked"
+    assert [one.kind for one in loop.engine.validate(loop.model, loop.loader, loop.case.loss)] == ["problem"]
+    assert loop.engine.report(1e-5).epsilon is None
+
+
+def test_a_loop_whose_penalty_is_not_the_validated_one_is_unchecked():
+    loop = Loop.of(penalised(lambda m, b: l1(m) * 2), noise_multiplier=1.0)
+    assert loop.engine.validate(loop.model, loop.loader, penalised(lambda m, b: l1(m) * 3).loss) == []
+    with pytest.warns(UserWarning, match="aren't those of the loss"):
+        loop.step()
+    assert marks(loop)["loss"] == "differs"
+
+
+@pytest.mark.parametrize("source", ["batch", "output"])
+def test_a_penalty_that_holds_an_earlier_batch_is_refused(source):
+    loop, centre = Loop.of(mlp()), torch.zeros(())
+    x, y = next(iter(loop.loader))
+    (F.cross_entropy(output := loop.model(x), y) + towards(lambda _: centre)(loop.model, [x])).backward()
+    loop.optimizer.step()
+    centre = 0.9 * centre + 0.1 * (x if source == "batch" else output.detach()).mean()
+    loop.case.loss = penalised(towards(lambda _: centre)).loss
+    with pytest.raises(PrivacyError, match="an earlier one"):
+        loop.step()
+    to_standard_module(loop.model)
+    assert type(x + 1) is torch.Tensor
+
+
+def test_a_penalty_over_the_batchs_size_voids_the_run_and_one_over_a_fixed_size_does_not():
+    loop = Loop.of(penalised(lambda m, b: l1(m) / len(b[0]), 60), batch_size=20, noise_multiplier=1.0)
+    with pytest.warns(UserWarning, match="coefficients"), pytest.raises(PrivacyError, match="expected_batch_size"):
+        loop.epochs(10)
+    assert loop.engine.report(1e-5).epsilon is None
+    loop = Loop.of(penalised(lambda m, b: l1(m) / loop.optimizer.expected_batch_size, 60), batch_size=20)
+    with warnings.catch_warnings(action="error"):
+        loop.epochs(3)
+
+
+@pytest.mark.parametrize("schedule", [lambda step: step + 1.0, lambda step: step % 2])
+def test_a_penalty_on_a_schedule_trains_and_leaves_the_loss_unchecked(schedule):
+    loop = Loop.of(penalised(lambda m, b: weight * l1(m) if weight else 0, 60), batch_size=20, noise_multiplier=1.0)
+    for weight in (0, 1.0):  # noqa: B007
+        assert loop.engine.validate(loop.model, loop.loader, loop.case.loss) == []
+    with pytest.warns(UserWarning, match="coefficients"):  # noqa: PT031
+        for step in range(8):
+            weight = schedule(step)
+            loop.step()
+    assert marks(loop)["loss"] in ("differs", "reweighted")
+    assert loop.engine.report(1e-5).epsilon is not None
+
+
+def test_each_remedy_for_a_refused_penalty_works():
+    def step(prepare=lambda x: x, logs_early=False, is_apart=False, collate=None):
+        case = mlp()
+        case.collate = collate or case.collate
+        loop = Loop.of(case)
+        x, y, *_ = next(iter(loop.loader))
+        loss, log = F.cross_entropy(loop.model(prepare(x)), y), []
+        log += [loss.item()] if logs_early else []
+        for term in [loss, l1(loop.model)] if is_apart else [loss + l1(loop.model)]:
+            term.backward()
+        log.append(loss.item())
+        loop.optimizer.step()
+
+    plain = mlp().collate
+    for mistake, remedy in [
+        ({"prepare": Variable}, r"x\.to"),
+        ({"prepare": lambda x: torch.asarray(x, copy=True)}, r"x\.to"),
+        ({"logs_early": True}, "after backward"),
+        ({"is_apart": True}, r"backward\(\) on their sum"),
+        ({"collate": lambda records: [*plain(records), "text"]}, "leave out texts"),
+    ]:
+        with pytest.raises(PrivacyError, match=remedy), warnings.catch_warnings(action="ignore"):
+            step(**mistake)
+    step(lambda x: x.to(torch.float32).to(torch.float64))
+    case = penalised(NEAR_MISSES["a layer by hand"][0])
+    torch.testing.assert_close(clipped_sum(gradients_alone(case), 1.0), Steps.of(case).step())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [Loop, Steps])
+@pytest.mark.parametrize("norm", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_spectral_norm_is_exact_and_iterates_once_for_each_update(kind, norm):
+    def make():
+        return nn.Sequential(norm(nn.Linear(5, 8).double()), nn.Tanh(), nn.Linear(8, 3).double())
+
+    case, twin = mlp(), make()
+    case.model = make()
+    run = kind.of(case, max_grad_norm=0.1, lr=1.0)
+    for _ in range(3):
+        twin.load_state_dict(run.model.state_dict())
+        parts = (torch.autograd.grad(classify(twin.eval(), case.collate([one])), [*twin.parameters()]) for one in case.records)
+        torch.testing.assert_close(clipped_sum(parts, 0.1), run.step())
+        twin.load_state_dict(dict(run.model.named_parameters()), strict=False)
+        twin.train()(torch.zeros(1, 5).double())
+        torch.testing.assert_close(dict(run.model.named_buffers()), dict(twin.named_buffers()))
+    assert marks(run)["model"] == "checked"
+
+
+def normalising(write):
+    def forward(m, x):
+        with torch.no_grad():
+            write(m.head.weight, x)
+        return m.head(x)
+
+    return net(forward, 6)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w, _: w.copy_(F.normalize(w, dim=1)),
+        lambda w, _: w.data.div_(w.data.norm(dim=1, keepdim=True)),
+        lambda w, _: setattr(w, "data", F.normalize(w.data, dim=1)),
+    ],
+)
+def test_a_weight_that_forward_normalises(write):
+    case = normalising(write)
+    loop = Loop.of(case, max_grad_norm=0.1)
+    assert loop.engine.validate(loop.model, loop.loader, case.loss) == []
+    for _ in range(3):
+        torch.testing.assert_close(clipped_sum(gradients_alone(case), 0.1), loop.step())
+        torch.testing.assert_close(loop.model.head.weight.norm(dim=1), torch.ones(3).double())
+    assert set(marks(loop).values()) == {"checked"}
+
+
+def test_a_write_happens_once_for_each_update_however_many_passes_it_takes():
+    def weights(most):
+        torch.manual_seed(0)
+        loop = Loop.of(normalising(lambda w, _: w.mul_(0.5)))
+        for batch in [*(parts := loop.loader.split(most)), *parts]:
+            classify(loop.model, batch).backward()
+            loop.optimizer.step()
+        return loop.weights
+
+    torch.testing.assert_close(weights(2), weights(8))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w, x: w.div_(x.norm()),
+        lambda w, x: w.div_(x.norm().item()),
+        lambda w, x: w.mul_(len(x[x > 0])),
+        lambda w, x: w[0].copy_(x[0]),
+        lambda w, x: x.sum() != 0 and w.mul_(2),
+    ],
+)
+def test_a_write_that_the_batch_reaches_is_refused_and_leaves_no_trace(write):
+    loop = Loop.of(normalising(write))
+    before = loop.weights
+    with pytest.raises(PrivacyError, match=r"change[ds] .*weight"):
+        loop.step()
+    assert loop.weights.equal(before)
+
+
+def test_a_write_by_the_batchs_size_is_refused_once_that_changes():
+    case = normalising(lambda w, x: w.mul_(1 + 1 / len(x)))
+    loop = Loop.of(case, batch_size=4, noise_multiplier=1.0)
+    with pytest.raises(PrivacyError, match=r"optimizer\.public"), pytest.warns(UserWarning, match="outside optimizer"):
+        loop.epochs(20)
+    assert marks(loop)["model"] == "rewritten"
+
+
+def test_a_weight_that_is_normalised_without_being_stored_is_exact():
+    assert_exact(net(lambda m, x: F.linear(x, F.normalize(m.head.weight, dim=1), m.head.bias), 6), steps=1)
+    case = stack(nn.utils.parametrizations.weight_norm(nn.Linear(4, 5)), shape=(4,))
+    torch.testing.assert_close(clipped_sum(gradients_alone(case), 1.0), Steps.of(case).step())
