@@ -45,7 +45,6 @@ OPTIMIZER = {
     "privacy_engine": "Keep the PrivacyEngine, and call its get_epsilon(delta).",
 }
 ENGINE = {
-    "get_compatible_module": _FIX,
     **dict.fromkeys(["attach", "detach"], _MAKE_PRIVATE),
     "get_privacy_spent": "Use engine.get_epsilon(delta), or engine.accountant.get_privacy_spent(delta=...).",
     "secure_rng": "With secure_mode=True, the engine draws from OpenSSL's generator and hands out none.",

@@ -325,6 +325,11 @@ class PrivacyEngine:
         """As in Opacus, whether every layer is of a kind that can be trained. `validate` tests much more."""
         return not any(checks.layer_problems(opacus.plain_module(module)))
 
+    @classmethod
+    def get_compatible_module(cls, module: nn.Module) -> nn.Module:
+        """As in Opacus, which must be installed: a copy with GroupNorm for BatchNorm. Build the optimizer afterwards."""
+        return opacus.compatible_module(module)
+
     def report(
         self,
         delta: float,
@@ -501,11 +506,9 @@ def _originals(module: Any, optimizer: Any, loader: Any) -> tuple[nn.Module, Opt
     def plain(one: Any) -> Any:
         return one.original_optimizer if isinstance(one, PrivateOptimizer) else opacus.plain_optimizer(one)
 
-    return (
-        opacus.plain_module(module),
-        JoinedOptimizer([*map(plain, optimizer)]) if isinstance(optimizer, list | tuple) else plain(optimizer),
-        loader.original if isinstance(loader, PrivateLoader) else opacus.plain_loader(loader),
-    )
+    module = opacus.plain_module(module)
+    optimizer = JoinedOptimizer([*map(plain, optimizer)]) if isinstance(optimizer, list | tuple) else plain(optimizer)
+    return module, optimizer, loader.original if isinstance(loader, PrivateLoader) else opacus.plain_loader(loader)
 
 
 def _parts(optimizer: Any, noise_scheduler: Any, grad_clip_scheduler: Any) -> dict[str, Any]:

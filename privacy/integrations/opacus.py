@@ -3,8 +3,11 @@
 import functools
 import sys
 from collections.abc import Iterable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from privacy._moved import forwarder
@@ -50,6 +53,18 @@ def plain_loader(loader: Any) -> Any:
     options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
     collate = loader.collate_fn.wrapped_collator_fn
     return DataLoader(loader.dataset, size, collate_fn=collate, drop_last=records // size >= len(loader), **options)
+
+
+def compatible_module(module: nn.Module) -> nn.Module:
+    """Opacus's own repair, so that a script's model and checkpoints keep their layers."""
+    if find_spec("opacus") is None:
+        raise PrivacyError(
+            "get_compatible_module needs Opacus. Without it, replace each BatchNorm with GroupNorm, or for pretrained "
+            "ones call privacy.freeze_batch_norm(model). No other layer has to change."
+        )
+    validator = import_module("opacus.validators").ModuleValidator
+    validator.validate(fixed := validator.fix(module), strict=True)
+    return fixed
 
 
 def require_supported(problems: Iterable[str]) -> None:

@@ -25,7 +25,9 @@ class _Engine(Protocol):
 class AccountantView:
     def __init__(self, engine: _Engine) -> None:
         self._engine = engine
-        self._stepped: dict[tuple[float, float], DeclaredEntry] = {}  # by σ and rate; no copy of the engine extends them
+        self._stepped: dict[
+            tuple[float, float], DeclaredEntry
+        ] = {}  # by σ and rate; no copy of the engine extends them
 
     def __getattr__(self, name: str) -> Any:
         raise _opacus_names.missing(_opacus_names.ACCOUNTANT, self, name)

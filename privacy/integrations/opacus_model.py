@@ -66,7 +66,9 @@ class _OnPrivateModels:
     def __get__(self, model: nn.Module | None, kind: type | None = None) -> Any:
         if model is None:
             return self
-        if model not in _models or any(self._name in own for own in (model._modules, model._parameters, model._buffers)):
+        if model not in _models or any(
+            self._name in own for own in (model._modules, model._parameters, model._buffers)
+        ):
             raise AttributeError(self._name)  # on which nn.Module looks in the usual places
         return self._value(model)
 

@@ -33,19 +33,18 @@ class Attachment:
         layers = [one for one in module.modules() if one is not module and next(one.parameters(), None) is not None]
         if any(isinstance(hook, _WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values()):
             layers.append(module)
-        self._calls = [_LayerCall(recorder, layer) for layer in layers]
-        for call in self._calls:
-            vars(call.layer)[_CALL] = call
+        self._recorder, self._layers = recorder, layers
+        for layer in layers:
+            vars(layer)[_CALL] = _LayerCall(recorder, layer)
 
     def remove(self) -> None:
         del self._module.forward
         if self._module.forward != self._plain:
             self._module.forward = self._plain
-        for call in self._calls:
-            if vars(call.layer).get(_CALL) is call:
-                del vars(call.layer)[_CALL]
-                vars(call.layer).update({_CALL: call.previous} if call.previous else {})
-            call.is_attached = False
+        for layer in self._layers:  # `validate` may have put back a call of this recorder's earlier attachment
+            if isinstance(call := vars(layer).get(_CALL), _LayerCall) and call.recorder is self._recorder:
+                del vars(layer)[_CALL]
+                vars(layer).update({_CALL: call.previous} if call.previous else {})
 
 
 class _Forward:
@@ -78,7 +77,7 @@ class _LayerCall:
     """A call of a layer by the loop itself is a forward pass like the model's."""
 
     def __init__(self, recorder: "Recorder", layer: nn.Module) -> None:
-        self.recorder, self.layer, self.previous, self.is_attached = recorder, layer, vars(layer).get(_CALL), True
+        self.recorder, self.layer, self.previous = recorder, layer, vars(layer).get(_CALL)
         self._plain = getattr(self.previous, "_plain", self.previous) or layer._call_impl
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +91,7 @@ class _LayerCall:
         if (
             recorder.is_inside
             or is_tracing()
-            or not self.is_attached
+            or not recorder.is_attached
             or recorder_of(self.layer) not in (None, recorder)
         ):
             return self._plain(*args, **kwargs)

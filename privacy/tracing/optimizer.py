@@ -280,7 +280,9 @@ class PrivateOptimizer(Optimizer):
         if recording.draw.parts_tell_size and step.settings != self._settings():
             step.observed.doubts.add(Doubt.COUNTED)
         step.penalty = recording.penalty if place.part == 0 else step.penalty
-        provenance.follow_past_steps(bool(recording.penalty) or self._has_public_steps or self._recorder.generator_passes.were_seen)
+        provenance.follow_past_steps(
+            bool(recording.penalty) or self._has_public_steps or self._recorder.generator_passes.were_seen
+        )
         try:
             self._coefficients.admit(recording.penalty, recording.draw.examples.count)
             self._observe(recording, step.observed)

@@ -130,6 +130,10 @@ class Recorder:
         self.reads_earlier_batches = False
         self._inputs = InputGradients()
 
+    @property
+    def is_attached(self) -> bool:
+        return self._attachment is not None
+
     def attach(self) -> None:
         self._attachment = Attachment(self, self.module)
         self.trainable()

@@ -117,7 +117,7 @@ def test_a_gradient_penalty_is_inside_each_examples_clip(name):
 @pytest.mark.parametrize("kind", [Loop, Steps])
 def test_with_a_gradient_penalty_one_record_moves_the_sum_by_the_bound(kind):
     found = sensitivity(with_gradient_penalty(mlp()), kind)
-    assert found.vouched
+    assert found.vouched == (kind is Steps)  # a loop's own inputs leave the sampling unchecked
     assert found.moved == pytest.approx(1)
 
 
@@ -289,9 +289,12 @@ def test_a_trained_model_exports_and_becomes_ordinary():
     model = loop.model.eval()
     for exported in (torch.export.export(model, (x,)).module(), torch.jit.script(model), torch.jit.trace(model, x)):
         torch.testing.assert_close(exported(x), model(x))
+    assert problems(loop) == []
     loop.step()
     assert to_standard_module(model) is model
-    assert all(vars(one).keys() == vars(two).keys() for one, two in zip(model.modules(), mlp().model.modules(), strict=True))
+    assert all(
+        vars(one).keys() == vars(two).keys() for one, two in zip(model.modules(), mlp().model.modules(), strict=True)
+    )
     model.zero_grad()
     model(x).sum().backward()
     assert model[2].bias.grad.tolist() == [3, 3, 3]

@@ -16,7 +16,9 @@ from privacy import DiSK, PrivacyError, to_standard_module
 
 SERVER = copy.deepcopy(mlp().model)
 PENALTIES = {
-    "FedProx": lambda m: 0.05 * sum((p - q).norm() ** 2 for p, q in zip(m.parameters(), SERVER.parameters(), strict=True)),
+    "FedProx": lambda m: (
+        0.05 * sum((p - q).norm() ** 2 for p, q in zip(m.parameters(), SERVER.parameters(), strict=True))
+    ),
     "L1": lambda m: sum(p.abs().sum() for p in m.parameters()) / 50,
     "orthogonal": lambda m: (m[0].weight.T @ m[0].weight - torch.eye(5)).square().mean(),
 }
@@ -201,6 +203,7 @@ def test_a_penalty_over_the_batchs_size_voids_the_run_and_one_over_a_fixed_size_
         loop.epochs(3)
 
 
+@pytest.mark.filterwarnings("ignore:One record's loss")
 @pytest.mark.parametrize("schedule", [lambda step: step + 1.0, lambda step: step % 2])
 def test_a_penalty_on_a_schedule_trains_and_leaves_the_loss_unchecked(schedule):
     loop = Loop.of(penalised(lambda m, b: weight * l1(m) if weight else 0, 60), batch_size=20, noise_multiplier=1.0)
@@ -210,7 +213,7 @@ def test_a_penalty_on_a_schedule_trains_and_leaves_the_loss_unchecked(schedule):
         for step in range(8):
             weight = schedule(step)
             loop.step()
-    assert marks(loop)["loss"] in ("differs", "reweighted")
+    assert marks(loop)["loss"] in ("drifts", "reweighted")
     assert loop.engine.report(1e-5).epsilon is not None
 
 
@@ -254,7 +257,10 @@ def test_spectral_norm_is_exact_and_iterates_once_for_each_update(kind, norm):
     run = kind.of(case, max_grad_norm=0.1, lr=1.0)
     for _ in range(3):
         twin.load_state_dict(run.model.state_dict())
-        parts = (torch.autograd.grad(classify(twin.eval(), case.collate([one])), [*twin.parameters()]) for one in case.records)
+        parts = (
+            torch.autograd.grad(classify(twin.eval(), case.collate([one])), [*twin.parameters()])
+            for one in case.records
+        )
         torch.testing.assert_close(clipped_sum(parts, 0.1), run.step())
         twin.load_state_dict(dict(run.model.named_parameters()), strict=False)
         twin.train()(torch.zeros(1, 5).double())
