@@ -120,8 +120,10 @@ class GlobalGenerators:
             yield
         finally:
             with _process.lock:
-                for generators in _waiting()[:1]:
-                    generators.hide()
+                if waiting := _waiting():
+                    waiting[0].hide()
+                else:
+                    _put_back()  # another thread's pass may have ended during the step
 
     def hide(self) -> None:
         with _process.lock:

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core.sample_index import SampleAxis
 from privacy.errors import PrivacyError
-from privacy.tracing import probe
+from privacy.tracing import probe, provenance
 from privacy.tracing.batches import IssuedBatch
 from privacy.tracing.graph import Graph
 from privacy.tracing.tape import Site
@@ -30,7 +30,10 @@ class InputGradients:
     ) -> list[Tensor]:
         """Those of `leaves` that the loader gave, or that have a row of their own for each example."""
         own = [leaf for leaf in leaves if draw.gave(leaf) or _has_own_rows(leaf, graph, draw, rows)]
-        if len(own) < len(leaves):
+        fresh = [
+            one for one in leaves if provenance.is_followed(one) or (*one.shape[:1], draw.examples.count) == (1, 1)
+        ]
+        if len({*own, *fresh}) < len(leaves):
             warnings.warn(
                 "A tensor outside the model requires a gradient and is shared by the examples. It gets none, as that "
                 "would carry no noise. To train it, make it an nn.Parameter of the module.",

@@ -97,7 +97,7 @@ class Followed:
         self.is_whole, others = False, _alive(_open)
         while self._tensors:
             tensor = self._tensors.popitem()[1]
-            if not any(other.holds(tensor) for other in others):
+            if type(tensor) in (Tensor, FromBatch) and not any(other.holds(tensor) for other in others):
                 tensor.__class__ = FromBatch if _process.follows_past_steps else Tensor
 
 

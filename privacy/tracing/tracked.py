@@ -55,6 +55,9 @@ def track(tensor: Tensor) -> Tensor:
     # Inside a custom autograd.Function, results only come to require a gradient once it returns.
     pending = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     if type(tensor) in (Tensor, FromBatch) and tensor.layout == torch.strided and (tensor.requires_grad or pending):
+        if not (tensor.ndim or pending or tensor.is_leaf):
+            tensor.__class__ = Tracked  # on an alias, `loss += term` would leave a node that hides its operation
+            return tensor
         return tensor.as_subclass(Tracked)
     return tensor
 

@@ -38,8 +38,9 @@ _EXAMPLES, _SCANNED = 12, 1000
 _COUPLED = (
     "The loss couples examples: an example's gradient beside others differs from its gradient alone. Look for a mean "
     "over the batch's tokens, nodes or weights, a sum declared as a mean (or the reverse), mixup, terms that compare "
-    "examples, a penalty whose size follows the batch's, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one "
-    "term for each example. Rounding can look the same when outputs are huge, so scale any large features."
+    "examples, a penalty on the weights that depends on the batch or its size, or unmasked padding (noise moves an "
+    "embedding's padding row off zero). The loss must be the {} of one term for each example. "
+    "Rounding can look the same when outputs are huge, so scale any large features."
 )
 _RANDOM = (
     "The loss is random even with dropout off, so it is checked only in part. To check it whole, validate it with "

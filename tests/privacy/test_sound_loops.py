@@ -104,11 +104,13 @@ def with_gradient_penalty(case, size=lambda slopes: (slopes.flatten(1).norm(dim=
 
 CRITICS = {
     "linear": mlp,
+    "piecewise linear": lambda: stack(nn.Linear(4, 5), nn.LeakyReLU(0.2), shape=(4,)),
     "convolution": lambda: stack(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.LeakyReLU(0.2), shape=(2, 4, 4)),
     "no rule": lambda: stack(nn.Linear(4, 5), nn.LayerNorm(5), nn.PReLU(), shape=(4,)),
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", CRITICS)
 def test_a_gradient_penalty_is_inside_each_examples_clip(name):
     assert_exact(with_gradient_penalty(CRITICS[name]()), steps=2)

@@ -14,6 +14,7 @@ from torch.autograd import Variable
 
 from privacy import DiSK, PrivacyError, to_standard_module
 
+pytestmark = pytest.mark.filterwarnings("ignore:Another PrivacyEngine")
 SERVER = copy.deepcopy(mlp().model)
 PENALTIES = {
     "FedProx": lambda m: (
@@ -68,6 +69,23 @@ def test_a_penalty_counts_once_however_the_batch_is_split_and_also_if_it_is_empt
             torch.testing.assert_close(flat(p.grad for p in loop.model.parameters()), slope(l1, loop.model))
             seen.add((draw.place.parts > 1, draw.placeholder))
     assert padded or seen >= {(True, False), (False, True)}
+
+
+@pytest.mark.parametrize("criterion", [F.cross_entropy, lambda z, y: F.cross_entropy(z, y, reduction="none").mean()])
+@pytest.mark.parametrize("to_penalty", [False, True])
+def test_a_penalty_that_is_added_in_place(criterion, to_penalty):
+    def loss(model, batch, factor=1.0):
+        terms = [criterion(model(batch[0]), batch[1]), l1(model)]
+        terms[1] *= factor
+        total, other = terms[::-1] if to_penalty else terms
+        total += other
+        return total
+
+    (case := mlp()).loss = loss
+    torch.testing.assert_close(expected(case, l1), Loop.of(case, max_grad_norm=0.1).step())
+    case.loss = lambda model, batch: loss(model, batch, batch[0].std())
+    with pytest.raises(PrivacyError, match="together with a private batch"):
+        Loop.of(case).step()
 
 
 def test_a_penalty_that_forward_adds_to_its_own_loss():
