@@ -8,8 +8,8 @@ from privacy.errors import PrivacyError
 
 _NORMS = (
     "Per-example gradients carry no noise, and most are never formed. For their norms, pass diagnostics=True to "
-    "make_private and read optimizer.diagnostics. For gradients of public data, use torch.func.vmap(torch.func.grad(...)) "
-    "on copy.deepcopy(model)."
+    "make_private and read optimizer.diagnostics. For gradients of public data, use torch.func.vmap and "
+    "torch.func.grad on copy.deepcopy(model)."
 )
 _ONE_STEP = "optimizer.step() clips, adds noise and charges at once. After it, each .grad is the noisy gradient."
 _SPLIT = "To split a batch, use: from privacy import BatchMemoryManager"

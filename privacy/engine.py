@@ -327,7 +327,7 @@ class PrivacyEngine:
 
     @classmethod
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:
-        """As in Opacus, which must be installed: a copy with GroupNorm for BatchNorm. Build the optimizer afterwards."""
+        """As in Opacus, which must be installed: a copy with GroupNorm for BatchNorm. Build the optimizer after it."""
         return opacus.compatible_module(module)
 
     def report(
@@ -508,6 +508,12 @@ def _originals(module: Any, optimizer: Any, loader: Any) -> tuple[nn.Module, Opt
 
     module = opacus.plain_module(module)
     optimizer = JoinedOptimizer([*map(plain, optimizer)]) if isinstance(optimizer, list | tuple) else plain(optimizer)
+    are_given = isinstance(module, nn.Module) and isinstance(optimizer, Optimizer)
+    if are_given and set(module.parameters()).isdisjoint(state.parameters_of(optimizer)):
+        raise PrivacyError(
+            "The optimizer's parameters are not in the module. Build the optimizer after anything that replaces them "
+            "or copies the model, as ModuleValidator.fix and fully_shard do."
+        )
     return module, optimizer, loader.original if isinstance(loader, PrivateLoader) else opacus.plain_loader(loader)
 
 

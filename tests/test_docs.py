@@ -59,6 +59,21 @@ def test_the_engine_pages_fragments_step_and_resume(tmp_path, monkeypatch):
     assert (names["epoch"], len(loop.engine.accountant.history)) == (3, 2)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_patterns_pages_loops_train():
+    case, generator = mlp(), torch.nn.Linear(8, 5)
+    case.records, before = [(x.float(), y) for x, y in case.records], generator.weight.clone()
+    case.model.float()
+    names = names_of(loop := Loop.of(case, batch_size=6, noise_multiplier=1.0)) | {"torch": torch}
+    names |= dict(zip(["public_x", "public_y"], case.collate(case.records), strict=True))
+    names |= {"generator": generator, "generator_optimizer": torch.optim.SGD(generator.parameters(), 0.1)}
+    penalty, public, gan = snippets("docs/patterns.md")
+    exec(penalty + public, names | {"server_weights": [one.detach() + 1 for one in loop.model.parameters()]})
+    exec(gan, names | vars(Loop.of(case, batch_size=6, noise_multiplier=1.0, engine=loop.engine)))
+    assert loop.engine.accountant.history == [(1.0, 0.5, 2)] * 2
+    assert not generator.weight.equal(before)
+
+
 def test_the_accounting_pages_ledger_holds_its_charges(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(first_snippet("docs/accounting.md"), names := {})

@@ -137,7 +137,7 @@ def embedding_bag(
     input: Any, weight: Any, offsets: Tensor | None = None, *, mode: str = "mean", per_sample_weights: Any = None,
     include_last_offset: bool = False, padding_idx: int | None = None, scale_grad_by_freq: bool = False, **_: Any,
 ) -> Use | None:  # fmt: skip
-    """Each id's row of the table gets its bag's gradient: all of it, its share of a mean, or where it is the largest."""
+    """Each id's row gets its bag's gradient: all of it, its share of a mean, or where it is the largest."""
     if (
         not isinstance(weight, Weight)
         or isinstance(per_sample_weights, Weight)

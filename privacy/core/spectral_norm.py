@@ -1,6 +1,6 @@
 """torch's spectral norm, whose power iteration writes to buffers in every training forward pass.
 
-The number of passes can depend on the data. So they leave the vectors alone, and the engine iterates once for each step.
+The number of passes can depend on the data. So they leave the vectors alone, and the engine iterates once a step.
 """
 
 from collections.abc import Iterator

@@ -15,8 +15,8 @@ from privacy.tracing.shared import StandIn
 from privacy.tracing.tracked import Tracked
 
 OUTSIDE_PARAMETER = (
-    "A trainable parameter of shape {} is in the loss, but not in the module, so its gradient can't be clipped. Make it "
-    "a part of the module that forward() uses, or freeze it. If it is a generator's, detach the fakes on which this "
+    "A trainable parameter of shape {} is in the loss, but not in the module, so its gradient can't be clipped. Make "
+    "it a part of the module, or freeze it. If it is a generator's, detach the fakes on which this "
     "model trains, and train the generator on inputs and labels that you draw yourself."
 )
 
@@ -33,9 +33,9 @@ class Origin:
         graphs = [Graph(one) for one in inputs if one.grad_fn is not None and not isinstance(one, Tracked)]
         leaves = (leaf for graph in graphs for leaf in graph.leaves if isinstance(leaf, nn.Parameter))
         own = names() if graphs else {}
-        found = [leaf for leaf in dict.fromkeys(leaves) if not isinstance(leaf, Private | StandIn) and leaf not in own]
+        found = (leaf for leaf in dict.fromkeys(leaves) if not isinstance(leaf, Private | StandIn) and leaf not in own)
         is_marked = any(provenance.mark_on(node) == provenance.USES_BATCH for graph in graphs for node in graph.nodes)
-        return cls(found, is_marked or any(map(provenance.is_followed, inputs)))
+        return cls([*found], is_marked or any(map(provenance.is_followed, inputs)))
 
     @property
     def generator(self) -> list[Tensor]:

@@ -214,7 +214,7 @@ class PrivateOptimizer(Optimizer):
         """Take one private step. With a closure, returns its value; in DiSK's two-point form, its value at x_t."""
         value = None
         if self._recorder.is_public:
-            return self.original_optimizer.step(closure)  # type: ignore[arg-type]
+            return self.original_optimizer.step(closure)
         if closure is not None:
             earlier = self._recorder.recording and self._recorder.recording.draw
             value = self._evaluate(closure)

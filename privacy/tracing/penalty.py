@@ -141,7 +141,7 @@ def _require_out_of_reach(nodes: list[Any], followed: provenance.Followed) -> No
     if not followed.is_whole:
         raise PrivacyError(
             "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. That can be "
-            "seen only for one of the loader's two latest batches, and if it holds nothing but tensors. Have collate_fn "
+            "seen only for one of the loader's two latest batches, and if it holds only tensors. Have collate_fn "
             "leave out texts and arrays, or train with private_steps, which clips the penalty with each record."
         )
     if followed.was_lost or not followed.reached_model:
@@ -173,7 +173,7 @@ def _is_opaque(node: Any) -> bool:
 
 
 def _saved(node: Any) -> list[Any]:
-    return [getattr(node, name) for name in _saved_names(type(node))]
+    return [getattr(node, name) for name in _saved_names(node.__class__)]
 
 
 @functools.cache

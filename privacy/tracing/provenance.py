@@ -43,7 +43,7 @@ USES_BATCH = (
 
 
 class FromBatch(Tensor):
-    """Behaves as an ordinary tensor, and becomes one again when its batch's step is taken, unless `follow_past_steps`."""
+    """Behaves as an ordinary tensor, and becomes one again after its batch's step, unless `follow_past_steps`."""
 
     @classmethod
     @torch.compiler.disable
@@ -115,7 +115,7 @@ _process, _thread = _Process(), _Thread()
 
 
 def follow_past_steps(follows: bool) -> None:
-    """Whether what a batch leaves behind keeps its class. It must where the loop has something unclipped to put it in."""
+    """Whether what a batch leaves behind keeps its class. It must if the loop has an unclipped use for it."""
     _process.follows_past_steps = follows
 
 
@@ -190,7 +190,7 @@ def forget_reads() -> None:
 def paused() -> Iterator[list[Tensor]]:
     """For the engine's own code and traced passes. Gives the tensors that are ordinary ones meanwhile."""
     held = itertools.chain.from_iterable(_alive(followed._tensors) for followed in _alive(_open))
-    tensors = [one for one in held if type(one) is FromBatch]
+    tensors: list[Tensor] = [one for one in held if type(one) is FromBatch]
     for tensor in tensors:
         tensor.__class__ = Tensor
     _thread.pauses += 1

@@ -1,7 +1,7 @@
 """Per-example gradients of a penalty on the gradient of an input, as in WGAN-GP (Gulrajani et al., arXiv 1704.00028).
 
-An operation y = f(x, W) runs with W detached. With `create_graph=True`, its backward pass computes s = (∂y/∂x)ᵀ g, which
-is a second operation on W. So s is marked too, and its share of each example's gradient is clipped with the rest.
+An operation y = f(x, W) runs with W detached. With `create_graph=True`, its backward pass computes s = (∂y/∂x)ᵀ g,
+which is a second operation on W. So s is marked too, and its share of an example's gradient joins that one's clip.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class _Operation:
 
 
 class SecondOrder:
-    """For one operation on weights. Call it on `arguments`, and mark its outputs with the uses that `covering` gives."""
+    """For one operation on weights. Call it on `arguments`, and mark its outputs with the uses from `covering`."""
 
     def __init__(
         self, function: Any, ruled_as: Any, arguments: Any, shared: dict[int, Shared], name: str, has_rule: bool
@@ -80,7 +80,7 @@ class SecondOrder:
     def _receive(self, output: int, site: Site, gradient: Tensor) -> None:
         if self._is_random:
             raise PrivacyError(
-                f"{site.name} draws at random, so it can't be differentiated twice. Take the dropout out of that layer, "
+                f"{site.name} draws at random, so it can't be differentiated twice. Turn off that layer's dropout, "
                 "or train with private_steps."
             )
         if hasattr(self, "_operation"):

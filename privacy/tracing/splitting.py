@@ -16,7 +16,7 @@ _RARE = 1e-12  # the probability with which a bound here may be passed
 class Splitting:
     """Physical batches of `most` units or fewer.
 
-    The number that a Poisson batch needs follows its secret size. If `padded`, each gets that of the largest likely one.
+    The number that a Poisson batch needs follows its secret size. If `padded`, each gets the largest likely number.
     """
 
     sampling: Sampling

@@ -225,7 +225,7 @@ class SpotCheck:
                 with recording.conditions.autocast_again():
                     value = as_loss(loss)(self._run.module, nested.copied(batch))
                 value.backward()
-            return recorder.recording and recorder.recording.penalty
+            return recorder.recording.penalty if recorder.recording else None
 
     def _value(self, sentinel: _Sentinel) -> Tensor | None:
         module, modes = self._run.module, [layer.training for layer in self._run.module.modules()]

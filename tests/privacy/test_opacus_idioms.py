@@ -181,6 +181,15 @@ def test_a_step_hook_sees_the_noisy_gradient_once_for_each_update():
     torch.testing.assert_close(seen, [loop.model[0].weight.grad])
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("name", ["to_standard_module", "remove_hooks", "cleanup"])
+def test_taking_the_wrapper_off_leaves_an_ordinary_model(name):
+    getattr(model := trained(steps=1).model, name)()
+    model.zero_grad()
+    torch.jit.script(model)(torch.ones(2, 5).double()).sum().backward()
+    assert model[2].bias.grad.tolist() == [2, 2, 2]
+
+
 def test_every_other_idiom_names_its_replacement():
     loop = Loop.of(mlp())
     owners = {

@@ -7,7 +7,7 @@ import torch_geometric.nn as geometric
 import transformers
 from peft import IA3Config, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from support.loops import Case, Loop, assert_exact, labelled, mlp
-from support.zoo import Net, case, gnn, gpt2, net, stack, text_case
+from support.zoo import Net, case, gnn, gpt2, net, text_case
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader

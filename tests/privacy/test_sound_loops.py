@@ -171,7 +171,7 @@ def test_a_gan_trains_both_models_exactly_and_without_a_warning(generator_first,
                 labels = torch.zeros_like(batch[1])[:count]
                 loss = F.cross_entropy(copy.deepcopy(gan.loop.model)(gan.fakes(count)), labels)
                 wanted = flat(torch.autograd.grad(loss, [*gan.generator.parameters()]))
-                torch.testing.assert_close(gan.train_generator(lambda: gan.fakes(count), labels), wanted)  # noqa: B023
+                torch.testing.assert_close(gan.train_generator(lambda: gan.fakes(count), labels), wanted)
             else:
                 torch.testing.assert_close(clipped_sum(gradients_alone(gan.loop.case), 0.1), gan.loop.step(batch))
 

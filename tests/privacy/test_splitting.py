@@ -34,6 +34,25 @@ def test_the_length_that_lightning_keeps_is_enough_and_not_much_more():
     assert drawn.max() < splitting.parts_of_longest_pass(1000) < 1.15 * 8000
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_takes_every_update_of_every_epoch_with_a_logged_penalty():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch, index):
+            self.log("loss", loss := classify(self.model, batch) + self.model[0].weight.abs().mean(), on_epoch=True)
+            return loss
+
+        def configure_optimizers(self):
+            return loop.optimizer
+
+    loop = Loop.of(mlp(24), batch_size=8, noise_multiplier=1.0)
+    (module := Module()).model = loop.model
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(module, loop.loader.split(4))
+    assert (loop.engine.accountant.history, marks(loop)["sampling"]) == ([(1.0, 1 / 3, 6)], "checked")
+
+
 def scheduled(padded, counts_parts):
     loop = Loop.of(mlp(16), batch_size=8, noise_multiplier=1.0, insecure_noise_seed=0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(loop.optimizer, 0.9)
