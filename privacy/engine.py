@@ -455,8 +455,8 @@ class PrivacyEngine:
         elif optimizer is not None and "optimizer_state_dict" in contents:
             state.add_to(contents["optimizer_state_dict"], optimizer, self._ledger, None)
         module = opacus.plain_module(module)
-        weights = opacus_model.without_prefix(contents["module_state_dict"], module)
-        module.load_state_dict(weights, **(module_load_dict_kwargs or {}))
+        unprefixed = opacus_model.without_prefix(contents["module_state_dict"], module)
+        module.load_state_dict(unprefixed, **(module_load_dict_kwargs or {}))
         if recorder := recorder_of(module):
             recorder.weights.forget()
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
@@ -482,6 +482,7 @@ class PrivacyEngine:
         given, (module, optimizer, data_loader) = module, _originals(module, optimizer, data_loader)
         chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
         opacus.require_supported(checks.layer_problems(module))
+        opacus.require_same_parameters(module, chosen.optimizer)
         run = Run.start(
             self._account, module, chosen.optimizer, data_loader, chosen.max_grad_norm, chosen.options,
             steps=chosen.steps,
@@ -508,12 +509,6 @@ def _originals(module: Any, optimizer: Any, loader: Any) -> tuple[nn.Module, Opt
 
     module = opacus.plain_module(module)
     optimizer = JoinedOptimizer([*map(plain, optimizer)]) if isinstance(optimizer, list | tuple) else plain(optimizer)
-    are_given = isinstance(module, nn.Module) and isinstance(optimizer, Optimizer)
-    if are_given and set(module.parameters()).isdisjoint(state.parameters_of(optimizer)):
-        raise PrivacyError(
-            "The optimizer's parameters are not in the module. Build the optimizer after anything that replaces them "
-            "or copies the model, as ModuleValidator.fix and fully_shard do."
-        )
     return module, optimizer, loader.original if isinstance(loader, PrivateLoader) else opacus.plain_loader(loader)
 
 

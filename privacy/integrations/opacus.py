@@ -74,6 +74,15 @@ def require_supported(problems: Iterable[str]) -> None:
         raise (_both(errors.UnsupportedModuleError) if errors else UnsupportedModuleError)(message)
 
 
+def require_same_parameters(module: nn.Module, optimizer: Any) -> None:
+    held = [one for group in getattr(optimizer, "param_groups", ()) for one in group["params"]]
+    if held and set(module.parameters()).isdisjoint(held):
+        raise PrivacyError(
+            "The optimizer's parameters are not in the module. Build the optimizer after anything that copies the "
+            "model, as ModuleValidator.fix does."
+        )
+
+
 @functools.cache
 def _both(theirs: type[Exception]) -> type[Exception]:
     members = {"__module__": "privacy.errors", "__reduce__": lambda error: (UnsupportedModuleError, error.args)}

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -47,17 +48,26 @@ class Attachment:
                 vars(layer).update({_CALL: call.previous} if call.previous else {})
 
 
-class _Forward:
+class _Intercepted(ABC):
+    """A call that is recorded, except while the model is being exported."""
+
+    _plain: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self._plain(*args, **kwargs)
+        return self._recorded(args, kwargs)
+
+    @abstractmethod
+    def _recorded(self, args: Any, kwargs: Any) -> Any: ...
+
+
+class _Forward(_Intercepted):
     """The private model's `forward`. Copying or pickling the model gives back the ordinary one."""
 
     def __init__(self, recorder: "Recorder", plain: Callable[..., Any]) -> None:
         functools.update_wrapper(self, plain, updated=())
         self.recorder, self._plain = recorder, plain
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_exporting():
-            return self._plain(*args, **kwargs)
-        return self._recorded(args, kwargs)
 
     @torch.compiler.disable
     def _recorded(self, args: Any, kwargs: Any) -> Any:
@@ -73,17 +83,12 @@ class _Forward:
         return operator.itemgetter(0), ([self._plain],)
 
 
-class _LayerCall:
+class _LayerCall(_Intercepted):
     """A call of a layer by the loop itself is a forward pass like the model's."""
 
     def __init__(self, recorder: "Recorder", layer: nn.Module) -> None:
         self.recorder, self.layer, self.previous = recorder, layer, vars(layer).get(_CALL)
         self._plain = getattr(self.previous, "_plain", self.previous) or layer._call_impl
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_exporting():
-            return self._plain(*args, **kwargs)
-        return self._recorded(args, kwargs)
 
     @torch.compiler.disable
     def _recorded(self, args: Any, kwargs: Any) -> Any:
@@ -117,7 +122,3 @@ def recorder_of(module: nn.Module) -> "Recorder | None":
     """Accelerate, for one, wraps `forward` again to turn on autocast."""
     forward = inspect.unwrap(vars(module).get("forward", type), stop=lambda one: isinstance(one, _Forward))
     return forward.recorder if isinstance(forward, _Forward) else None
-
-
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
