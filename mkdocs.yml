@@ -20,7 +20,7 @@ plugins:
 nav:
   - index.md
   - Learn: [tutorial-loop.md, tutorial-table.md, tutorial-audit.md, concepts.md]
-  - Train: [steps.md, engine.md, loops.md, tuning.md, guarantee.md, accounting.md]
+  - Train: [steps.md, engine.md, patterns.md, opacus.md, loops.md, finetuning.md, tuning.md, guarantee.md, accounting.md]
   - Compare: [runs.md, tables.md, report.md, own.md, existing.md, audits.md]
   - Other data: [synthetic.md, teachers.md, text.md, memorization.md, graphs.md]
   - Reference: [api.md, formats.md, benchmarks.md, architecture.md]

@@ -96,11 +96,6 @@ def test_the_readme_loop_trains_and_spends_its_target(tmp_path, monkeypatch):
     assert 2.94 <= names["engine"].get_epsilon(1e-5) <= 3
     assert (names["model"](names["features"]).argmax(1) == (names["features"][:, 0] > 0)).float().mean() > 0.9
     assert all(words in (tmp_path / "privacy.html").read_text() for words in ("ε = 3", "by construction"))
-    names["model"] = torch.nn.Linear(20, 2)
-    names["optimizer"] = torch.optim.Adam(names["model"].parameters(), lr=0.05)
-    exec(snippets("README.md")[1], names)
-    report = names["engine"].report(1e-5)
-    assert (report.basis, {one.status for one in report.assumptions[:3]}) == ("testing", {"checked"})
 
 
 def test_the_steps_pages_code_trains_and_resumes(tmp_path, monkeypatch):
@@ -153,7 +148,8 @@ def test_the_audit_of_an_existing_model_finds_its_leak(capsys):
 
 def test_the_loop_tutorial_trains_three_ways(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(snippets("docs/tutorial-loop.md")), {})
+    exec("\n".join(snippets("docs/tutorial-loop.md")), names := {})
+    assert {one.status for one in names["report"].assumptions[:3]} == {"checked"}
     printed = capsys.readouterr().out
     assert [float(one) > 0.75 for one in re.findall(r"accuracy ([\d.]+)", printed)] == [True] * 3
     assert all(words in printed for words in ("by construction", "problems: []", "by testing"))
