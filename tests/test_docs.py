@@ -68,7 +68,11 @@ def test_the_patterns_pages_loops_train():
     names |= dict(zip(["public_x", "public_y"], case.collate(case.records), strict=True))
     names |= {"generator": generator, "generator_optimizer": torch.optim.SGD(generator.parameters(), 0.1)}
     penalty, public, gan = snippets("docs/patterns.md")
-    exec(penalty + public, names | {"server_weights": [one.detach() + 1 for one in loop.model.parameters()]})
+    exec(
+        penalty + public,
+        names | {"engine": loop.engine, "server_weights": [one.detach() + 1 for one in loop.model.parameters()]},
+    )
+    case.model = mlp().model.float()
     exec(gan, names | vars(Loop.of(case, batch_size=6, noise_multiplier=1.0, engine=loop.engine)))
     assert loop.engine.accountant.history == [(1.0, 0.5, 2)] * 2
     assert not generator.weight.equal(before)

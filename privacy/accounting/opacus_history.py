@@ -42,8 +42,9 @@ class History(list[tuple[float, float, int]]):
 
 
 def rows(ledger: Ledger) -> list[tuple[float, float, int]]:
+    """Rows carry no marks, so a void guarantee ends in a release without noise, for which ε is infinite too."""
     events = [*(event for entry in ledger.used for event in entry.events()), *ledger.unused()]
-    return [(event.noise_multiplier, event.sample_rate, event.times) for event in events]
+    return [(one.noise_multiplier, one.sample_rate, one.times) for one in events] + [(0.0, 1.0, 1)] * ledger.is_broken
 
 
 def read(source: Any) -> Ledger:

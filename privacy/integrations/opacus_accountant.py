@@ -18,6 +18,7 @@ _LOADED, _STEPPED = "Opacus run", "Steps charged by hand"
 
 class _Engine(Protocol):
     _account: Account
+    _own: set[str]
 
     def _whole(self) -> Ledger: ...
 
@@ -28,6 +29,7 @@ class AccountantView:
         self._stepped: dict[
             tuple[float, float], DeclaredEntry
         ] = {}  # by σ and rate; no copy of the engine extends them
+        self._is_shared = False  # with another engine
 
     def __getattr__(self, name: str) -> Any:
         raise _opacus_names.missing(_opacus_names.ACCOUNTANT, self, name)
@@ -94,15 +96,25 @@ class AccountantView:
         self._merge(ledger)
 
     def take_over(self, other: Any) -> None:
-        """For `engine.accountant = other`. From then on, `other` reads and charges this engine."""
+        """For `engine.accountant = other`. From then on, the two engines have one ledger."""
         if not isinstance(other, AccountantView):
             raise PrivacyError(
                 "The engine keeps its own accountant, so the one assigned would never see its steps. Choose the method "
                 'with PrivacyEngine(accountant="rdp"), and carry earlier steps over with '
                 "engine.accountant.load_state_dict(other.state_dict())."
             )
-        self._merge(other._engine._whole())
-        other._engine, other._stepped = self._engine, self._stepped
+        own, theirs = self._engine._account.ledger, other._engine._account.ledger
+        if own.entries is theirs.entries:
+            return
+        if self._is_shared:
+            raise PrivacyError(
+                "This engine already shares its accountant with another. Assign its accountant to the third engine, "
+                "or add that one's steps with engine.accountant.load_state_dict(other.state_dict())."
+            )
+        other._merge(own)
+        theirs.entries |= {key: own.entries[key] for key in self._engine._own}  # not copies: optimizers charge these
+        own.entries, self._is_shared, other._is_shared = theirs.entries, True, True
+        self._engine._whole()  # writes to the ledger file
 
     def _merge(self, ledger: Ledger) -> None:
         self._engine._account.ledger.merge(ledger)
@@ -112,7 +124,13 @@ class AccountantView:
         """Bare rows have no ids. They count as a later state of any that were loaded before, and as no other steps."""
         own = self._engine._account.ledger
         loaded = [one for one in own.used if isinstance(one, DeclaredEntry) and one.name == _LOADED]
-        missing = _uses(opacus_history.read(rows).used if len(rows) else []) - _uses(loaded)
+        given = _uses(opacus_history.read(rows).used if len(rows) else [])
+        if (missing := given - _uses(loaded)) != given:
+            warnings.warn(
+                "This history is taken for a state of the run that was loaded before, so the steps that they share "
+                "count once. If it is a separate run, ε is now too low: add it with accountant.history.extend(rows).",
+                stacklevel=3,
+            )
         if missing and any(isinstance(one, Entry) for one in own.used):
             warnings.warn(
                 "This history is added to the steps that the engine has taken. If it holds those too, they now count "

@@ -8,6 +8,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -27,7 +28,7 @@ def add_idioms(model: nn.Module) -> None:
     _models.add(model)
     for name, value in _ATTRIBUTES.items():
         if not hasattr(type(model), name):
-            setattr(type(model), name, _OnPrivateModels(name, value))
+            setattr(type(model), name, _OnPrivateModels(type(model), name, value))
     for name in _opacus_names.PARAMETER:
         if not hasattr(nn.Parameter, name):
             setattr(nn.Parameter, name, _Absent(name))
@@ -60,10 +61,13 @@ class _Load:
 
 
 class _OnPrivateModels:
-    def __init__(self, name: str, value: Callable[[nn.Module], Any]) -> None:
-        self._name, self._value = name, value
+    def __init__(self, owner: type, name: str, value: Callable[[nn.Module], Any]) -> None:
+        self._owner, self._name, self._value = owner, name, value
 
     def __get__(self, model: nn.Module | None, kind: type | None = None) -> Any:
+        asker: Any = kind if model is None else model
+        with suppress(AttributeError):  # a subclass may have this name from a later base
+            return getattr(super(self._owner, asker), self._name)
         if model is None:
             return self
         if model not in _models or any(

@@ -18,11 +18,12 @@ _BUILT = "built"  # stands for "checked" in an entry whose basis is construction
 # The worst comes first. Whatever is neither broken, checked nor built counts as unchecked.
 _DETAILS = {
     "sampling": {
+        "broken": "A schedule counted the parts of split batches, so the weights may show the batches' sizes.",
         "skipped": "The loop skipped or reordered batches, or drew two for one step. That must not depend on their "
         "size, contents or loss, and only one may reach the step.",
-        "counted": "A schedule counted the parts of split batches, so the weights may show the batches' sizes. ε "
-        "doesn't cover those.",
         "transformed": "The loop transformed its batches, so the engine knew them only by their size and turn.",
+        "counted": "Batches were split without padding, so the number of parts tells their sizes. Nothing that shapes "
+        "the model, such as an average of weights or a last step, may have counted parts.",
         "failed": "A step ended in an error. That must not depend on which records were drawn.",
         "unchecked": "It wasn't observed.",
         "checked": "Each step used up one fresh batch from the engine's loader, in the order drawn.",

@@ -123,12 +123,20 @@ class IssuedBatches:
         for draw in self._latest:
             draw.let_go()
 
+    def has_issued(self) -> bool:
+        return bool(self._latest)
+
     def is_waiting(self) -> bool:
         return any(not draw.spent for draw in self._latest)
 
     def gave_only_once(self, tensor: Tensor) -> bool:
         """Whether `tensor` is in the memory of a batch, which no constant shares."""
         return self.source(tensor) is not None and tensor.untyped_storage() not in self._shared
+
+    def has_copy(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is in a batch's memory, or has a waiting one's features. Labels can agree by chance."""
+        is_features = tensor.is_floating_point() and tensor.ndim > 1 and tensor.shape[1:].numel() > 1
+        return self.gave_only_once(tensor) or (is_features and any(draw.gave(tensor) for draw in self._latest))
 
     def source(self, tensor: Tensor) -> IssuedBatch | None:
         return self._by_storage.get(tensor.untyped_storage()) if tensor.layout == strided else None

@@ -3,14 +3,17 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from privacy.core import nested
 from privacy.errors import PrivacyError
 from privacy.tracing import provenance
+from privacy.tracing.batches import IssuedBatches
 from privacy.tracing.fallback import Private
-from privacy.tracing.graph import Graph
+from privacy.tracing.graph import Graph, saved_by
 from privacy.tracing.shared import StandIn
 from privacy.tracing.tracked import Tracked
 
@@ -29,13 +32,15 @@ class Origin:
     has_batch: bool
 
     @classmethod
-    def of(cls, inputs: list[Tensor], names: Callable[[], dict[Tensor, str]]) -> "Origin":
+    def of(cls, inputs: list[Tensor], names: Callable[[], dict[Tensor, str]], draws: IssuedBatches) -> "Origin":
         graphs = [Graph(one) for one in inputs if one.grad_fn is not None and not isinstance(one, Tracked)]
         leaves = (leaf for graph in graphs for leaf in graph.leaves if isinstance(leaf, nn.Parameter))
         own = names() if graphs else {}
-        found = (leaf for leaf in dict.fromkeys(leaves) if not isinstance(leaf, Private | StandIn) and leaf not in own)
-        is_marked = any(provenance.mark_on(node) == provenance.USES_BATCH for graph in graphs for node in graph.nodes)
-        return cls([*found], is_marked or any(map(provenance.is_followed, inputs)))
+        found = [leaf for leaf in dict.fromkeys(leaves) if not isinstance(leaf, Private | StandIn) and leaf not in own]
+        nodes = [node for graph in graphs for node in graph.nodes]
+        is_marked = any(provenance.mark_on(node) == provenance.USES_BATCH for node in nodes)
+        has_batch = is_marked or any(map(provenance.is_followed, inputs))
+        return cls(found, has_batch or (bool(found) and any(_has_saved_batch(node, draws) for node in nodes)))
 
     @property
     def generator(self) -> list[Tensor]:
@@ -48,6 +53,14 @@ class Origin:
                 "Its gradient carries no noise, so ε doesn't cover it. Draw a generator's inputs and labels yourself.",
                 stacklevel=2,
             )
+
+
+def _has_saved_batch(node: Any, draws: IssuedBatches) -> bool:
+    """`Variable(x)` and `torch.tensor(x)` aren't followed, but a layer saves its input."""
+    try:
+        return any(map(draws.has_copy, nested.operands(saved_by(node))))
+    except RuntimeError:  # a backward pass has freed them
+        return False
 
 
 def is_of_fakes_alone(graph: Graph) -> bool:

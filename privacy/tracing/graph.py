@@ -1,5 +1,6 @@
 """What the autograd graph of a loss shows: its marked sites, and every gradient that would go around them."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -151,6 +152,15 @@ def edge_shape(edge: GradientEdge) -> torch.Size:
 
 def inputs_of(node: Any) -> list[GradientEdge]:
     return [GradientEdge(child, slot) for child, slot in node.next_functions if child is not None]
+
+
+def saved_by(node: Any) -> list[Any]:
+    return [getattr(node, name) for name in _saved_names(node.__class__)]
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
 
 
 def operation(node: Any) -> str:

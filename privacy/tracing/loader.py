@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -86,6 +87,7 @@ class PrivateLoader(DataLoader[Any]):
         self.generators = GlobalGenerators(sampler.randomness, self.ranks.rank)
         self.draws = IssuedBatches(self.generators.before_forward, banded=self.sampling.scheme == "banded")
         self._splitting: Splitting | None = None
+        self._is_undecided = False  # whether to pad, until it is first used
         self._pass: _Pass | None = None
         self._is_asked_ahead: bool | None = None  # whether its length was asked for before its first pass
         self._fixed_length = 0  # of every pass, once a framework has been told one that it will keep
@@ -107,11 +109,13 @@ class PrivateLoader(DataLoader[Any]):
     def __len__(self) -> int:
         """Of a split loader, the parts in the pass that is under way. Between passes, those in the next if the length
         was asked for before the first, as for a progress bar; otherwise those in the last, as for an average."""
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        self._decide(is_counted=not caller.startswith("tqdm"))
         batches, splitting = self._run.sampler.batches_per_epoch, self._splitting
         if splitting is None or splitting.padded:
             return batches * (splitting.parts_of_largest if splitting else 1)
         # Lightning asks once, cuts any longer epoch short, and skips validation after a shorter one.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning", "pytorch_lightning")):
+        if caller.startswith(("lightning", "pytorch_lightning")):
             self._fixed_length = self._fixed_length or splitting.parts_of_longest_pass(batches)
         if self._fixed_length:
             return self._fixed_length
@@ -121,6 +125,7 @@ class PrivateLoader(DataLoader[Any]):
         return sum(position.parts for position, _ in current.batches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._decide(is_counted=False)
         self._is_asked_ahead = bool(self._is_asked_ahead)
         self._pass = None if self._pass and self._pass.has_ended else self._pass
         return self._one_pass(None)
@@ -131,24 +136,40 @@ class PrivateLoader(DataLoader[Any]):
 
     def remaining(self) -> Iterator[Any]:
         """The batches that the plan of `make_private_with_epsilon` still has room for, over all of its epochs."""
+        self._decide(is_counted=False)
         lengths = range(self.steps_left(), 0, -self._run.sampler.batches_per_epoch)
         return itertools.chain.from_iterable(map(self._one_pass, lengths))
 
     def split(self, most: int, *, padded: bool | None = None) -> "PrivateLoader":
         """This loader, with every batch in parts of `most` units or fewer.
 
-        A batch gets as many parts as it needs, so their number tells its size, which must stay secret. Whatever counts
-        steps, as a scheduler does, must count updates: see `optimizer.step_was_skipped`.
-
         Args:
-            padded: give every batch the same number of parts, enough for the largest likely one. Parts may then be
-                counted, but take more passes. It is the default on several ranks, which may wait for each other.
+            padded: if True, every batch gets enough parts for the largest likely one, so they may be counted. If
+                False, it gets only those that it needs. That takes fewer passes, but their number tells its secret
+                size, so whatever counts steps must count updates: see `optimizer.step_was_skipped`. Left out, batches
+                are padded on several ranks, if the optimizer has a scheduler, or if the length is asked for before
+                the first pass, other than by tqdm.
         """
         parted = copy.copy(self)
-        is_padded = self.ranks.size > 1 if padded is None else padded
-        parted._splitting = Splitting(self.sampling, self.ranks.size, require_count("most", most), is_padded)
+        parted._splitting = Splitting(self.sampling, self.ranks.size, require_count("most", most), bool(padded))
+        parted._is_undecided = padded is None
         parted._pass, parted._fixed_length, parted._is_asked_ahead = None, 0, None
         return parted
+
+    def _decide(self, *, is_counted: bool) -> None:
+        """Pad where there is a sign that parts will be counted, or where ranks may wait for each other."""
+        if self._splitting is None or not self._is_undecided:
+            return
+        is_scheduled = any("initial_lr" in group for group in self._run.optimizer.param_groups)
+        self._splitting = replace(self._splitting, padded=is_counted or is_scheduled or self.ranks.size > 1)
+        self._is_undecided = False
+        if self._splitting.tells_sizes:
+            warnings.warn(
+                "Each batch gets only the parts that it needs, so their number tells its secret size. Average weights "
+                "or count toward a last step only `if not optimizer.step_was_skipped`, or ε doesn't hold. If the loop "
+                "does so, or counts nothing, split with padded=False. Otherwise split with padded=True.",
+                stacklevel=3,
+            )
 
     def _one_pass(self, most_batches: int | None) -> Iterator[Any]:
         sampler, splitting, own = self._run.sampler, self._splitting, None

@@ -35,7 +35,7 @@ class Doubt(StrEnum):
 
 
 _ABOUT = {
-    "sampling": [Doubt.SKIPPED, Doubt.COUNTED, Doubt.TRANSFORMED],
+    "sampling": [Doubt.SKIPPED, Doubt.TRANSFORMED, Doubt.COUNTED],
     "model": [Doubt.PADDED, Doubt.REWRITTEN, Doubt.CARRIED, Doubt.INDEXED, Doubt.UNDECIDED, Doubt.PUBLIC],
     "loss": [Doubt.DIFFERS, Doubt.DRIFTS, Doubt.REWEIGHTED, Doubt.UNCOMPARED],
 }
@@ -45,14 +45,12 @@ _WARNINGS = {
     Doubt.SKIPPED: "The loop skipped or reordered batches, or drew two for one step. If that depends on their size, "
     "contents or loss, or if both reach the step, the privacy guarantee doesn't hold. Empty batches and NaNs need no "
     "skipping.",
-    Doubt.COUNTED: "The learning rate or another setting changed between two parts of one batch. The number of parts "
-    "follows the batch's secret size, so a schedule that counts them puts that size into the weights, which ε doesn't "
-    "cover. Step the scheduler only `if not optimizer.step_was_skipped`, or split with padded=True.",
     Doubt.REWRITTEN: "The loop changed the model's weights or buffers outside optimizer.step(). If it used the batch "
     "to do so, the privacy guarantee doesn't hold. If it used only the weights or public data, make the change inside "
     "`with optimizer.public():`.",
-    Doubt.REWEIGHTED: "The penalty on the weights has come, gone or changed its coefficients. It isn't clipped, so if "
-    "that depends on a batch, or on its size, the privacy guarantee doesn't hold. A schedule is harmless.",
+    Doubt.REWEIGHTED: "The penalty on the weights has come, gone or changed its coefficients or its centre. It isn't "
+    "clipped, so if that depends on an earlier batch or its loss, the privacy guarantee doesn't hold. A schedule is "
+    "harmless.",
     Doubt.CARRIED: "The model read a tensor that it computed from an earlier batch. If that holds anything of the "
     "batch's records, as a recurrent state or a memory bank does, the privacy guarantee doesn't hold.",
     Doubt.DIFFERS: "The loop's gradients aren't those of the loss that engine.validate was given, so its loss is "
@@ -79,6 +77,7 @@ class Validation:
     loss: Callable[..., Tensor]
     losses: dict[str, str] = field(default_factory=dict)  # form of a loss -> "checked", "unchecked" or "broken"
     padding_checked: bool = False
+    has_penalty: bool = False
     mixes: bool | None = None  # whether the probes saw one example reach another; None if they didn't finish
 
 
@@ -89,6 +88,7 @@ class Observations:
     functions: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # form -> the function that was validated
     padding_checked: bool = False
     mixes: bool = False
+    passed: Validation | None = None  # the latest, unless it found a problem
 
     def admit(self, step: Observed) -> None:
         if self.mixes or any(self.verdicts.get(form) == "broken" for form in step.loss_forms):
@@ -112,6 +112,7 @@ class Observations:
         self._mark(entry, seen)
 
     def judge(self, result: Validation) -> None:
+        self.passed = result if result.losses and "broken" not in result.losses.values() else None
         self.verdicts |= result.losses
         self.functions |= dict.fromkeys(result.losses, result.loss)
         self.padding_checked |= result.padding_checked

@@ -77,14 +77,13 @@ class PrivateOptimizer(Optimizer):
         self._recorder.update_from_weights()
         self._recorder.point = run.denoiser.look_ahead if run.denoiser else self._recorder.point
         self._recorder.void = self._recorder.planner.on_late_mixing = self._void
-        self._recorder.doubt = self._note
         self._spot_check = SpotCheck(run, self._recorder, loader, observations)
         self._watch = repeatability.WatchedMeans(run.means, run.module)
         self.diagnostics: Diagnostics | None = None
         self._pending: _PendingStep | None = None
         self._loaded = True  # the ranks have yet to compare their weights
         self._last = BatchPosition(-1, -1)
-        self._coefficients = Coefficients()
+        self._coefficients, self._first_settings = Coefficients(), list[Any]()
         self._in_closure = self._stepping = self._has_public_steps = self.step_was_skipped = False
         self._step_hooks: list[Callable[[PrivateOptimizer], Any]] = []
         for one in (original, *(original.optimizers if isinstance(original, JoinedOptimizer) else ())):
@@ -199,7 +198,10 @@ class PrivateOptimizer(Optimizer):
                 "A private step is under way, and its weights must hold still. Enter optimizer.public() after step(), "
                 "and with split batches only `if not optimizer.step_was_skipped`."
             )
+        if recorder.draws.has_issued():  # even before the first step, the loop then holds private data
+            self._observations.seen_in(self._run.entry).doubts.add(Doubt.PUBLIC)
         self._note(Doubt.PUBLIC)
+        self._spot_check.forget_weights()
         recorder.is_public = self._loaded = self._has_public_steps = True
         try:
             with recorder.weights.changed_by_engine():
@@ -277,14 +279,16 @@ class PrivateOptimizer(Optimizer):
         bound = require_positive("max_grad_norm", self.max_grad_norm)
         require_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
         step = self._continue(place)
-        if recording.draw.parts_tell_size and step.settings != self._settings():
-            step.observed.doubts.add(Doubt.COUNTED)
+        if recording.draw.parts_tell_size:
+            self._require_uncounted(step, trainable)
         step.penalty = recording.penalty if place.part == 0 else step.penalty
         provenance.follow_past_steps(
             bool(recording.penalty) or self._has_public_steps or self._recorder.generator_passes.were_seen
         )
         try:
-            self._coefficients.admit(recording.penalty, recording.draw.examples.count)
+            if place.part == 0 and self.noise_multiplier:  # without noise, there is no ε to protect
+                self._spot_check.confirm_penalty(recording, step.observed)
+            self._coefficients.note(recording.penalty)
             self._observe(recording, step.observed)
             self._observations.admit(step.observed)
             self._spot_check.add(recording, step.total, bound, trainable, step.observed)
@@ -310,7 +314,21 @@ class PrivateOptimizer(Optimizer):
         if self._run.means:
             with self._recorder.suspended():
                 self._watch.look_again_later()
-        self._spot_check.after_step()
+        self._spot_check.after_step(recording)
+
+    def _require_uncounted(self, step: _PendingStep, trainable: list[Tensor]) -> None:
+        self._first_settings = self._first_settings or step.settings
+        if step.settings == self._settings():
+            return
+        if step.settings == self._first_settings:
+            self._run.mechanism.refuse(trainable)
+        else:  # the same schedule has had a say in earlier updates
+            self._void("sampling")
+        raise PrivacyError(
+            "The learning rate or another setting changed between two parts of one batch. The number of parts follows "
+            "the batch's secret size, so a schedule that counts them would put that size into the weights. Step the "
+            "scheduler only `if not optimizer.step_was_skipped`, or split with padded=True."
+        )
 
     def _measure(self, recording: Recording, trainable: list[Tensor]) -> None:
         """For the noisy means, the engine reads the batch's records again, each unit's alone."""
@@ -340,6 +358,7 @@ class PrivateOptimizer(Optimizer):
         expected = self._last.batch + 1 if place.epoch == self._last.epoch else 0
         found = {
             Doubt.REWEIGHTED: self._coefficients.have_changed,
+            Doubt.COUNTED: draw.parts_tell_size,
             Doubt.PADDED: draw.padded,
             Doubt.TRANSFORMED: not recording.recognised,
             Doubt.SKIPPED: place.batch != expected or self._loader.draws.has_companion(draw),

@@ -1,11 +1,10 @@
 """Terms of a loss that depend on the weights alone, such as FedProx's or an L1 penalty.
 
 The weights are private already, so their gradient joins the step's after the noise, as weight decay does. Nothing clips
-it, so a term counts only where the whole batch was followed and none of it was seen to come near.
+it, so a term counts only where the whole batch was followed and none of it was seen to come near. What can't be
+followed, such as its size, is left to `SpotCheck.confirm_penalty`.
 """
 
-import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,8 +19,7 @@ from privacy.core.factors import precise
 from privacy.core.mechanism import Means
 from privacy.errors import PrivacyError
 from privacy.tracing import provenance
-from privacy.tracing.graph import Graph, inputs_of, operation
-from privacy.tracing.independence import MixingError
+from privacy.tracing.graph import Graph, inputs_of, operation, saved_by
 from privacy.tracing.shared import StandIn
 
 OUTSIDE = "{} got a gradient from outside the model's forward pass, which can't be clipped. {}"
@@ -29,7 +27,6 @@ _NOT_A_TERM = (
     "Use it inside forward(), and outside any custom autograd.Function. A penalty on the weights must be a term of its "
     "own, added after the batch's mean: loss + 0.1 * penalty."
 )
-_EVIDENCE = 4  # changes in a row that no schedule would match by chance
 _SUMS = {"Add", "Sub", "Rsub", "Neg", "Alias", "Clone", "ToCopy", "Mean", "Sum", "Squeeze", "View", "LossScale", "_Tap"}
 
 
@@ -60,32 +57,13 @@ class Coefficients:
     """A run's penalties from step to step. Python's numbers can't be followed, so only a change in them shows."""
 
     def __init__(self) -> None:
-        self._last: tuple[tuple[Any, ...], int] | None = None  # a form, and the size of its batch
-        self._with_size: int | None = 0  # changes that were in proportion to the batch's size, until one wasn't
+        self._last: tuple[Any, ...] | None = None
         self.have_changed = False
 
-    def admit(self, penalty: Penalty | None, count: int) -> None:
+    def note(self, penalty: Penalty | None) -> None:
         form = penalty.form if penalty else ()
-        (before, size), self._last = self._last or (form, count), (form, count)
-        self.have_changed |= form != before
-        if self._with_size is None or (form == before and size == count):
-            return
-        self._with_size = self._with_size + 1 if _is_scaled(before, form, count / size) else None
-        if (self._with_size or 0) >= _EVIDENCE:
-            raise MixingError(
-                "The penalty on the weights follows the batch's size, which is secret, and it isn't clipped. Divide it "
-                "by a fixed number, such as optimizer.expected_batch_size or len(loader.dataset), rather than len(x)."
-            )
-
-
-def _is_scaled(before: tuple[Any, ...], now: tuple[Any, ...], ratio: float) -> bool:
-    changed = [(old, new) for old, new in zip(before, now, strict=False) if old != new]
-    return bool(changed) and all(
-        isinstance(old, float)
-        and isinstance(new, float)
-        and any(math.isclose(new, old * factor, rel_tol=1e-5) for factor in (ratio, 1 / ratio))
-        for old, new in changed
-    )
+        self.have_changed |= self._last not in (None, form)
+        self._last = form
 
 
 def is_same_penalty(one: Penalty | None, other: Penalty | None) -> bool:
@@ -169,16 +147,7 @@ def _name(leaf: Tensor, names: dict[Tensor, str]) -> str:
 def _is_opaque(node: Any) -> bool:
     """Custom and compiled functions can take in the batch with no operation that shows it."""
     is_custom = isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
-    return is_custom or any(map(provenance.is_followed, nested.operands(_saved(node))))
-
-
-def _saved(node: Any) -> list[Any]:
-    return [getattr(node, name) for name in _saved_names(node.__class__)]
-
-
-@functools.cache
-def _saved_names(kind: Any) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_saved_")]
+    return is_custom or any(map(provenance.is_followed, nested.operands(saved_by(node))))
 
 
 def _above(nodes: Iterable[Any], users: dict[Any, list[Any]]) -> set[Any]:
@@ -209,7 +178,7 @@ def _is_plain_sum(node: Any) -> bool:
 def _numbers(node: Any) -> Iterator[Any]:
     name = operation(node)
     yield name, *(tuple(like.shape) for like in node._input_metadata)
-    yield from (float(one) for one in _saved(node) if isinstance(one, int | float))
+    yield from (float(one) for one in saved_by(node) if isinstance(one, int | float))
     if name in ("Mul", "Div") and len(inputs_of(node)) == 1:
         is_first = node.next_functions[0][0] is None
         if (constant := torch.as_tensor(node._saved_self if is_first else node._saved_other)).numel() == 1:

@@ -2,7 +2,7 @@
 
 Meanwhile its tensors, and all that are computed from them, have the class `FromBatch`. That shows which terms of a loss
 depend on no record. A number that Python reads from one can't be followed, so the time of the first reading is noted.
-A few routes, such as `torch.tensor(x)`, tell a tensor's class nothing. Only the comparisons with `validate` see those.
+A few routes, such as `torch.tensor(x)`, tell a tensor's class nothing. The validated loss is compared for those.
 """
 
 import itertools

@@ -31,7 +31,6 @@ from privacy.tracing.graph import Graph
 from privacy.tracing.inputs import InputGradients
 from privacy.tracing.layouts import RaggedSampleIndex
 from privacy.tracing.losses import share_out
-from privacy.tracing.observations import Doubt
 from privacy.tracing.penalty import OUTSIDE, Penalty, Terms
 from privacy.tracing.plan import Planner
 from privacy.tracing.recompute import checkpoints_followed, eagerly
@@ -126,7 +125,6 @@ class Recorder:
         self.spectral_norms, self.generator_passes = SpectralNorms(module), fakes.GeneratorPasses()
         self.applies_writes = True
         self.void: Callable[..., None] = lambda **_: None  # the steps so far turned out to have no guarantee
-        self.doubt: Callable[[Doubt], None] = lambda _: None
         self.reads_earlier_batches = False
         self._inputs = InputGradients()
 
@@ -208,8 +206,9 @@ class Recorder:
         try:
             with self.weights.forward_pass(recorded=(recorded := torch.is_grad_enabled())):
                 return (self._record if recorded else self._run_plain)(function, args, kwargs)
-        except ChangingWriteError:
-            self.doubt(Doubt.REWRITTEN)  # the first numbers may have come from the data too
+        except ChangingWriteError as error:
+            if error.was_applied:  # with numbers that may have come from the data too
+                self.void(is_contaminated=True)
             raise
         except StateWrittenError as error:
             if not error.undone:
@@ -233,7 +232,7 @@ class Recorder:
 
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         trainable, inputs = self.trainable(), nested.tensors((args, kwargs))
-        generator = (origin := fakes.Origin.of(inputs, self._names)).generator
+        generator = (origin := fakes.Origin.of(inputs, self._names, self.draws)).generator
         with provenance.paused() as from_batch:
             draw = self.draws.match(inputs, self.batch_dim)
             if not isinstance(draw, str) and trainable:
@@ -352,6 +351,13 @@ class Recorder:
         finally:
             for site in graph.sites:
                 site.sink = None
+
+    def penalty_of(self, loss: Tensor) -> Penalty | None:
+        """What `backward()` would find, without a pass through the model."""
+        autocast = torch.autocast(loss.device.type, enabled=False)
+        with torch._C.DisableTorchFunctionSubclass(), provenance.paused(), autocast, self.spectral_norms.held():
+            graph = Graph(loss)
+            return self._admit(graph)[2].gradient(None, self.weight) if graph.calls else None
 
     def _backward(self, graph: Graph, gradient: Tensor | None, retain: bool) -> None:
         draw, inputs, terms = self._admit(graph)

@@ -26,7 +26,7 @@ class Splitting:
 
     @property
     def tells_sizes(self) -> bool:
-        return not self.padded and self.sampling.scheme != "shuffle"
+        return not self.padded and self.sampling.scheme != "shuffle" and self.parts_of_largest > 1
 
     @property
     def parts_of_largest(self) -> int:

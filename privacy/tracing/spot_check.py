@@ -1,8 +1,8 @@
 """Comparing what a loop really produced, at its real batch size, with the core's gradients of the validated loss."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from privacy import repeatability
 from privacy.core import nested
 from privacy.core.clipping import ClippedTotal
-from privacy.core.fetch import stacked
+from privacy.core.fetch import read_records, stacked
 from privacy.core.model_state import StateWrittenError
 from privacy.core.per_record import PerRecordLoss, Point, as_loss
 from privacy.core.randomness import (
@@ -26,6 +26,7 @@ from privacy.core.randomness import (
     seed_torch,
 )
 from privacy.core.step import clipped_total
+from privacy.errors import PrivacyError
 from privacy.run import Run
 from privacy.tracing import provenance
 from privacy.tracing.batches import IssuedBatch, IssuedBatches
@@ -43,10 +44,15 @@ _COUPLED = (
     "that each depend on one example, or train with private_steps, which shows the loss one record at a time."
 )
 
-
+_UNCONFIRMED = (
+    "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. To confirm that, the "
+    "engine needs the loss as a function. Before training, call engine.validate(model, loader, loss) with a "
+    "loss(model, batch) that holds the penalty, and mend any problem that it finds. Or train with private_steps."
+)
 _PENALTY = (
-    "The penalty on the weights has another gradient in this batch than beside one record, and it isn't clipped. Its "
-    "coefficients must not depend on the batch, or on its size."
+    "The penalty on the weights isn't the one that the validated loss gives beside another record, and it isn't "
+    "clipped. It must not be random, or depend on the batch or its size: divide it by optimizer.expected_batch_size "
+    "rather than len(x). If the loop changes or drops it, validate a function that reads the loop's variables."
 )
 
 
@@ -75,6 +81,8 @@ class SpotCheck:
         self._due = 0
         self._tried: set[str] = set()
         self._sentinel: _Sentinel | None = None
+        self._had_penalty = False
+        self._foreseen: tuple[list[int], Penalty | None] | None = None  # the weights' versions, and their penalty
         loader.draws.keeps_copies = lambda: (
             bool(observations.functions)
             and (run.entry.steps >= self._due or not self._tried.issuperset(self._validated_forms()))
@@ -112,12 +120,37 @@ class SpotCheck:
         seen.compared |= forms
         total.absorb(found)
 
-    def after_step(self) -> None:
+    def confirm_penalty(self, recording: Recording, seen: Observed) -> None:
+        """Before every update: its penalty, or lack of one, must be what the validated loss gives on a fixed record.
+
+        So the batch has no say in it, by whatever route it might have come. An earlier one could, through
+        what the loss holds, so any change in the penalty since the last update is noted.
+        """
+        passed, foreseen, self._foreseen = self._observations.passed, self._foreseen, None
+        if not (recording.penalty or self._had_penalty or (passed and passed.has_penalty)):
+            return
+        if passed is None:
+            raise PrivacyError(_UNCONFIRMED)
+        if not is_same_penalty(recording.penalty, self._penalty(recording, passed.loss, recording.points.values())):
+            raise PrivacyError(_PENALTY)
+        if foreseen and foreseen[0] == self._versions() and not is_same_penalty(recording.penalty, foreseen[1]):
+            seen.doubts.add(Doubt.REWEIGHTED)
+        self._had_penalty |= recording.penalty is not None
+
+    def after_step(self, recording: Recording) -> None:
+        if self._had_penalty and (passed := self._observations.passed):
+            point = Point({one: self._recorder.point(one) for one in self._recorder.trainable()})
+            with suppress(PrivacyError):  # the next step will meet it
+                self._foreseen = self._versions(), self._penalty(recording, passed.loss, [point])
         if self._sentinel and self._sentinel.value is None:
             first, again = self._value(self._sentinel), self._value(self._sentinel)
             self._sentinel.value = first
             if first is None or again is None or not repeatability.is_same_loss(first, again):
                 self._sentinel = None  # as with a generator of its own, which leaves the loss uncompared
+
+    def forget_weights(self) -> None:
+        """The loop is about to change them, and with them every loss."""
+        self._sentinel = self._foreseen = None
 
     def _validated_forms(self) -> set[str]:
         return self._observations.seen_in(self._run.entry).loss_forms & self._observations.functions.keys()
@@ -132,14 +165,9 @@ class SpotCheck:
         units = [loader.collate_fn([nested.copied(record)]) for record in records]
         self._sentinel = _Sentinel(loss, units[0], Randomness(int).masks(0))
 
-        if (penalty := recording.penalty) is not None:
-            if not is_same_penalty(penalty, self._penalty(recording, loss, units[0], 1)):
-                again = (self._penalty(recording, loss, draw.copy, len(records)) for _ in range(2))
-                if all(is_same_penalty(penalty, one) for one in again) and not recording.is_random:
-                    raise MixingError(_PENALTY)
-                return Doubt.DIFFERS
-            if any(one is not value for point in recording.points.values() for one, value in point.values.items()):
-                return Doubt.UNCOMPARED  # the core would take the penalty at DiSK's look-ahead too
+        points = recording.points.values()
+        if recording.penalty and any(one is not value for point in points for one, value in point.values.items()):
+            return Doubt.UNCOMPARED  # the core would take the penalty at DiSK's look-ahead too
 
         def alone() -> ClippedTotal:
             return self._per_record(recording, loss, units, found.bound, trainable)
@@ -215,17 +243,24 @@ class SpotCheck:
             (total := ClippedTotal(self._run.mechanism.clipping)).add(recorder.recording.gradients, bound, trainable)
         return total, is_random
 
-    def _penalty(self, recording: Recording, loss: Callable[..., Tensor], batch: Any, count: int) -> Penalty | None:
-        recorder, device = self._recorder, next(iter(self._recorder.trainable())).device
-        batch = nested.replace(nested.copied(batch), lambda tensor: tensor.to(device, copy=True))
-        with _reissued(recorder, IssuedBatches(), batch, recording.draw, count):
-            for point in recording.points.values():
-                recorder.point, recorder.weight = point.values.__getitem__, point.weight
-                provenance.forget_reads()
-                with recording.conditions.autocast_again():
-                    value = as_loss(loss)(self._run.module, nested.copied(batch))
-                value.backward()
-            return recorder.recording.penalty if recorder.recording else None
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self._recorder.trainable()]
+
+    def _penalty(self, recording: Recording, loss: Callable[..., Tensor], points: Iterable[Point]) -> Penalty | None:
+        """That of `loss` on the data set's first record."""
+        recorder, loader, found = self._recorder, self._loader.original, None
+        with generators_kept(), modes_kept(self._run.module), torch.enable_grad():
+            batch = loader.collate_fn(nested.copied(read_records(loader.dataset, [int(self._loader.records[0])])))
+            batch = nested.replace(batch, lambda tensor: tensor.to(next(iter(recorder.trainable())).device, copy=True))
+            with _reissued(recorder, IssuedBatches(), batch, recording.draw, 1):
+                for point in points:
+                    recorder.point, recorder.weight = point.values.__getitem__, point.weight
+                    provenance.forget_reads()
+                    with recording.conditions.autocast_again():
+                        value = as_loss(loss)(self._run.module, nested.copied(batch))
+                    if (one := recorder.penalty_of(value)) is not None:
+                        found = one if found is None else found + one
+        return found
 
     def _value(self, sentinel: _Sentinel) -> Tensor | None:
         module, modes = self._run.module, [layer.training for layer in self._run.module.modules()]

@@ -140,7 +140,7 @@ def _try(trial: "_Trial", result: Result) -> None:
         result.note("problem", error)
         result.mixes = isinstance(error, MixingError) or None
         return
-    result.mixes = False
+    result.mixes, result.has_penalty = False, recording.penalty is not None
     result.losses = dict.fromkeys(trial.forms if status == "broken" else recording.loss_forms, status)
     shapes_of = ExampleShapes(trial.collate, lambda times: trial.records[:1] * times)
     shapes = {shapes_of(trial.collate([record])) for record in trial.records}

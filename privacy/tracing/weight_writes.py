@@ -28,6 +28,8 @@ _WATCHED_PASSES = 2  # of each kind, unless a write is found
 class ChangingWriteError(PrivacyError):
     """The numbers in a write differ from one pass to another."""
 
+    was_applied = False  # the model holds the result of an earlier pass's numbers
+
 
 @dataclass(frozen=True)
 class _Value:
@@ -90,11 +92,13 @@ class WeightWrites:
             self._programs[names] = program
             self.new.append(program)
         if _form(program) != _form(self._programs.get(names, [])):
-            raise ChangingWriteError(
+            error = ChangingWriteError(
                 f"The forward pass changes {', '.join(sorted(names))} by numbers that differ from one pass to another, "
                 "or that came from the loop, so they may depend on the data. Make that change between steps, inside "
                 "`with optimizer.public():`."
             )
+            error.was_applied = names in self._programs
+            raise error
 
 
 class _Recording(TorchFunctionMode):

@@ -187,7 +187,9 @@ def test_as_many_node_losses_as_graphs():
 
 def test_parts_that_are_copied_one_ahead_are_told_apart():
     loop = Loop.of(mlp(), noise_multiplier=1.0)
-    with BatchMemoryManager(data_loader=loop.loader, max_physical_batch_size=4, optimizer=loop.optimizer) as parts:
+    with BatchMemoryManager(
+        data_loader=loop.loader, max_physical_batch_size=4, optimizer=loop.optimizer, padded=True
+    ) as parts:
         copies = ([part.clone() for part in batch] for batch in parts)
         current = next(copies)
         while current:

@@ -90,7 +90,8 @@ def test_a_void_guarantee_stays_void_through_every_copy(tmp_path):
     loaded, assigned, stored = PrivacyEngine(), PrivacyEngine(), pickle.dumps(loop.engine)
     loaded.accountant.load_state_dict(state := loop.engine.accountant.state_dict())
     assigned.accountant.history = loop.engine.accountant.history
-    for engine in (loaded, assigned, pickle.loads(stored)):
+    (listed := PrivacyEngine()).accountant.history = copy.deepcopy(loop.engine.accountant.history)
+    for engine in (loaded, assigned, listed, pickle.loads(stored)):
         assert engine.get_epsilon(1e-5) == engine.accountant.get_privacy_spent(delta=1e-5)[0] == torch.inf
     with pytest.raises(PrivacyError, match="was edited"):
         loaded.accountant.load_state_dict(state | {"history": []})
@@ -101,11 +102,31 @@ def test_a_void_guarantee_stays_void_through_every_copy(tmp_path):
 
 def test_opacus_histories_add_up_unless_one_continues_the_other():
     engine = PrivacyEngine()
-    for history in ([(1.0, 0.1, 10)], [(1.0, 0.1, 25)], [(1.0, 0.1, 10)], [(2.0, 0.1, 5)]):
+    for history in ([(1.0, 0.1, 10)], [(2.0, 0.1, 5)]):
         engine.accountant.history = history
+    for history in ([(1.0, 0.1, 25)], [(1.0, 0.1, 10)]):
+        with pytest.warns(UserWarning, match=r"history\.extend"):
+            engine.accountant.history = history
     assert steps_in(engine) == 30
     with pytest.raises(PrivacyError, match="load_state_dict"):
         engine.accountant = peer()
+
+
+def test_engines_that_share_an_accountant_each_count_the_steps_of_all():
+    loops, third = [trained(steps=1), trained(steps=1)], PrivacyEngine()
+    loops[1].engine.accountant = loops[0].engine.accountant
+    third.accountant = loops[1].engine.accountant
+    for loop in (*loops, trained(third, 1)):
+        loop.step()
+    assert [steps_in(one) for one in (loops[0].engine, loops[1].engine, third)] == [6, 6, 6]
+    with pytest.raises(PrivacyError, match="load_state_dict"):
+        third.accountant = PrivacyEngine().accountant
+
+
+def test_a_private_model_hides_no_method_of_another_model():
+    Loop.of(mlp())
+    mixin = type("Mixin", (), {"cleanup": lambda self: "own"})
+    assert type("Other", (nn.Sequential, mixin), {})().cleanup() == "own"
 
 
 def test_steps_by_hand_count_against_the_target():

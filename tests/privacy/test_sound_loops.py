@@ -11,6 +11,7 @@ from support.loops import Case, Loop, Steps, assert_exact, classify, clipped_sum
 from support.neighbours import sensitivity
 from support.zoo import FAST, Net, stack
 from torch import nn
+from torch.autograd import Variable
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence, pad_sequence
 
 from privacy import PrivacyError, freeze_batch_norm, to_standard_module
@@ -204,6 +205,15 @@ def test_a_generator_that_gets_the_private_batch_is_refused_or_warned_of():
         gan.train_generator(lambda: gan.generator(x[:, :2]), torch.zeros_like(y))
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("hide", [Variable, torch.tensor])
+def test_a_generator_that_gets_the_batch_by_a_route_that_is_not_followed_is_refused(hide):
+    (gan := Gan()).generator = nn.Linear(5, 5).double()
+    x, y = next(iter(gan.loop.loader))
+    with pytest.raises(PrivacyError, match="inputs and labels that you draw"):
+        gan.train_generator(lambda: gan.generator(hide(x)), torch.zeros_like(y))
+
+
 def two_optimizers(model):
     return [torch.optim.SGD(model[0].parameters(), 0.5, momentum=0.9), torch.optim.Adam(model[2].parameters(), 0.01)]
 
@@ -248,6 +258,7 @@ def test_a_call_for_each_of_two_optimizers_is_refused_with_the_remedy():
 def test_steps_on_public_data_are_ordinary_free_and_stated():
     case, public = mlp(), mlp().collate(mlp().records)
     loop = Loop.of(case, max_grad_norm=0.1)
+    assert problems(loop) == []
     for _ in range(2):
         torch.testing.assert_close(clipped_sum(gradients_alone(case), 0.1), loop.step())
         twin = copy.deepcopy(loop.model)
@@ -273,6 +284,16 @@ def test_a_private_batch_is_refused_in_a_public_block_and_public_data_outside_on
     classify(loop.model, next(iter(loop.loader))).backward()
     with pytest.raises(PrivacyError, match="under way"), loop.optimizer.public():
         pass
+
+
+@pytest.mark.parametrize("holds_batch", [False, True])
+def test_a_public_block_before_the_first_step_is_stated_if_the_loop_held_a_batch(holds_batch):
+    loop = Loop.of(mlp())
+    batch = next(iter(loop.loader)) if holds_batch else None
+    with loop.optimizer.public():
+        pass
+    loop.step(batch)
+    assert marks(loop)["model"] == ("public" if holds_batch else "checked")
 
 
 def test_frozen_batch_norm_is_the_remedy_that_the_refusal_names():

@@ -9,10 +9,12 @@ from support.loops import Case, Loop, classify, marks, mlp
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from privacy import PrivacyError
 from privacy.accounting.ledger import Sampling
 from privacy.tracing.splitting import Splitting
 
 
+@pytest.mark.filterwarnings("ignore:Each batch gets")
 def test_single_records_take_as_many_passes_as_were_drawn():
     loop = Loop.of(mlp(400), batch_size=8)
     draws = [loop.loader.draws.source(x) for x, _ in loop.loader.split(1)]
@@ -22,7 +24,7 @@ def test_single_records_take_as_many_passes_as_were_drawn():
 
 def test_the_length_is_right_whether_it_is_asked_before_or_after_each_pass():
     loader = Loop.of(mlp(40), batch_size=8).loader
-    before, after = loader.split(2), loader.split(2)
+    before, after = loader.split(2, padded=False), loader.split(2, padded=False)
     for _ in range(4):
         assert len(before) == sum(1 for _ in before)
         assert len(list(after)) == len(after)
@@ -38,19 +40,23 @@ def test_the_length_that_lightning_keeps_is_enough_and_not_much_more():
 def test_lightning_takes_every_update_of_every_epoch_with_a_logged_penalty():
     lightning = pytest.importorskip("lightning")
 
+    def penalised(model, batch):
+        return classify(model, batch) + model[0].weight.abs().mean()
+
     class Module(lightning.LightningModule):
         def training_step(self, batch, index):
-            self.log("loss", loss := classify(self.model, batch) + self.model[0].weight.abs().mean(), on_epoch=True)
+            self.log("loss", loss := penalised(self.model, batch), on_epoch=True)
             return loss
 
         def configure_optimizers(self):
             return loop.optimizer
 
     loop = Loop.of(mlp(24), batch_size=8, noise_multiplier=1.0)
+    assert loop.engine.validate(loop.model, loop.loader, penalised) == []
     (module := Module()).model = loop.model
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(module, loop.loader.split(4))
-    assert (loop.engine.accountant.history, marks(loop)["sampling"]) == ([(1.0, 1 / 3, 6)], "checked")
+    lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(module, loop.loader.split(4, padded=False))
+    assert (loop.engine.accountant.history, marks(loop)["sampling"]) == ([(1.0, 1 / 3, 6)], "counted")
 
 
 def scheduled(padded, counts_parts):
@@ -64,11 +70,34 @@ def scheduled(padded, counts_parts):
     return marks(loop)["sampling"], scheduler.last_epoch, len(parts)
 
 
-def test_a_schedule_that_counts_parts_is_noted_and_both_remedies_work():
+def test_a_schedule_that_counts_parts_is_refused_and_both_remedies_work():
+    with pytest.raises(PrivacyError, match="step_was_skipped"):
+        scheduled(False, True)
+    assert scheduled(False, False)[:2] == ("counted", 2)
+    assert scheduled(True, True) == scheduled(None, True) == ("checked", 12, 12)
+
+
+@pytest.mark.parametrize("has_shaped", [False, True])
+def test_a_counted_schedule_voids_the_run_only_if_it_has_shaped_an_update(has_shaped):
+    loop = Loop.of(mlp(60), batch_size=30, noise_multiplier=1.0)
+    parts = iter(loop.loader.split(4, padded=False))
+    if has_shaped:
+        while classify(loop.model, next(parts)).backward() or loop.optimizer.step() or loop.optimizer.step_was_skipped:
+            pass
+        loop.optimizer.param_groups[0]["lr"] /= 2
+    classify(loop.model, next(parts)).backward()
+    loop.optimizer.step()
+    loop.optimizer.param_groups[0]["lr"] /= 2
+    with pytest.raises(PrivacyError, match="padded=True"):
+        loop.step(next(parts))
+    assert loop.engine.get_epsilon(1e-5) == (torch.inf if has_shaped else 0)
+
+
+def test_batches_are_padded_if_the_length_is_asked_for_and_otherwise_there_is_a_warning():
+    loader = Loop.of(mlp(16), batch_size=8).loader
+    assert len(parts := loader.split(3)) == sum(1 for _ in parts) == 12
     with pytest.warns(UserWarning, match="step_was_skipped"):
-        assert scheduled(False, True)[0] == "counted"
-    assert scheduled(False, False)[:2] == ("checked", 2)
-    assert scheduled(True, True) == ("checked", 12, 12)
+        assert len(pytest.importorskip("tqdm").tqdm(loader.split(1), disable=True)) < 32
 
 
 class Workers(Dataset):

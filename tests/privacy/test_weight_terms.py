@@ -179,22 +179,57 @@ def test_a_penalty_that_the_batch_reaches_is_refused_before_any_step(name):
     assert not loop.engine.accountant.history
 
 
+UNFOLLOWED = {
+    "torch.tensor": towards(lambda x: torch.tensor(x.mean(0))),
+    "Variable": towards(lambda x: Variable(x).mean(0)),
+    "vmap": towards(lambda x: torch.vmap(torch.neg)(x).mean(0)),
+    "the batch's size": lambda m, b: l1(m) / len(b[0]) ** 0.5,
+    "a branch on its size": lambda m, b: l1(m) if len(b[0]) < 3 else 0,
+}
+
+
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("term", [towards(lambda x: torch.tensor(x.mean(0))), lambda m, b: l1(m) / len(b[0])])
-def test_validate_catches_what_cannot_be_followed(term):
-    loop = Loop.of(penalised(term), noise_multiplier=1.0)
+@pytest.mark.parametrize("name", UNFOLLOWED)
+def test_what_cannot_be_followed_is_refused_in_whichever_step_it_comes(name):
+    loop = Loop.of(penalised(lambda m, b: l1(m)), noise_multiplier=1.0)
+    assert loop.engine.validate(loop.model, loop.loader, loop.case.loss) == []
     loop.step()
-    assert marks(loop)["loss"] == "unchecked"
-    assert [one.kind for one in loop.engine.validate(loop.model, loop.loader, loop.case.loss)] == ["problem"]
-    assert loop.engine.report(1e-5).epsilon is None
-
-
-def test_a_loop_whose_penalty_is_not_the_validated_one_is_unchecked():
-    loop = Loop.of(penalised(lambda m, b: l1(m) * 2), noise_multiplier=1.0)
-    assert loop.engine.validate(loop.model, loop.loader, penalised(lambda m, b: l1(m) * 3).loss) == []
-    with pytest.warns(UserWarning, match="aren't those of the loss"):
+    loop.case.loss, before = penalised(UNFOLLOWED[name]).loss, loop.weights
+    with pytest.raises(PrivacyError, match="beside another record"):
         loop.step()
-    assert marks(loop)["loss"] == "differs"
+    assert loop.weights.equal(before)
+    assert loop.engine.accountant.history == [(1.0, 1.0, 1)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("most", [1, 60])
+def test_a_penalty_needs_validate_and_a_fixed_divisor(most):
+    loop = Loop.of(penalised(lambda m, b: l1(m) / len(b[0]), 6), batch_size=3, noise_multiplier=1.0)
+    for _ in range(2):
+        with pytest.raises(PrivacyError, match=r"call engine\.validate"):
+            loop.step()
+        assert [one.kind for one in loop.engine.validate(loop.model, loop.loader, loop.case.loss)] == ["problem"]
+    loop.case.loss = penalised(lambda m, b: l1(m) / loop.optimizer.expected_batch_size).loss
+    assert loop.engine.validate(loop.model, loop.loader, loop.case.loss) == []
+    for batch in loop.loader.split(most, padded=False):
+        loop.case.loss(loop.model, batch).backward()
+        loop.optimizer.step()
+    assert loop.engine.accountant.history == [(1.0, 0.5, 2)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("denoiser", [None, DiSK(0.5)])
+def test_a_centre_that_moves_between_any_two_steps_leaves_the_loss_unchecked(denoiser):
+    centre = torch.zeros(5)
+    loop = Loop.of(penalised(towards(lambda _: centre)), noise_multiplier=1.0, denoiser=denoiser)
+    assert loop.engine.validate(loop.model, loop.loader, loop.case.loss) == []
+    loop.step()
+    loop.step(batch := next(iter(loop.loader)))
+    assert marks(loop)["loss"] == "checked" or denoiser
+    centre = torch.tensor(batch[0].mean(0).tolist())
+    with pytest.warns(UserWarning, match="its centre"):
+        loop.step()
+    assert marks(loop)["loss"] == "reweighted"
 
 
 @pytest.mark.parametrize("source", ["batch", "output"])
@@ -209,16 +244,6 @@ def test_a_penalty_that_holds_an_earlier_batch_is_refused(source):
         loop.step()
     to_standard_module(loop.model)
     assert type(x + 1) is torch.Tensor
-
-
-def test_a_penalty_over_the_batchs_size_voids_the_run_and_one_over_a_fixed_size_does_not():
-    loop = Loop.of(penalised(lambda m, b: l1(m) / len(b[0]), 60), batch_size=20, noise_multiplier=1.0)
-    with pytest.warns(UserWarning, match="coefficients"), pytest.raises(PrivacyError, match="expected_batch_size"):
-        loop.epochs(10)
-    assert loop.engine.report(1e-5).epsilon is None
-    loop = Loop.of(penalised(lambda m, b: l1(m) / loop.optimizer.expected_batch_size, 60), batch_size=20)
-    with warnings.catch_warnings(action="error"):
-        loop.epochs(3)
 
 
 @pytest.mark.filterwarnings("ignore:One record's loss")
@@ -344,12 +369,14 @@ def test_a_write_that_the_batch_reaches_is_refused_and_leaves_no_trace(write):
     assert loop.weights.equal(before)
 
 
-def test_a_write_by_the_batchs_size_is_refused_once_that_changes():
+def test_a_write_by_the_batchs_size_voids_the_run_once_that_changes():
     case = normalising(lambda w, x: w.mul_(1 + 1 / len(x)))
     loop = Loop.of(case, batch_size=4, noise_multiplier=1.0)
-    with pytest.raises(PrivacyError, match=r"optimizer\.public"), pytest.warns(UserWarning, match="outside optimizer"):
+    with pytest.raises(PrivacyError, match=r"optimizer\.public"):
         loop.epochs(20)
-    assert marks(loop)["model"] == "rewritten"
+    assert loop.engine.get_epsilon(1e-5) == torch.inf
+    with pytest.raises(PrivacyError, match="afresh"):
+        Loop.of(case)
 
 
 def test_a_weight_that_is_normalised_without_being_stored_is_exact():
