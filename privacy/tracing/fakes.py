@@ -40,7 +40,7 @@ class Origin:
         nodes = [node for graph in graphs for node in graph.nodes]
         is_marked = any(provenance.mark_on(node) == provenance.USES_BATCH for node in nodes)
         has_batch = is_marked or any(map(provenance.is_followed, inputs))
-        return cls(found, has_batch or (bool(found) and any(_has_saved_batch(node, draws) for node in nodes)))
+        return cls([*found], has_batch or (bool(found) and any(_has_saved_batch(node, draws) for node in nodes)))
 
     @property
     def generator(self) -> list[Tensor]:
