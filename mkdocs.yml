@@ -6,6 +6,7 @@ theme:
 validation:
   omitted_files: warn
   anchors: warn
+hooks: [scripts/site_hooks.py]
 plugins:
   - search
   - mkdocstrings:

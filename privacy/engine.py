@@ -352,7 +352,10 @@ class PrivacyEngine:
             audits: results from `attacks.audit`, to stand beside the claim. One that refutes it leaves no ε.
             utility: figures to list, such as the accuracy in each subgroup.
             alone: leave out what else the ledger file holds.
-            dataset, owner, purpose, date: for a reviewer, at the head of the report.
+            dataset: its name. This and the next three are text for a reviewer, at the head of the report.
+            owner: who answers for the release.
+            purpose: what it is for.
+            date: when it was made.
         """
         whole = self._whole()
         analysis = Analysis.of(self._analysis.method, neighbours, group_size)
