@@ -14,6 +14,7 @@ from generative.columns import Number
 from generative.schema import TableSchema
 from generative.tables import fairness, follows, marginals, orders, specs
 from generative.tables.bins import Binning, Bins
+from generative.tables.fields import Field
 from generative.tables.layout import GAP, TIME, VALUE, WEEKDAY, Layout, Ticks, Variable
 from generative.tables.mixture import Mixture
 from generative.tables.rules import Follows, Rules
@@ -104,6 +105,11 @@ class _Learner:
         self.ticks, self.is_kept = _read(self.layout, table, schema)
         for name in list(self.ticks):
             self._add_column(name, is_unique=name in survey.unique)
+        if not self.layout.bins:  # every column is an id, and a model needs a variable
+            name = next(name for name, spec in schema.stated.items() if specs.kind_of(spec) != "id")
+            self.layout.fields[name] = Field(name, "category", {"values": ["other"], "other": "other"})
+            self.ticks[name] = np.zeros(int(self.is_kept.sum()))
+            self._add_column(name, is_unique=False)
         if pairs := orders.candidates(self.layout, {schema.label, schema.group}):
             rules = self._with_orders(pairs, min(_ORDERS * self._share * len(pairs), aggregator.left / 10))
         gaps = sum(isinstance(one, dict) for one in rules.derived.values())
@@ -111,7 +117,8 @@ class _Learner:
         learned = [one for one in rules.derived.values() if isinstance(one, Follows) and not one.cuts]
         for name, rule in rules.derived.items():
             if isinstance(rule, Follows):
-                self._add_function(rule, min(3 * self._share, _FUNCTIONS / max(len(learned), 1)))
+                most = min(_FUNCTIONS, aggregator.left / 2) / max(len(learned), 1)
+                self._add_function(rule, min(3 * self._share, most))
             elif isinstance(rule, dict):
                 self._add_gap(name)
         for name, rule in self.layout.rules.derived.items():

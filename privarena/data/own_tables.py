@@ -65,8 +65,10 @@ def write_like(original: Path, table: pd.DataFrame, path: Path) -> None:
             wanted = [kind]
         elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
             wanted = [pa.string()]
-        elif not (pa.types.is_temporal(kind) or pd.api.types.is_numeric_dtype(cells)):
+        elif not (pa.types.is_temporal(kind) or pa.types.is_null(kind) or pd.api.types.is_numeric_dtype(cells)):
             wanted = [pa.float64(), pa.int64()]
+        if pd.api.types.infer_dtype(cells).startswith("mixed"):  # such as True, False and "other"
+            cells = cells.map(str, na_action="ignore")
         columns[name] = own = pa.array(cells, from_pandas=True)
         for one in wanted:
             with suppress(pa.ArrowException):

@@ -143,7 +143,7 @@ def read_table(
 
     Cells are trimmed, and empty rows and repeats of the header are dropped. A `verbatim` table is one to be written
     back: it keeps them, and each of its other rows must have just the header's cells. Where the header
-    `is_published`, a file is refused if the rows below a line would decide whether it is the header.
+    `is_published`, it can only be the first line that isn't empty and has those names, so no row decides it.
     """
     if is_parquet(path):
         table = _parquet(path, needed, advice)
@@ -340,11 +340,7 @@ def _header(
             f"{path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."
             f"{suggestion(absent[0], best)}{advice}"
         )
-    first = min(
-        (one for one in fitting if filled(one[2])),
-        key=lambda one: (filled(one[2]) < 2, one[0], -filled(one[2])),
-        default=None,
-    )
+    first = min((one for one in fitting if filled(one[2])), key=lambda one: (one[0], -filled(one[2])), default=None)
     if not needed:  # any line could be it, so it is the first of the widest
         fitting = [one for one in fitting if filled(one[2]) + 1 >= max(filled(own[2]) for own in readings)]
     most = max(filled(one[2]) for one in fitting)
@@ -352,7 +348,7 @@ def _header(
     if is_published and first and first[:2] != (line, source):
         raise UsageError(
             f"The header of {path} could be line {first[0]} or line {line}, and a header is published as it is. Remove "
-            "any title above it and any cells to the right of it, or list the columns in a schema."
+            "any title above it and any cells to its right. Or, to skip a title, name a column, as with label=."
         )
     names = [cell.strip() for cell in cells]
     return line, source, names[: max(place for place, name in enumerate(names) if name) + 1]

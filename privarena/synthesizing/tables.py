@@ -64,19 +64,19 @@ def _read(given: dict[str, Any]) -> tuple[TableSchema, pd.DataFrame, dict[str, s
             "give it type: id."
         )
     needed = [*(columns or filter(None, (roles["label"], roles["group"]))), *filter(None, [person])]
-    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"), is_published=keeps_all)
+    whole = read_table(given["input"], needed, encoding=given.get("file_encoding"), is_published=True)
     if whole.cells.empty:
         raise UsageError(f"{given['input']} has a header and no rows.")
     unlisted = others(whole, given.get("drop"), [*columns])
+    if not needed:
+        _require_header(whole)
+    _require_closed_quotes(whole)
     if keeps_all:
-        _require_header(whole, is_named=bool(needed))
         columns |= {name: {"type": "id"} if folded(name) == folded(person or "") else {} for name in unlisted}
     elif unlisted := [name for name in unlisted if folded(name) != folded(person or "")]:
         what = f"the schema leaves out {', '.join(unlisted)}; to have such columns learned, give keep=all"
         note_for_owner(len(unlisted), what)
     schema = TableSchema(columns, **roles)
-    breaks = sum(str(one).count("\n") for _, own in whole.cells.items() for one in own.cat.categories)
-    note_for_owner(breaks, "some line breaks are inside quoted cells; if that isn't meant, a stray quote hides rows")
     spelled = {name: whole.header[whole.place(name)] for name in sorted(schema.stated, key=whole.place)}
     return schema, whole.frame([*schema.stated, *filter(None, [person])]), spelled
 
@@ -102,23 +102,28 @@ def _as_read(table: pd.DataFrame, fields: dict[str, Field], schema: TableSchema)
     return pd.DataFrame(found)
 
 
-def _require_header(table: Table, *, is_named: bool) -> None:
-    """Column names are published with no noise, so a person's row must not be taken for them."""
-    like_cells = [
-        not any(map(str.isalpha, name)) or name in table.cells[place].cat.categories
-        for place, name in enumerate(table.header)
-        if name
-    ]
-    if table.titles and len(table.header) > 1 and (table.cells.iloc[:, 1:] == "").all(axis=1).mean() > 0.5:
-        raise UsageError(
-            f"Most rows of {table.path} have one cell, and line {table.titles + 1} has more, so it can't be the "
-            "header. List the columns in a schema."
-        )
-    if not is_named and 2 * sum(like_cells) >= len(like_cells):
-        raise UsageError(
-            f"The first line of {table.path} looks like a row, and a header is published as it is. Add a line of "
-            "column names above it. If it is the header, name one of its columns with label=."
-        )
+def _require_header(table: Table) -> None:
+    """The first line is published with no noise. This catches most files in which it is a person's row."""
+    for place, name in enumerate(table.header):
+        if name and (not any(map(str.isalpha, name)) or "@" in name or name in table.cells[place].cat.categories):
+            raise UsageError(
+                f"The first line of {table.path} looks like a row, and a header is published as it is. Add a line of "
+                "column names above it. If it is the header, name one of its columns, as with label=."
+            )
+
+
+def _require_closed_quotes(table: Table) -> None:
+    """Between one row's stray quote and another's, all the rows would be read as one cell."""
+    if is_parquet(table.path):
+        return
+    cells = [str(one) for _, own in table.cells.items() for one in own.cat.categories if "\n" in str(one)]
+    for inner in (cell.split("\n")[1:-1] for cell in cells):
+        if sum(line.count(table.separator) == len(table.header) - 1 for line in inner) > max(2, len(inner) / 2):
+            raise UsageError(
+                f"A quoted cell of {table.path} holds {len(inner):,} lines that look like rows, from {inner[0]!r} on. "
+                "Remove the stray quote before them. If it is one cell, save the table as Parquet."
+            )
+    note_for_owner(len(cells), "some cells span several lines; if that isn't meant, a stray quote hides rows")
 
 
 def _require_fitting(schema: TableSchema, table: pd.DataFrame) -> None:

@@ -123,6 +123,12 @@ def test_an_odd_cell_is_refused_before_the_charge_or_not_at_all(tmp_path):
     assert not (tmp_path / "l.json").exists()
 
 
+def test_a_table_of_nothing_but_ids_still_gives_rows_for_its_charge():
+    table = pd.DataFrame({"name": [f"p{n}" for n in range(1000)], "number": range(1000)})
+    drawn = PFGuard(TableSchema(), epsilon=20, insecure_noise_seed=0).fit(table).sample(2)
+    assert drawn.to_numpy().tolist() == [["other", 1], ["other", 2]]
+
+
 def test_a_value_that_few_rows_have_is_not_named(tmp_path):
     table = pd.DataFrame({"job": ["clerk", "nurse"] * 500 + ["astronaut"], "pay": [10, 20] * 500 + [987654321]})
     generator = PFGuard(TableSchema(), epsilon=10, insecure_noise_seed=0).fit(table)

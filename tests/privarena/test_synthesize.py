@@ -107,10 +107,13 @@ def test_a_table_needs_no_schema_and_its_generator_gives_more_for_free(cli):
         (CLEAN.partition("\n")[2], [], "looks like a row"),
         ("age,notes\n30,flu\n47,HIV; gout; asthma; Jane Doe\n" + "52,flu\n" * 30, [], "line 1 or line 3"),
         ("age,gout\n30,no\n47,HIV; gout; asthma; Jane Doe\n" + "52,no\n" * 30, ["label=gout"], "line 1 or line 3"),
-        ("notes\nflu\nHIV; gout; Jane Doe\n" + "flu\n" * 30, [], "can't be the header"),
+        ("notes\nflu\nHIV; gout; Jane Doe\n" + "flu\n" * 30, [], "line 1 or line 3"),
+        (",diagnosis\nAlice Smith,Kuru\n" + "P0,cold\n" * 30, [], "line 1 or line 2"),
+        ("Alice Smith,High Street,Leeds,34\n" + "Bo,Mill Lane,York,52\n" * 30, [], "looks like a row"),
+        ('age,job\n40,"Clerk\n' + "30,Clerk\n" * 30 + "50,6'1\"\n", [], "stray quote"),
     ],
 )
-def test_a_persons_row_is_not_published_as_the_header(cli, text, words, cause):
+def test_one_row_can_neither_become_the_header_nor_hide_others(cli, text, words, cause):
     Path("in.csv").write_text(text)
     assert cause in cli("synthesize", "input=in.csv", "epsilon=1", "out=o", *words).err
     assert [path.name for path in Path().iterdir()] == ["in.csv"]
@@ -132,6 +135,8 @@ def test_parquet_types_that_one_cell_decided_are_not_copied(tmp_path):
         write_like(tmp_path / "in.parquet", made, tmp_path / "out.parquet")
         found.append(pd.read_parquet(tmp_path / "out.parquet").dtypes.tolist())
     assert found == [[float, np.int64, np.int64]] * 2
+    write_like(tmp_path / "in.parquet", pd.DataFrame({"code": [True, "other"]}), tmp_path / "out.parquet")
+    assert pd.read_parquet(tmp_path / "out.parquet").code.tolist() == ["True", "other"]
 
 
 def test_the_attacks_of_an_audit_stay_within_the_bound(cli):
