@@ -60,6 +60,25 @@ def test_the_engine_pages_fragments_step_and_resume(tmp_path, monkeypatch):
     assert (names["epoch"], len(loop.engine.accountant.history)) == (3, 2)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_patterns_pages_loops_train():
+    case, generator = mlp(), torch.nn.Linear(8, 5)
+    case.records, before = [(x.float(), y) for x, y in case.records], generator.weight.clone()
+    case.model.float()
+    names = names_of(loop := Loop.of(case, batch_size=6, noise_multiplier=1.0)) | {"torch": torch}
+    names |= dict(zip(["public_x", "public_y"], case.collate(case.records), strict=True))
+    names |= {"generator": generator, "generator_optimizer": torch.optim.SGD(generator.parameters(), 0.1)}
+    penalty, public, gan = snippets("docs/patterns.md")
+    exec(
+        penalty + public,
+        names | {"engine": loop.engine, "server_weights": [one.detach() + 1 for one in loop.model.parameters()]},
+    )
+    case.model = mlp().model.float()
+    exec(gan, names | vars(Loop.of(case, batch_size=6, noise_multiplier=1.0, engine=loop.engine)))
+    assert loop.engine.accountant.history == [(1.0, 0.5, 2)] * 2
+    assert not generator.weight.equal(before)
+
+
 def test_the_accounting_pages_ledger_holds_its_charges(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(first_snippet("docs/accounting.md"), names := {})
@@ -82,11 +101,6 @@ def test_the_readme_loop_trains_and_spends_its_target(tmp_path, monkeypatch):
     assert 2.94 <= names["engine"].get_epsilon(1e-5) <= 3
     assert (names["model"](names["features"]).argmax(1) == (names["features"][:, 0] > 0)).float().mean() > 0.9
     assert all(words in (tmp_path / "privacy.html").read_text() for words in ("ε = 3", "by construction"))
-    names["model"] = torch.nn.Linear(20, 2)
-    names["optimizer"] = torch.optim.Adam(names["model"].parameters(), lr=0.05)
-    exec(snippets("README.md")[1], names)
-    report = names["engine"].report(1e-5)
-    assert (report.basis, {one.status for one in report.assumptions[:3]}) == ("testing", {"checked"})
 
 
 def test_the_steps_pages_code_trains_and_resumes(tmp_path, monkeypatch):
@@ -142,6 +156,27 @@ def test_the_runs_pages_attacks_all_win(capsys):
 def test_the_audit_of_an_existing_model_finds_its_leak(capsys):
     exec(first_snippet("docs/existing.md"), {})
     assert capsys.readouterr().out.startswith("attack wins")
+
+
+def test_the_loop_tutorial_trains_three_ways(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets("docs/tutorial-loop.md")), names := {})
+    assert {one.status for one in names["report"].assumptions[:3]} == {"checked"}
+    printed = capsys.readouterr().out
+    assert [float(one) > 0.75 for one in re.findall(r"accuracy ([\d.]+)", printed)] == [True] * 3
+    assert all(words in printed for words in ("by construction", "problems: []", "by testing"))
+
+
+@pytest.mark.parametrize(("name", "statuses"), [("audit", [0, 1]), ("table", [0, 0, 0])])
+def test_a_tutorials_commands_run_on_its_file(name, statuses, tmp_path, monkeypatch, capsys):
+    from privarena.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    exec(first_snippet(page := f"docs/tutorial-{name}.md"), {})
+    for line, status in zip(snippets(page, "sh"), statuses, strict=True):
+        named = re.findall(r"Its release: (\S+)", capsys.readouterr().out)
+        words = shlex.split(line.replace("RELEASE", "".join(named)).replace("epsilon=1,3", "epsilon=1 epochs=2"))
+        assert main(words[1:]) == status
 
 
 def test_the_teacher_pages_code_labels_its_queries():

@@ -101,6 +101,7 @@ class PerRecordLoss:
             for prefix, layer in module.named_modules()
             for name, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         ]
+        self._flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         self._protected = {
             address(one): name for name, one in (*self._attributes.tensors, *self._values.tensors.items())
         }
@@ -236,6 +237,8 @@ class PerRecordLoss:
         guard = Guard(leaves := self._leaves(point), self._protected, self._written)
 
         def differentiate(loss: Tensor) -> Any:  # with the stand-ins still in place, for activation checkpointing
+            if guard.saw_weight_without_gradient:
+                _require_no_reentrant_checkpoint(loss)
             scale = FLOAT16_SCALE if guard.saw_float16 else 1.0
             return loss.detach(), scale, self._backward(loss, scale, [*leaves.values()], PrivacyError(_LOST))
 
@@ -278,6 +281,8 @@ class PerRecordLoss:
             with guard:
                 loss = self._loss(self._module, batch)
             self._require_slots(swapped)
+            for stand_in in swapped.values():  # the loss may have frozen it for a while, as switching adapters does
+                stand_in.requires_grad_()
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise PrivacyError(f"The loss must be a tensor of one number, such as a .mean(); got {got}.")
@@ -289,12 +294,29 @@ class PerRecordLoss:
             return functional_call(self._caller, stand_ins, (call,), tie_weights=False)
         finally:
             self._attributes.restore()
+            for parameter, requires_grad in self._flags:
+                parameter.requires_grad = requires_grad
 
     def _require_slots(self, stand_ins: dict[int, Tensor]) -> None:
         """An assignment to a parameter or a saved buffer is undone in any case, which shouldn't go unsaid."""
         for label, layer, name, tensor in self._slots:
             if getattr(layer, name, None) is not stand_ins.get(id(tensor), tensor) and name in layer.state_dict():
                 raise StateWrittenError(label)
+
+
+def _require_no_reentrant_checkpoint(loss: Tensor) -> None:
+    """Its node hides the weights inside it, so `autograd.grad` may pass it by and give them no gradient."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if "Checkpoint" in type(node).__name__:
+            raise PrivacyError(
+                "The loss uses reentrant activation checkpointing, which hides a record's gradient for the weights "
+                "inside it. Pass use_reentrant=False, to checkpoint() or in a trainer's checkpointing kwargs."
+            )
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
 
 
 class _Caller(nn.Module):

@@ -20,21 +20,24 @@ class Doubt(StrEnum):
     """Something that may be harmless, but leaves an assumption unchecked. Its value is the ledger's mark."""
 
     SKIPPED = "skipped"
+    COUNTED = "counted"
     TRANSFORMED = "transformed"
     PADDED = "padded"
     REWRITTEN = "rewritten"
+    PUBLIC = "public"
     CARRIED = "carried"
     INDEXED = "indexed"
     UNDECIDED = "undecided"
     DIFFERS = "differs"
     DRIFTS = "drifts"
+    REWEIGHTED = "reweighted"
     UNCOMPARED = "uncompared"
 
 
 _ABOUT = {
-    "sampling": [Doubt.SKIPPED, Doubt.TRANSFORMED],
-    "model": [Doubt.PADDED, Doubt.REWRITTEN, Doubt.CARRIED, Doubt.INDEXED, Doubt.UNDECIDED],
-    "loss": [Doubt.DIFFERS, Doubt.DRIFTS, Doubt.UNCOMPARED],
+    "sampling": [Doubt.SKIPPED, Doubt.TRANSFORMED, Doubt.COUNTED],
+    "model": [Doubt.PADDED, Doubt.REWRITTEN, Doubt.CARRIED, Doubt.INDEXED, Doubt.UNDECIDED, Doubt.PUBLIC],
+    "loss": [Doubt.DIFFERS, Doubt.DRIFTS, Doubt.REWEIGHTED, Doubt.UNCOMPARED],
 }
 _WARNINGS = {
     Doubt.PADDED: "The batches' shapes vary, as when each is padded to its longest example. If padding changes an "
@@ -43,7 +46,11 @@ _WARNINGS = {
     "contents or loss, or if both reach the step, the privacy guarantee doesn't hold. Empty batches and NaNs need no "
     "skipping.",
     Doubt.REWRITTEN: "The loop changed the model's weights or buffers outside optimizer.step(). If it used the batch "
-    "to do so, the privacy guarantee doesn't hold.",
+    "to do so, the privacy guarantee doesn't hold. If it used only the weights or public data, make the change inside "
+    "`with optimizer.public():`.",
+    Doubt.REWEIGHTED: "The penalty on the weights has come, gone or changed its coefficients or its centre. It isn't "
+    "clipped, so if that depends on an earlier batch or its loss, the privacy guarantee doesn't hold. A schedule is "
+    "harmless.",
     Doubt.CARRIED: "The model read a tensor that it computed from an earlier batch. If that holds anything of the "
     "batch's records, as a recurrent state or a memory bank does, the privacy guarantee doesn't hold.",
     Doubt.DIFFERS: "The loop's gradients aren't those of the loss that engine.validate was given, so its loss is "
@@ -70,6 +77,7 @@ class Validation:
     loss: Callable[..., Tensor]
     losses: dict[str, str] = field(default_factory=dict)  # form of a loss -> "checked", "unchecked" or "broken"
     padding_checked: bool = False
+    has_penalty: bool = False
     mixes: bool | None = None  # whether the probes saw one example reach another; None if they didn't finish
 
 
@@ -80,6 +88,7 @@ class Observations:
     functions: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # form -> the function that was validated
     padding_checked: bool = False
     mixes: bool = False
+    passed: Validation | None = None  # the latest, unless it found a problem
 
     def admit(self, step: Observed) -> None:
         if self.mixes or any(self.verdicts.get(form) == "broken" for form in step.loss_forms):
@@ -103,6 +112,7 @@ class Observations:
         self._mark(entry, seen)
 
     def judge(self, result: Validation) -> None:
+        self.passed = result if result.losses and "broken" not in result.losses.values() else None
         self.verdicts |= result.losses
         self.functions |= dict.fromkeys(result.losses, result.loss)
         self.padding_checked |= result.padding_checked

@@ -22,12 +22,14 @@ from privacy.core.randomness import RandomState
 from privacy.core.records import read_loader
 from privacy.core.sampler import BatchPosition
 from privacy.errors import PrivacyError
-from privacy.tracing.batches import IssuedBatches, example_shapes
+from privacy.tracing.batches import IssuedBatches
 from privacy.tracing.checks import layer_problems
 from privacy.tracing.graph import Graph
 from privacy.tracing.independence import MixingError
 from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Validation
+from privacy.tracing.padding import ExampleShapes
+from privacy.tracing.penalty import is_same_penalty
 from privacy.tracing.recorder import Recorder, Recording, recorder_of
 from privacy.tracing.replay import modes_kept, turn_dropout_off
 from privacy.tracing.scaling import is_short
@@ -36,8 +38,9 @@ _EXAMPLES, _SCANNED = 12, 1000
 _COUPLED = (
     "The loss couples examples: an example's gradient beside others differs from its gradient alone. Look for a mean "
     "over the batch's tokens, nodes or weights, a sum declared as a mean (or the reverse), mixup, terms that compare "
-    "examples, or unmasked padding (noise moves an embedding's padding row off zero). The loss must be the {} of one "
-    "term for each example. Rounding can look the same when outputs are huge, so scale any large features."
+    "examples, a penalty on the weights that depends on the batch or its size, or unmasked padding (noise moves an "
+    "embedding's padding row off zero). The loss must be the {} of one term for each example. "
+    "Rounding can look the same when outputs are huge, so scale any large features."
 )
 _RANDOM = (
     "The loss is random even with dropout off, so it is checked only in part. To check it whole, validate it with "
@@ -137,9 +140,10 @@ def _try(trial: "_Trial", result: Result) -> None:
         result.note("problem", error)
         result.mixes = isinstance(error, MixingError) or None
         return
-    result.mixes = False
+    result.mixes, result.has_penalty = False, recording.penalty is not None
     result.losses = dict.fromkeys(trial.forms if status == "broken" else recording.loss_forms, status)
-    shapes = {tuple(example_shapes(trial.collate([record]))) for record in trial.records}
+    shapes_of = ExampleShapes(trial.collate, lambda times: trial.records[:1] * times)
+    shapes = {shapes_of(trial.collate([record])) for record in trial.records}
     result.padding_checked = status == "checked" and len(shapes) > 1
     if status == "broken":
         result.note("problem", _COUPLED.format(recorder.reduction))
@@ -234,7 +238,10 @@ class _Trial:
 
     def agrees(self, members: list[int]) -> bool:
         """Compare with ordinary autograd on each example alone: every norm, and a random sum of the gradients."""
-        batch = self.record(members).gradients
+        recording = self.record(members)
+        batch, penalty = recording.gradients, recording.penalty
+        if penalty and not is_same_penalty(penalty, self.record(members[-1:]).penalty):
+            return False
         if not (parameters := list(batch.parameters)):
             return True
         found = self._norms(batch, len(members))
@@ -245,7 +252,8 @@ class _Trial:
             batch.parameters[parameter].add_to(gap, (batch.gain * weights).to(gap.device), bool(usable.all()))
         expected = torch.zeros_like(found)
         for position, member in enumerate(members):
-            alone = torch.autograd.grad(self._loss(self.collate([self.records[member]])), parameters, allow_unused=True)
+            loss = self._loss(self.collate([self.records[member]]))
+            alone = torch.autograd.grad(penalty.taken_from(loss) if penalty else loss, parameters, allow_unused=True)
             pairs = [(gap, part.to_dense()) for gap, part in zip(gaps, alone, strict=True) if part is not None]
             expected[position] = _norm([part for _, part in pairs])
             if usable[position]:
@@ -282,6 +290,7 @@ def _borrowed(module: nn.Module, batch_dim: int, reduction: str) -> Iterator[Rec
         Recorder(module, lambda: list(ready), IssuedBatches(), batch_dim, reduction),
         Attributes(module),
     )
+    recorder.applies_writes = False
     recorder.attach()
     try:
         with torch.enable_grad(), modes_kept(module):

@@ -15,30 +15,34 @@ from privarena.data.tables import folded, parsed_yaml, read_table, read_text
 from privarena.data.tables import is_parquet as is_parquet
 from privarena.errors import UsageError
 
-NO_SCHEMA = """\
-A table needs schema=FILE.yaml, which states each column's possible values. Reading them off the data would leak it:
-a rare value, or the highest salary, would show in the output whatever the noise. Write it from what is public:
-
-columns:
+_EXAMPLE = """\
+columns:  # only these are kept; leave it out to keep all
   age: {min: 17, max: 90, integer: true}
   sex: {values: [Female, Male]}
-
-Columns that it leaves out are dropped."""
+  admitted: {}
+  discharged: {}
+rules: [admitted < discharged]"""
 LEARNED = "# Learned with noise"
 _MOST_SCHEMA_BYTES = 1_000_000
 
 
-def read_columns(path: Path) -> dict[str, Any]:
+def read_schema(path: Path) -> tuple[dict[str, Any] | None, Any]:
+    """Its `columns`, or None if it leaves them all open; and its `rules`."""
     if len(text := read_text(path)) > _MOST_SCHEMA_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MB for a schema.")
     stated = parsed_yaml(path, text)
-    if not isinstance(stated, dict) or list(stated) != ["columns"] or not isinstance(stated["columns"], dict):
-        raise UsageError(f"{path} must hold `columns:` and nothing else. {NO_SCHEMA}")
-    return stated["columns"]
+    is_schema = isinstance(stated, dict) and stated and set(stated) <= {"columns", "rules"}
+    if not is_schema or not isinstance(stated.get("columns", {}), dict):
+        raise UsageError(f"{path} must hold `columns:`, `rules:` or both, and nothing else, as in:\n\n{_EXAMPLE}")
+    return stated.get("columns"), stated.get("rules") or []
+
+
+def read_columns(path: Path) -> dict[str, Any]:
+    return read_schema(path)[0] or {}
 
 
 def schema_text(columns: dict[str, Any], *, is_private: bool) -> str:
-    """A learned schema, as a file that `read_columns` reads."""
+    """A learned schema, as a file that `read_schema` reads."""
     origin = f"{LEARNED}, which its release's ε covers" if is_private else "# Read off the data, and as confidential"
     listed = yaml.safe_dump({"columns": columns}, allow_unicode=True, sort_keys=False, default_flow_style=None)
     return f"{origin}. Edit it, and give it as data.schema.\n{listed}"
@@ -51,14 +55,23 @@ def read_rows(path: Path, names: list[str], encoding: str | None = None) -> tupl
 
 
 def write_like(original: Path, table: pd.DataFrame, path: Path) -> None:
-    """With the columns' types in `original`, where they can hold the values, and none of its metadata."""
+    """Where `original` has booleans, text or numbers, so has this. The exact types aren't copied, as writers infer them
+    from the cells: the digits of the largest, or floats for whole numbers if one is missing."""
     kinds, columns = parquet.read_schema(original), {}
     for name, cells in table.items():
-        kind = getattr(kind := kinds.field(name).type, "value_type", kind)  # a dictionary's width follows the data
+        kind, wanted = getattr(kind := kinds.field(name).type, "value_type", kind), []
         if pa.types.is_boolean(kind):
             cells = cells.map(lambda cell: {"yes": "1", "no": "0"}.get(folded(str(cell)), cell), na_action="ignore")
-        columns[name] = pa.array(cells, from_pandas=True)
-        with suppress(pa.ArrowException):
-            columns[name] = columns[name].cast(kind)
+            wanted = [kind]
+        elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
+            wanted = [pa.string()]
+        elif not (pa.types.is_temporal(kind) or pa.types.is_null(kind) or pd.api.types.is_numeric_dtype(cells)):
+            wanted = [pa.float64(), pa.int64()]
+        if pd.api.types.infer_dtype(cells).startswith("mixed"):  # such as True, False and "other"
+            cells = cells.map(str, na_action="ignore")
+        columns[name] = own = pa.array(cells, from_pandas=True)
+        for one in wanted:
+            with suppress(pa.ArrowException):
+                columns[name] = own.cast(one)
     with replacing(path) as file:
         parquet.write_table(pa.table(columns), file)

@@ -7,7 +7,7 @@ import torch_geometric.nn as geometric
 import transformers
 from peft import IA3Config, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from support.loops import Case, Loop, assert_exact, labelled, mlp
-from support.zoo import Net, case, gnn, gpt2, net, stack, text_case
+from support.zoo import Net, case, gnn, gpt2, net, text_case
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader
@@ -96,7 +96,6 @@ EXACT = {
 REFUSED = {
     "mixed": lambda: after_a_convolution(geometric.GraphNorm(24), lambda f, x, e, b: (f(x), b)),
     "aux_loss": lambda: mixtral(output_router_logits=True, router_aux_loss_coef=1.0),
-    "changed.*_u": lambda: stack(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 5)), shape=(4,)),
     "whole batch": lambda: with_loss(lambda m, x, y: m(torch.cat([x, torch.ones_like(x)])).mean()),
 }
 

@@ -1,5 +1,6 @@
 """What each of two gloo processes runs for tests/privacy/test_distributed.py. Alone, it gives the reference."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 from privacy import BatchMemoryManager, DiSK, LedgerFile, NoisyMean, PrivacyEngine, PrivacyError
+from support import framework_ranks, sharded
 from support.loops import Loop, Steps, classify, flat, mlp
 from support.zoo import Net
 
@@ -109,10 +111,20 @@ def late_mixing(folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection walks all that was imported
     distributed.init_process_group("gloo")
     results = {name: trained(name) for name in SETTINGS} | {"split": trained("poisson", split=True)}
     results |= {"fast": unseeded(False), "secure": unseeded(True), "mistakes": mistakes(Path(sys.argv[1]))}
     results |= {f"{name} steps": stepped(name) for name in SETTINGS} | {"failing": failing_loss()}
     results["mixing"] = late_mixing(Path(sys.argv[1]))
-    torch.save(results, Path(sys.argv[1]) / f"{RANK}.pt")
-    distributed.destroy_process_group()
+    folder = Path(sys.argv[1])
+    results |= {"sharded": sharded.results(folder)} | framework_ranks.results(str(folder / "base"), folder)
+
+    def save():
+        torch.save(results, folder / f"{RANK}.pt")
+
+    def die():
+        results["death"] = sharded.death(folder, save)
+
+    results["trainer's death"] = framework_ranks.death(str(folder / "base"), folder, die)
+    save()
