@@ -29,6 +29,7 @@ _REVERSED = (
     "An attack does clearly worse than chance, which no model gives by accident. Check that members and non-members "
     "aren't swapped, and that the outputs' columns are in the order of the classes."
 )
+_SIZEABLE = 0.6  # an AUC that is never called near chance. With 150 records a side, it is 3 deviations above 0.5.
 _EXPOSED = 100
 _WRITTEN = (results.FILE, "report.html", "results.csv", "exposed.csv")
 
@@ -122,10 +123,13 @@ def result_of(found: Findings, kind: str, subject: Any, seconds: float) -> Resul
     wins = rows[name].verdict == "attack wins" or any(leads)
     if not wins and min(row.metrics["ordinary"]["auc_interval"][1] for row in rows.values()) < 1 - _APART:
         apart = apart or _REVERSED
+    unproved = {own: why for own, row in rows.items() if (why := _why_too_few(own, row))}
+    if not wins and unproved:
+        apart = apart or unproved[max(unproved, key=lambda own: rows[own].metrics["auc"])]
     verdict = "inconclusive" if apart else "attack wins" if wins else "near chance"
     each = {
         own: {
-            "verdict": row.verdict,
+            "verdict": "inconclusive" if own in unproved else row.verdict,
             **{key: row.metrics["ordinary"][key] for key in ("auc", "auc_interval", "tpr_at_fpr")},
         }
         | {"most_exposed": named("membership").leak(row)}
@@ -175,6 +179,19 @@ def _scored(candidates: Candidates, scores: np.ndarray, tried: int) -> Row:
             scores, candidates.is_member, numbers, [one or "missing" for one in names.tolist()]
         )
     return Row(Result("ok", attack=metrics, kind="membership"), ())
+
+
+def _why_too_few(name: str, row: Row) -> str | None:
+    """Classes and groups don't count here: among many small ones, some AUC is sizeable by luck."""
+    found = row.metrics["ordinary"]
+    if row.verdict == "attack wins" or found["auc"] < _SIZEABLE:
+        return None
+    low, high = found["auc_interval"]
+    return (
+        f"The {name} attack reaches an AUC of {found['auc']:.2f} ({low:.2f} to {high:.2f}), which would be a sizeable "
+        f"leak, but {found['members']:,} members and {found['non_members']:,} non-members are too few to tell it from "
+        "chance. Audit again with more records."
+    )
 
 
 def _why_apart(candidates: Candidates) -> str | None:

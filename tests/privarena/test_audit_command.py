@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.special import expit
+from scipy.stats import norm
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression
 
@@ -78,7 +79,24 @@ def test_the_choice_among_attacks_and_slices_raises_few_false_alarms():
     verdicts = [
         privarena.audit(predictions=predictions(linear, 160, seed), group="sex", **KEYS).verdict for seed in range(12)
     ]
-    assert verdicts.count("near chance") >= 11
+    assert "attack wins" not in verdicts
+    assert verdicts.count("near chance") >= 10  # by luck, one seed has an AUC of 0.65 and one of 0.38
+
+
+@pytest.mark.parametrize(
+    ("count", "auc", "verdict"),
+    [(96, 0.63, "inconclusive"), (30, 0.66, "inconclusive"), (96, 0.57, "near chance"), (600, 0.63, "attack wins")],
+)
+def test_a_sizeable_leak_on_too_few_records_is_inconclusive_and_fails_the_gate(cli, count, auc, verdict):
+    others = norm.ppf((np.arange(count) + 0.5) / count)
+    logits = np.concatenate([others + np.sqrt(2) * norm.ppf(auc), others])
+    table = pd.DataFrame({"y": np.arange(2 * count) % 2, "member": np.arange(2 * count) < count})
+    table.assign(logit_1=logits * (2 * table.y - 1)).to_csv("p.csv", index=False)
+    done = cli("audit", "predictions=p.csv", "label=y", "member=member", "gate=any", "out=out")
+    found = json.loads(Path("out/result.json").read_text())["attack"]
+    assert found["auc"] == pytest.approx(auc, abs=0.01)
+    assert (found["verdict"], done.status) == (verdict, int(verdict != "near chance"))
+    assert ("too few to tell" in (found["reason"] or "")) == (verdict == "inconclusive")
 
 
 def test_sets_that_differ_are_inconclusive_and_fail_the_gate(tmp_path):
