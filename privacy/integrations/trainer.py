@@ -29,10 +29,14 @@ from privacy.integrations import trainer_records, trl_loss
 from privacy.steps import PrivateSteps
 
 _FOR_OPACUS = ("criterion", "grad_sample_mode", "wrap_model", "rand_on_empty")  # make_private takes these, to no effect
+_UPLOADS_LOGS = (
+    "push_to_hub can also upload logs and trainer_state.json, whose training losses carry no noise. Upload the weights "
+    "alone, with model.push_to_hub."
+)
 
 try:
     import accelerate  # noqa: F401
-    from transformers import Trainer
+    from transformers import DataCollatorForLanguageModeling, Trainer
 except ImportError as error:
     raise ImportError(f"PrivateTrainer needs {error.name}. {install('trainer')}") from error
 
@@ -63,6 +67,7 @@ class PrivateTrainer(Trainer):
         trl_loss.require_supported(type(self), named)
         if isinstance(named.get("model"), nn.Module):  # before PEFT trips over it
             quantized.require_supported(named["model"])
+        trainer_records.require_no_repeats(named.get("train_dataset"), privacy.get("user_ids"))
         if is_trl and trainer_records.needs_numbers(call.arguments.get("train_dataset"), privacy.get("user_ids")):
             call.arguments["train_dataset"] = trainer_records.numbered(named["train_dataset"], privacy["user_ids"])
         super().__init__(*call.args, **call.kwargs)
@@ -134,6 +139,16 @@ class PrivateTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """The card goes beside the weights, so it leaves out the training losses."""
+        logs = [{key: log[key] for key in log if key not in ("loss", "train_loss")} for log in self.state.log_history]
+        with _swapped(self.state, "log_history", logs):
+            super().create_model_card(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        warnings.warn(_UPLOADS_LOGS, stacklevel=2)
+        return super().push_to_hub(*args, **kwargs)
+
     @contextmanager
     def _weights_on_demand(self) -> Iterator[None]:
         """As in a step. PEFT and TRL call parts of a model in ways that go around FSDP's hooks."""
@@ -199,18 +214,15 @@ class PrivateTrainer(Trainer):
         if causes := [cause for cause, is_set in unsupported.items() if is_set]:
             raise PrivacyError("\n".join(f"PrivateTrainer doesn't support {cause}." for cause in causes))
         if given.push_to_hub:
-            warnings.warn(
-                "push_to_hub can also upload logs, a model card and trainer_state.json, whose training losses carry "
-                "no noise. Upload the weights alone, with model.push_to_hub.",
-                stacklevel=3,
-            )
+            warnings.warn(_UPLOADS_LOGS, stacklevel=3)
 
     def _made_private(self) -> "_Batches":
         args, user_ids = self.args, self._privacy.get("user_ids")
         trainer_records.require_unpacked(self.train_dataset, packing=self._packs, by_users=user_ids is not None)
         if getattr(args, "train_sampling_strategy", "random") not in ("random", "sequential"):
             raise PrivacyError("Private batches are drawn uniformly. Leave train_sampling_strategy as 'random'.")
-        prepared = super().get_train_dataloader()
+        with _swapped(self, "data_collator", _unseeded(self.data_collator)):
+            prepared = super().get_train_dataloader()
         loader = DataLoader(
             prepared.dataset,
             self.get_total_train_batch_size(args),
@@ -239,6 +251,24 @@ class PrivateTrainer(Trainer):
         # Having been accepted, these are in eval mode, in which the Trainer's model.train() must leave them.
         self._frozen_statistics = [one for one in self.model.modules() if _reads_stored_statistics(one)]
         return _Batches(loader.dataset, batches)
+
+
+@contextmanager
+def _swapped(holder: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
+def _unseeded(collator: Any) -> Any:
+    """With a generator of its own, one more record would shift the masks of all that follow. Without one, it draws
+    from torch's, which the engine seeds in secret for each record."""
+    if isinstance(collator, DataCollatorForLanguageModeling) and collator.seed is not None:
+        vars(collator := copy.copy(collator)).update(seed=None, generator=None)
+    return collator
 
 
 def _reads_stored_statistics(layer: nn.Module) -> bool:

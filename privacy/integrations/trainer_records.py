@@ -1,5 +1,6 @@
 """Keeping track of what a record is, and whose, while a trainer prepares its data set."""
 
+import json
 from collections.abc import Sized
 from typing import Any
 
@@ -24,13 +25,13 @@ def numbered(dataset: Any, user_ids: Any) -> Any:
 
 
 def user_ids_of(dataset: Any, user_ids: Any, *, may_be_reordered: bool) -> Any:
-    """An id for each record of the prepared `dataset`, or None."""
+    """An id for each record of the prepared `dataset`, or None. A column may hold conversations, as prompts do."""
     if not isinstance(dataset, Sized):  # a stream, which the sampler refuses
         return None
     if isinstance(user_ids, str):
         if (ids := _column(dataset, user_ids)) is None:
             raise PrivacyError(f"user_ids names the column {user_ids!r}, which the training records don't have.")
-        return ids
+        return [json.dumps(one, sort_keys=True, default=str) if isinstance(one, list | dict) else one for one in ids]
     if not (may_be_reordered and needs_numbers(dataset, user_ids)):
         return user_ids
     if (rows := _column(dataset, _ROW)) is None:
@@ -45,11 +46,21 @@ def require_unpacked(dataset: Any, *, packing: bool, by_users: bool) -> None:
     """A pack that has a user's id is taken to be that user's alone."""
     if packing:
         raise PrivacyError(f"Packing joins records, {_PACKS}. Set packing=False.")
-    lengths = _column(dataset, "seq_lengths") if _is_table(dataset) and not by_users else None
-    if any(np.size(one) > 1 for one in lengths or ()):
+    if _is_table(dataset) and not by_users and "seq_lengths" in dataset.column_names:  # a pack of one may be a piece
         raise PrivacyError(
             f"The column seq_lengths shows that the data set is packed, {_PACKS}. Give the texts unpacked, or pack "
             "each user's by themselves and give user_ids."
+        )
+
+
+def require_no_repeats(dataset: Any, user_ids: Any) -> None:
+    """A `datasets.Dataset` lists the rows that were selected from its table, until it is mapped."""
+    selected = getattr(dataset, "_indices", None) if _is_table(dataset) and user_ids is None else None
+    if selected is not None and len(selected.column(0).unique()) < len(dataset):
+        raise PrivacyError(
+            "The data set lists a record more than once, as after oversampling by interleave_datasets or select, which "
+            "would multiply its privacy loss. Give each record once, or number the records in a column before they "
+            "are repeated, and name it in user_ids."
         )
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from privacy.core.model_state import Attributes
 from privacy.core.sharding import has_shards
 from privacy.core.vectorized import Regroup
 from privacy.errors import PrivacyError
@@ -39,9 +40,11 @@ def require_supported(kind: type, given: Mapping[str, Any]) -> None:
             f"loss_type={min(sorting)!r} sorts the pairs of a batch, and a private loss sees one pair. On one pair it "
             "is the loss 'sigmoid', so use that."
         )
-    is_sharded_reference = given.get("ref_model") is None and isinstance(model, nn.Module) and has_shards(model)
-    if is_sharded_reference and getattr(args, "precompute_ref_log_probs", False):
+    is_sharded = isinstance(model, nn.Module) and has_shards(model)
+    if is_sharded and given.get("ref_model") is None and getattr(args, "precompute_ref_log_probs", False):
         raise PrivacyError("TRL can't precompute with a sharded model. Set precompute_ref_log_probs=False.")
+    if is_sharded and getattr(args, "sync_ref_model", False):
+        raise PrivacyError("TRL can't copy a sharded model's weights into the reference. Set sync_ref_model=False.")
 
 
 def record_loss(trainer: Any, model: nn.Module, inputs: Any, *, is_mapped: bool) -> Tensor:
@@ -54,7 +57,19 @@ def record_loss(trainer: Any, model: nn.Module, inputs: Any, *, is_mapped: bool)
     if is_mapped and name == "SFTTrainer" and not trainer.aux_loss_enabled:
         with _unfused_head(model):
             return scratch.compute_loss(model, inputs)
-    return scratch.compute_loss(model, inputs)
+    with forgetting(getattr(trainer, "ref_model", None)):
+        return scratch.compute_loss(model, inputs)
+
+
+@contextmanager
+def forgetting(model: nn.Module | None) -> Iterator[None]:
+    """Put back what `model` holds, as the engine does for the one that it trains. Dynamic RoPE, for one, keeps the
+    frequencies of the longest text so far."""
+    held = Attributes() if model is None else Attributes(model)
+    try:
+        yield
+    finally:
+        held.restore()
 
 
 class _NoGathering:

@@ -1,5 +1,6 @@
 """Two real gloo processes under torchrun, against one process. LAUNCHER=accelerate uses `accelerate launch`."""
 
+import math
 import os
 import socket
 import subprocess
@@ -193,7 +194,14 @@ def test_a_trainer_stops_when_a_rank_dies_and_counts_the_lost_step(both):
         ("4 bits", "Keep a whole 4-bit model on each rank"),
         ("on each node", "save_on_each_node with a sharded model"),
         ("precomputed", "precompute_ref_log_probs=False"),
+        ("synced", "sync_ref_model=False"),
     ],
 )
 def test_a_sharded_trainer_refuses_what_needs_whole_weights(both, name, words):
     assert all(words in side[name] for side in both)
+
+
+def test_ranks_precompute_the_reference_only_through_a_data_set_on_disk(both):
+    for side in both:
+        assert "load_from_disk" in side["in memory"]
+        assert side["on disk"] == pytest.approx(math.log(2), abs=1e-4)  # each pair has met its own reference values

@@ -86,6 +86,18 @@ def test_the_trainer_smooths_labels_adds_neftune_noise_and_needs_a_budget(tmp_pa
         trainer(tmp_path, {})
 
 
+def test_the_model_card_holds_no_training_loss_and_an_upload_warns(tmp_path, monkeypatch):
+    _, made = trainer(tmp_path, {"noise_multiplier": 1.0}, max_steps=1, logging_steps=1, per_device_train_batch_size=8)
+    made.train()
+    made.state.log_history.insert(1, {"eval_loss": 0.125, "epoch": 1.0, "step": 1})
+    made.create_model_card()
+    card = (tmp_path / "README.md").read_text()
+    assert ("0.125" in card, str(round(made.state.log_history[0]["loss"], 4)) in card) == (True, False)
+    monkeypatch.setattr(Trainer, "push_to_hub", lambda *_: "sent")
+    with pytest.warns(UserWarning, match="model.push_to_hub"):
+        assert made.push_to_hub() == "sent"
+
+
 def single_precision():
     case = mlp()
     case.model.float()

@@ -13,7 +13,13 @@ import trl
 from support import tuning
 from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, labelled, trainable
 from support.tuning import COUNT, ONE_STEP
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    DataCollatorForLanguageModeling,
+    TrainingArguments,
+)
 
 from privacy import PrivacyEngine, PrivacyError
 from privacy.integrations.trainer import PrivateTrainer
@@ -102,6 +108,43 @@ def test_user_ids_stay_with_their_rows_when_trl_shuffles_and_drops_some(base, tm
     assert_exact(kind, made, AutoModelForCausalLM.from_pretrained(base), units=[rows[:2], rows[2:4], rows[4:]])
 
 
+def test_a_column_of_conversations_may_be_the_user_ids(base, tmp_path):
+    rows = [row | {"prompt": tuning.rows("dpo")[index % 2]["prompt"]} for index, row in enumerate(tuning.rows("dpo"))]
+    settings = ONE_STEP | TOGETHER | {"per_device_train_batch_size": 2}
+    made = tuning.trainer("dpo", base, tmp_path, privacy={"user_ids": "prompt"}, records=rows, **settings)
+    assert_exact("dpo", made, AutoModelForCausalLM.from_pretrained(base), units=[rows[::2], rows[1::2]])
+
+
+@pytest.mark.parametrize("precomputes", [False, True])
+def test_a_long_pair_leaves_nothing_in_the_reference_model_for_the_others(tmp_path, precomputes):
+    """Dynamic RoPE keeps the frequencies of the longest text so far."""
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    base = tuning.save_base(tmp_path / "base", max_position_embeddings=4, rope_parameters=rope)
+
+    def clipped_total(rows):
+        settings = {"learning_rate": len(rows), "per_device_train_batch_size": len(rows), "max_grad_norm": 0.01}
+        settings["precompute_ref_log_probs"] = precomputes
+        made = tuning.trainer("dpo", base, tmp_path, records=rows, **ONE_STEP | TOGETHER | settings)
+        before = flat(trainable(made.model))
+        made.train()
+        return before - flat(trainable(made.model))
+
+    rows = tuning.rows("dpo")[:3]
+    long = rows[0] | {"prompt": [{"role": "user", "content": "w05 w09 " * 30}]}
+    moved = clipped_total([rows[0], long, *rows[1:]]) - clipped_total(rows)
+    assert moved.norm() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_oversampled_rows_are_refused_unless_they_are_numbered(base, tmp_path):
+    rows = datasets.Dataset.from_list(tuning.rows("sft")).add_column("number", [*range(COUNT)])
+    mixed = datasets.interleave_datasets([rows.take(5), rows.skip(5)], stopping_strategy="all_exhausted")
+    with pytest.raises(PrivacyError, match="more than once"):
+        tuning.trainer("sft", base, tmp_path, records=mixed)
+    for records, ids in ((mixed, "number"), (rows.shuffle(0), None)):
+        made = tuning.trainer("sft", base, tmp_path, records=records, privacy={"user_ids": ids}, **ONE_STEP | TOGETHER)
+        assert_exact("sft", made, None)
+
+
 def test_user_ids_that_fit_no_column_or_row_are_refused(base, tmp_path):
     with pytest.raises(PrivacyError, match="names the column 'writer'"):
         tuning.trainer("sft", base, tmp_path, privacy={"user_ids": "writer"}).train()
@@ -129,6 +172,13 @@ def test_a_packed_data_set_is_refused_unless_each_pack_is_one_users(base, tmp_pa
     assert made.train().global_step == 1
 
 
+def test_pieces_of_texts_are_refused_though_each_fills_a_pack(base, tmp_path):
+    pieces = trl.pack_dataset(datasets.Dataset.from_dict({"input_ids": [[3] * 13] * 3}), 8, "bfd_split")
+    assert [*map(len, pieces["seq_lengths"])] == [1] * 6
+    with pytest.raises(PrivacyError, match="seq_lengths"):
+        tuning.trainer("sft", base, tmp_path, records=pieces).train()
+
+
 def test_trainers_and_losses_that_compare_records_are_refused(base, tmp_path):
     class PairsEachRowWithTheNext(PrivateTrainer, trl.KTOTrainer):
         pass
@@ -137,6 +187,21 @@ def test_trainers_and_losses_that_compare_records_are_refused(base, tmp_path):
         PairsEachRowWithTheNext(base, privacy={"noise_multiplier": 1.0})
     with pytest.raises(PrivacyError, match="'aot' sorts the pairs"):
         tuning.trainer("dpo", base, tmp_path, loss_type="aot")
+
+
+def test_a_masking_collators_seed_doesnt_tie_records_together(base, tmp_path):
+    """With the noise seeded, a record's masks follow from its place. So a change to the first moves no other's."""
+    collator = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(base, mask_token="w02"), seed=42)
+    rows = [{"input_ids": ids} for ids in torch.randint(3, 30, (COUNT, 24)).tolist()]
+
+    def clipped_total(rows):
+        model = AutoModelForCausalLM.from_pretrained(base)
+        args = TrainingArguments(str(tmp_path), per_device_train_batch_size=COUNT, use_cpu=True, **ONE_STEP)
+        before, privacy = flat(trainable(model)), {"noise_multiplier": 0.0, "insecure_noise_seed": 0}
+        PrivateTrainer(model, args, copy.copy(collator), rows, privacy=privacy).train()
+        return before - flat(trainable(model))
+
+    assert (clipped_total(rows) - clipped_total([{"input_ids": [3] * 7}, *rows[1:]])).norm() <= 2 * 0.1
 
 
 def test_a_4_bit_run_evaluates_resumes_and_shares_its_budget_with_the_next_stage(base, tmp_path):

@@ -145,11 +145,25 @@ def sharded_4_bits(base, folder):
     tuning.trainer("sft", model, folder, given={"peft_config": tuning.adapters("sft")}, bf16=False)
 
 
+def precomputing(base, folder, *, is_on_disk):
+    records = datasets.Dataset.from_list(tuning.rows("dpo"))
+    if is_on_disk:
+        if not RANK:
+            records.save_to_disk(folder / "pairs")
+        torch.distributed.barrier()
+        records = datasets.load_from_disk(folder / "pairs")
+    settings = {"precompute_ref_log_probs": True, "per_device_train_batch_size": 3, "bf16": False, "max_steps": 1}
+    return tuning.trainer("dpo", base, folder, records=records, **settings).train().training_loss
+
+
 def results(base, folder):
     found = {name: trained(name, base, folder) for name in TRAINERS}
     found |= {f"{name}, resumed": trained(name, base, folder / "resumed", folder) for name in TRAINERS}
     found["on each node"] = refusal(lambda: trainer("sharded weights", base, folder, save_on_each_node=True))
     found["precomputed"] = refusal(lambda: trainer("sharded base", base, folder, precompute_ref_log_probs=True))
+    found["synced"] = refusal(lambda: trainer("sharded base", base, folder, sync_ref_model=True))
+    found["in memory"] = refusal(lambda: precomputing(base, folder, is_on_disk=False))
+    found["on disk"] = precomputing(base, folder, is_on_disk=True)
     found["4 bits"] = refusal(lambda: sharded_4_bits(base, folder))
     found |= {"accelerate": with_accelerate(), "lightning": with_lightning(use_distributed_sampler=False)}
     return found | {"lightning's sampler": with_lightning()}

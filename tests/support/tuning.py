@@ -20,7 +20,7 @@ ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": float(COUNT), "max_
 datasets.disable_progress_bars()
 
 
-def save_base(folder):
+def save_base(folder, **config):
     torch.manual_seed(0)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index:02}": index for index in range(30)}, "w02"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -28,7 +28,7 @@ def save_base(folder):
     tokenizer.chat_template = "{% for one in messages %}{{ one.content }} w01 {% endfor %}"
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     more = {"vocab_size": 30, "eos_token_id": 1, "pad_token_id": 0, "attention_bias": True, "initializer_range": 0.1}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **more)).save_pretrained(folder)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **more, **config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -56,7 +56,7 @@ def trainer(kind, model, folder, *, privacy=None, records=None, given=None, cls=
     """By default, every batch is the whole data set and there is no noise."""
     quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "per_device_train_batch_size": COUNT}
     args = KINDS[kind][1](str(folder), **quiet | settings)
-    records = datasets.Dataset.from_list(records or rows(kind))
+    records = records if isinstance(records, datasets.Dataset) else datasets.Dataset.from_list(records or rows(kind))
     privacy = {"noise_multiplier": 0.0} | (privacy or {})
     return (cls or KINDS[kind][0])(model, args=args, train_dataset=records, privacy=privacy, **given or {})
 
