@@ -86,11 +86,11 @@ class PrivateSteps:
         earlier = self.detach_from(run.optimizer)
         if earlier is not None and earlier._run.options.denoiser == run.options.denoiser:
             self._filter = earlier._filter  # a loop may call private_steps once for each epoch
-        self._hooks = [
-            run.optimizer.register_state_dict_post_hook(self._add_state),
-            run.optimizer.register_load_state_dict_post_hook(self._take_state),
-            run.optimizer.register_step_pre_hook(self._admit_optimizer_step),
-            run.optimizer.register_step_post_hook(self._remember_weights),
+        self._unhook = [
+            run.optimizer.register_state_dict_post_hook(self._add_state).remove,
+            state.after_loading(run.optimizer, self._take_state),
+            run.optimizer.register_step_pre_hook(self._admit_optimizer_step).remove,
+            run.optimizer.register_step_post_hook(self._remember_weights).remove,
         ]
         setattr(run.optimizer, _LATEST, self)
         if state.waiting_in(run.optimizer):
@@ -100,8 +100,8 @@ class PrivateSteps:
     def detach_from(optimizer: Optimizer) -> "PrivateSteps | None":
         """End the run that `optimizer` was last given to, and return it."""
         earlier = vars(optimizer).pop(_LATEST, None)
-        for hook in earlier._hooks if earlier is not None else ():
-            hook.remove()
+        for remove in earlier._unhook if earlier is not None else ():
+            remove()
         return earlier
 
     @property

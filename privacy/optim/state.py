@@ -6,6 +6,7 @@ into the plain optimizer before `make_private`, too.
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,21 @@ def adopt(optimizer: Optimizer, ledger: Ledger, denoiser: Filter | None) -> dict
         _load_filter(optimizer, stored, denoiser)
         del optimizer.param_groups[0][_KEY]
     return stored
+
+
+def after_loading(optimizer: Optimizer, then: Callable[[Optimizer], None]) -> Callable[[], Any]:
+    """Call `then` after each `load_state_dict`, until the result is called. An optimizer that has its own form of that
+    method, as those of bitsandbytes do, may run no hooks."""
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        return optimizer.register_load_state_dict_post_hook(then).remove
+    plain = optimizer.load_state_dict
+
+    def load_state_dict(*args: Any, **kwargs: Any) -> None:
+        plain(*args, **kwargs)
+        then(optimizer)
+
+    vars(optimizer)["load_state_dict"] = load_state_dict
+    return lambda: vars(optimizer).pop("load_state_dict", None)
 
 
 def shard(optimizer: Optimizer) -> None:
