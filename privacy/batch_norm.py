@@ -17,7 +17,8 @@ def freeze_batch_norm(model: _Model) -> _Model:
 
     `model.train()` then leaves those layers as they are, in copies of the model too. Their classes and `state_dict`
     keys don't change, and their scale and shift train like any other parameter. The stored statistics are released
-    with the model, so they must come from public data.
+    with the model, so they must come from public data. A pickle of the whole model needs this package to load, unless
+    you first end the freeze with `del layer.train` on each of those layers.
     """
     if not isinstance(model, nn.Module):
         raise PrivacyError(f"freeze_batch_norm takes a torch.nn.Module; got {type(model).__name__}.")

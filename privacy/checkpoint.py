@@ -39,6 +39,11 @@ def read(path: File, options: dict[str, Any]) -> dict[str, Any]:
         raise PrivacyError(f"{path} is damaged, or holds more than tensors and plain values.") from error
     if isinstance(contents, dict) and _KEY not in contents and contents.keys() >= {OPACUS_KEY, "module_state_dict"}:
         return contents
+    if isinstance(contents, dict) and _KEY not in contents and "param_groups" in contents:
+        raise PrivacyError(
+            f"{path} is an optimizer's state, and wasn't written by save_checkpoint. Load it with "
+            "optimizer.load_state_dict, or give its folder to a trainer as resume_from_checkpoint."
+        )
     if not isinstance(contents, dict) or _KEY not in contents:
         raise PrivacyError(f"{path} wasn't written by save_checkpoint, so it has no ledger to resume from.")
     if contents[_KEY] != FORMAT:

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,7 @@ from privacy.tracing.optimizer import PrivateOptimizer
 
 _PICKLE_FORMAT = 1
 _BY_CONSTRUCTION = {"basis": Basis.CONSTRUCTION.value} | dict.fromkeys(["sampling", "model", "loss"], "checked")
+_started: WeakValueDictionary[str, Entry] = WeakValueDictionary()  # this process's runs, which a pickle leaves behind
 
 
 class PrivacyEngine:
@@ -74,6 +75,7 @@ class PrivacyEngine:
         self._account = Account(self._ledger, self._file._store if self._file else None, self._analysis, secure_mode)
         self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
         self._own: set[str] = set()  # the entries that weren't loaded
+        self._unpickled: list[str] = []  # the entries that came in a pickle
         self._accountant = AccountantView(self)
 
     if not TYPE_CHECKING:  # or every misspelt attribute would pass
@@ -100,6 +102,7 @@ class PrivacyEngine:
             self, accountant=stored["accountant"], secure_mode=stored["secure_mode"], ledger=stored["file"]
         )
         self._ledger.merge(Ledger.from_dict(stored["ledger"]))
+        self._unpickled = [*self._ledger.entries]
 
     def __copy__(self) -> "PrivacyEngine":
         """A shallow copy shares the ledger."""
@@ -198,6 +201,7 @@ class PrivacyEngine:
         opacus.remove_hooks(given)
         to_standard_module(module)
         self._own.add(run.entry.id)
+        _started[run.entry.id] = run.entry
         chosen.announce(run, quiet or progress is False)
         arguments = run, self._account, budget, loss, max_physical_batch_size, progress
         return SpectralSteps(norms, *arguments) if (norms := SpectralNorms(module)) else PrivateSteps(*arguments)
@@ -361,6 +365,13 @@ class PrivacyEngine:
 
     def _whole(self) -> Ledger:
         if self._file is None:
+            originals = filter(None, map(_started.get, self._unpickled))
+            if any(one.steps > self._ledger.entries[one.id].steps for one in originals):
+                warnings.warn(
+                    "This engine is a copy, and its ε leaves out steps that the original's optimizer has taken since. "
+                    "Ask the original, or call make_private on the copy before training on.",
+                    stacklevel=3,
+                )
             return self._ledger
         if Ranks.current().rank == 0:
             return self._file._store.exchange(self._ledger)
@@ -494,6 +505,7 @@ class PrivacyEngine:
         opacus_model.add_idioms(module)
         chosen.announce(run, options.quiet)
         self._own.add(run.entry.id)
+        _started[run.entry.id] = run.entry
         loader = PrivateLoader(run)
         private = PrivateOptimizer(run, loader, self._observations.setdefault(module, Observations()))
         if options.grad_sample_mode == "ghost" and options.criterion is not None:

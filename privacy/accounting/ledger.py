@@ -246,6 +246,11 @@ class Ledger:
         return Basis.CONSTRUCTION if bases == {Basis.CONSTRUCTION} else Basis.TESTING
 
     def require_compatible(self, neighbours: str) -> None:
+        if {self.neighbours, neighbours} == {BY_PERSON, "add_remove"}:
+            raise PrivacyError(
+                "Steps that protect whole users don't compose with steps that protect single records, and this ledger "
+                "would hold both. Give user_ids, or a table's ids, in every run on one data set, and when resuming."
+            )
         if self.neighbours not in (None, neighbours):
             raise PrivacyError(
                 f"The ledger holds steps with {self.neighbours} neighbours, which don't compose with {neighbours}. "

@@ -47,8 +47,13 @@ class Sampler:
         self.records, batch_size, drop_last = read_loader(loader)
         self.users = None if user_ids is None else read_users(user_ids, loader.dataset, self.records)
         size = len(self.records if self.users is None else self.users)
-        if self.users is not None and (not poisson or batch_size > size):
-            raise PrivacyError(f"user_ids needs poisson_sampling, and a batch_size of at most the {size} users.")
+        if self.users is not None and not poisson:
+            raise PrivacyError("user_ids needs poisson_sampling.")
+        if self.users is not None and batch_size > size:
+            raise PrivacyError(
+                f"With user_ids the batch size counts users, and {batch_size} is more than the {size} users. Lower "
+                "batch_size, or in a trainer per_device_train_batch_size × gradient_accumulation_steps × the processes."
+            )
         scheme = "shuffle" if not poisson else "banded" if require_count("bands", bands) > 1 else "poisson"
         self.sampling = Sampling(scheme, size, batch_size, bands)
         self.batches_per_epoch = (math.floor if drop_last else math.ceil)(size / batch_size)

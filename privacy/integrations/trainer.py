@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, made private."""
 
 import copy
+import difflib
 import inspect
 import math
 import os
@@ -26,6 +27,7 @@ from privacy.core.vectorized import Regroup
 from privacy.engine import PrivacyEngine
 from privacy.errors import PrivacyError, install
 from privacy.integrations import trainer_records, trl_loss
+from privacy.options import OpacusClipping
 from privacy.steps import PrivateSteps
 
 _FOR_OPACUS = ("criterion", "grad_sample_mode", "wrap_model", "rand_on_empty")  # make_private takes these, to no effect
@@ -60,6 +62,7 @@ class PrivateTrainer(Trainer):
     accelerator: Any
 
     def __init__(self, *args: Any, privacy: Mapping[str, Any], engine: PrivacyEngine | None = None, **kwargs: Any):
+        _require_known_keys(privacy)
         if "epochs" in privacy or not {"noise_multiplier", "target_epsilon"} & privacy.keys():
             raise PrivacyError("privacy needs target_epsilon and target_delta, or noise_multiplier; epochs go in args.")
         call, is_trl = inspect.signature(super().__init__).bind(*args, **kwargs), bool(trl_loss.trl_name(type(self)))
@@ -251,6 +254,20 @@ class PrivateTrainer(Trainer):
         # Having been accepted, these are in eval mode, in which the Trainer's model.train() must leave them.
         self._frozen_statistics = [one for one in self.model.modules() if _reads_stored_statistics(one)]
         return _Batches(loader.dataset, batches)
+
+
+def _require_known_keys(privacy: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(PrivacyEngine.private_steps).parameters.values()
+    known = {one.name for one in parameters if one.kind == one.KEYWORD_ONLY} | {*OpacusClipping.__annotations__}
+    known = known.union(_FOR_OPACUS) - {"module", "data_loader", "loss", "optimizer"}
+    for key in (key for key in privacy if key not in known):
+        if key in inspect.signature(PrivacyEngine).parameters:
+            remedy = f"Pass engine=PrivacyEngine({key}=...) to the trainer."
+        elif close := difflib.get_close_matches(str(key), known, 1):
+            remedy = f"Did you mean {close[0]!r}?"
+        else:
+            remedy = "It takes the privacy settings of private_steps."
+        raise PrivacyError(f"privacy has no key {key!r}. {remedy}")
 
 
 @contextmanager

@@ -33,6 +33,13 @@ def test_it_stays_frozen_and_trains_exactly_in_both_loops():
     assert (type(layer), list(case.model.state_dict())) == (nn.BatchNorm1d, keys)
 
 
+def test_once_the_freeze_is_ended_a_pickle_needs_only_torch():
+    layer = freeze_batch_norm(pretrained().model)[0][1]
+    assert b"privacy" in pickle.dumps(layer)
+    del layer.train
+    assert (b"privacy" in pickle.dumps(layer), layer.train().training) == (False, True)
+
+
 def test_a_layer_without_statistics_is_named():
     with pytest.raises(PrivacyError, match=r"1 \(BatchNorm1d\) has no stored statistics"):
         freeze_batch_norm(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, track_running_stats=False)))

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -434,3 +436,14 @@ def test_reentrant_checkpointing_is_refused_where_it_holds_trained_weights(is_fi
     if is_first:
         (frozen := case(True)).model.b.requires_grad_(False)
         assert_exact(frozen)
+
+
+def test_an_unpickled_engine_warns_once_its_original_has_trained_on():
+    run = Steps.of(mlp(), noise_multiplier=1.0, steps=2)
+    next(run.steps)
+    twin = pickle.loads(pickle.dumps(run.engine))
+    with warnings.catch_warnings(action="error"):
+        assert twin.get_epsilon(1e-5) == run.engine.get_epsilon(1e-5)
+    next(run.steps)
+    with pytest.warns(UserWarning, match="This engine is a copy"):
+        twin.get_epsilon(1e-5)

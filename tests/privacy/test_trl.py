@@ -228,6 +228,58 @@ def test_a_4_bit_run_evaluates_resumes_and_shares_its_budget_with_the_next_stage
     assert sum(steps for *_, steps in resumed.engine.accountant.history) == 3
 
 
+@pytest.mark.parametrize("name", ["adamw_bnb_8bit", "paged_adamw_32bit"])
+def test_an_optimizer_that_runs_no_hooks_on_loading_resumes_with_its_ledger(base, tmp_path, name):
+    def start():
+        settings = TOGETHER | {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "optim": name}
+        return tuning.trainer("sft", base, tmp_path, privacy={"noise_multiplier": 1.0}, **settings)
+
+    (whole := start()).train()
+    for checkpoint in ("checkpoint-2", "checkpoint-3"):
+        (resumed := start()).train(str(tmp_path / checkpoint))
+        assert sum(steps for *_, steps in resumed.engine.accountant.history) == 3
+        assert resumed.engine.get_epsilon(1e-5) == whole.engine.get_epsilon(1e-5)
+
+
+def test_stages_in_separate_scripts_share_a_ledger_file_and_its_unit(base, tmp_path):
+    def stage(kind, batch=3, **privacy):
+        given, privacy = {"engine": PrivacyEngine(ledger=tmp_path / "ledger.json")}, privacy | {"noise_multiplier": 1.0}
+        settings = ONE_STEP | TOGETHER | {"per_device_train_batch_size": batch}
+        tuning.trainer(kind, base, tmp_path, privacy=privacy, given=given, **settings).train()
+
+    stage("sft", user_ids="author")
+    for mistake, words in (
+        ({}, "Give user_ids"),
+        ({"user_id": "author"}, "Did you mean 'user_ids'"),
+        ({"ledger": "ledger.json"}, r"engine=PrivacyEngine\(ledger="),
+        ({"user_ids": "author", "batch": 4}, "the 3 users.*per_device_train_batch_size"),
+    ):
+        with pytest.raises(PrivacyError, match=words):
+            stage("dpo", **mistake)
+    stage("dpo", user_ids="author")
+    assert PrivacyEngine(ledger=tmp_path / "ledger.json").accountant.history == [(1.0, 1.0, 1)] * 2
+
+
+@pytest.mark.parametrize("way", ["optimizer", "engine"])
+def test_steps_resume_where_they_were_with_an_optimizer_of_bitsandbytes(tmp_path, way):
+    def start():
+        case = quantized_case()
+        optimizer = bitsandbytes.optim.AdamW8bit(trainable(case.model))
+        return Steps.of(case, optimizer=optimizer, noise_multiplier=1.0, steps=3)
+
+    first, second, path = start(), start(), tmp_path / "run.pt"
+    next(first.steps)
+    if way == "engine":
+        first.engine.save_checkpoint(path=path, module=first.model, optimizer=first.optimizer)
+        second.engine.load_checkpoint(path=path, module=second.model, optimizer=second.optimizer)
+    else:
+        torch.save(first.optimizer.state_dict(), path)
+        with pytest.raises(PrivacyError, match=r"optimizer\.load_state_dict"):
+            second.engine.load_checkpoint(path=path, module=second.model)
+        second.optimizer.load_state_dict(torch.load(path))
+    assert (len(second.steps), second.engine.accountant.history) == (2, [(1.0, 1.0, 1)])
+
+
 def quantized_case():
     frozen = bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=torch.bfloat16, quant_type="nf4").to("cpu")
     model = torch.nn.Sequential(torch.nn.Linear(5, 64), frozen.requires_grad_(False), torch.nn.Linear(64, 3))
