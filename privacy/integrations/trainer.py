@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, made private."""
 
 import copy
+import difflib
 import inspect
 import math
 import os
@@ -26,13 +27,18 @@ from privacy.core.vectorized import Regroup
 from privacy.engine import PrivacyEngine
 from privacy.errors import PrivacyError, install
 from privacy.integrations import trainer_records, trl_loss
+from privacy.options import OpacusClipping
 from privacy.steps import PrivateSteps
 
 _FOR_OPACUS = ("criterion", "grad_sample_mode", "wrap_model", "rand_on_empty")  # make_private takes these, to no effect
+_UPLOADS_LOGS = (
+    "push_to_hub can also upload logs and trainer_state.json, whose training losses carry no noise. Upload the weights "
+    "alone, with model.push_to_hub."
+)
 
 try:
     import accelerate  # noqa: F401
-    from transformers import Trainer
+    from transformers import DataCollatorForLanguageModeling, Trainer
 except ImportError as error:
     raise ImportError(f"PrivateTrainer needs {error.name}. {install('trainer')}") from error
 
@@ -56,6 +62,7 @@ class PrivateTrainer(Trainer):
     accelerator: Any
 
     def __init__(self, *args: Any, privacy: Mapping[str, Any], engine: PrivacyEngine | None = None, **kwargs: Any):
+        _require_known_keys(privacy)
         if "epochs" in privacy or not {"noise_multiplier", "target_epsilon"} & privacy.keys():
             raise PrivacyError("privacy needs target_epsilon and target_delta, or noise_multiplier; epochs go in args.")
         call, is_trl = inspect.signature(super().__init__).bind(*args, **kwargs), bool(trl_loss.trl_name(type(self)))
@@ -63,6 +70,7 @@ class PrivateTrainer(Trainer):
         trl_loss.require_supported(type(self), named)
         if isinstance(named.get("model"), nn.Module):  # before PEFT trips over it
             quantized.require_supported(named["model"])
+        trainer_records.require_no_repeats(named.get("train_dataset"), privacy.get("user_ids"))
         if is_trl and trainer_records.needs_numbers(call.arguments.get("train_dataset"), privacy.get("user_ids")):
             call.arguments["train_dataset"] = trainer_records.numbered(named["train_dataset"], privacy["user_ids"])
         super().__init__(*call.args, **call.kwargs)
@@ -134,6 +142,16 @@ class PrivateTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """The card goes beside the weights, so it leaves out the training losses."""
+        logs = [{key: log[key] for key in log if key not in ("loss", "train_loss")} for log in self.state.log_history]
+        with _swapped(self.state, "log_history", logs):
+            super().create_model_card(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        warnings.warn(_UPLOADS_LOGS, stacklevel=2)
+        return super().push_to_hub(*args, **kwargs)
+
     @contextmanager
     def _weights_on_demand(self) -> Iterator[None]:
         """As in a step. PEFT and TRL call parts of a model in ways that go around FSDP's hooks."""
@@ -199,18 +217,15 @@ class PrivateTrainer(Trainer):
         if causes := [cause for cause, is_set in unsupported.items() if is_set]:
             raise PrivacyError("\n".join(f"PrivateTrainer doesn't support {cause}." for cause in causes))
         if given.push_to_hub:
-            warnings.warn(
-                "push_to_hub can also upload logs, a model card and trainer_state.json, whose training losses carry "
-                "no noise. Upload the weights alone, with model.push_to_hub.",
-                stacklevel=3,
-            )
+            warnings.warn(_UPLOADS_LOGS, stacklevel=3)
 
     def _made_private(self) -> "_Batches":
         args, user_ids = self.args, self._privacy.get("user_ids")
         trainer_records.require_unpacked(self.train_dataset, packing=self._packs, by_users=user_ids is not None)
         if getattr(args, "train_sampling_strategy", "random") not in ("random", "sequential"):
             raise PrivacyError("Private batches are drawn uniformly. Leave train_sampling_strategy as 'random'.")
-        prepared = super().get_train_dataloader()
+        with _swapped(self, "data_collator", _unseeded(self.data_collator)):
+            prepared = super().get_train_dataloader()
         loader = DataLoader(
             prepared.dataset,
             self.get_total_train_batch_size(args),
@@ -239,6 +254,38 @@ class PrivateTrainer(Trainer):
         # Having been accepted, these are in eval mode, in which the Trainer's model.train() must leave them.
         self._frozen_statistics = [one for one in self.model.modules() if _reads_stored_statistics(one)]
         return _Batches(loader.dataset, batches)
+
+
+def _require_known_keys(privacy: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(PrivacyEngine.private_steps).parameters.values()
+    known = {one.name for one in parameters if one.kind == one.KEYWORD_ONLY} | {*OpacusClipping.__annotations__}
+    known = known.union(_FOR_OPACUS) - {"module", "data_loader", "loss", "optimizer"}
+    for key in (key for key in privacy if key not in known):
+        if key in inspect.signature(PrivacyEngine).parameters:
+            remedy = f"Pass engine=PrivacyEngine({key}=...) to the trainer."
+        elif close := difflib.get_close_matches(str(key), known, 1):
+            remedy = f"Did you mean {close[0]!r}?"
+        else:
+            remedy = "It takes the privacy settings of private_steps."
+        raise PrivacyError(f"privacy has no key {key!r}. {remedy}")
+
+
+@contextmanager
+def _swapped(holder: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
+def _unseeded(collator: Any) -> Any:
+    """With a generator of its own, one more record would shift the masks of all that follow. Without one, it draws
+    from torch's, which the engine seeds in secret for each record."""
+    if isinstance(collator, DataCollatorForLanguageModeling) and collator.seed is not None:
+        vars(collator := copy.copy(collator)).update(seed=None, generator=None)
+    return collator
 
 
 def _reads_stored_statistics(layer: nn.Module) -> bool:
