@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from privacy import _opacus_names, checkpoint, defaults, resuming, weights
-from privacy.accounting import accountant
+from privacy.accounting import accountant, running
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
 from privacy.accounting.ledger import Basis, Entry, Ledger
@@ -89,6 +89,7 @@ class PrivacyEngine:
             "secure_mode": self.secure_mode,
             "file": self._file and str(self._file.path),
             "ledger": self._ledger.to_dict(),
+            "running": running.lend(self._ledger, self._own),
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
@@ -100,6 +101,7 @@ class PrivacyEngine:
             self, accountant=stored["accountant"], secure_mode=stored["secure_mode"], ledger=stored["file"]
         )
         self._ledger.merge(Ledger.from_dict(stored["ledger"]))
+        running.borrow(self._ledger, stored.get("running", ()))
 
     def __copy__(self) -> "PrivacyEngine":
         """A shallow copy shares the ledger."""
@@ -363,6 +365,8 @@ class PrivacyEngine:
         return Report(self._ledger if alone else whole, delta, analysis, audits, utility, about=about)
 
     def _whole(self) -> Ledger:
+        for entry in self._ledger.used:  # a borrowed one is charged without a look at this ledger
+            self._ledger.require_compatible(entry.neighbours)
         if self._file is None:
             return self._ledger
         if Ranks.current().rank == 0:

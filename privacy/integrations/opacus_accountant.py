@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from privacy import _opacus_names
-from privacy.accounting import accountant, opacus_history
+from privacy.accounting import accountant, opacus_history, running
 from privacy.accounting.ledger import DeclaredEntry, Entry, Ledger
 from privacy.accounting.opacus_history import History
 from privacy.errors import PrivacyError
@@ -112,7 +112,8 @@ class AccountantView:
                 "or add that one's steps with engine.accountant.load_state_dict(other.state_dict())."
             )
         other._merge(own)
-        theirs.entries |= {key: own.entries[key] for key in self._engine._own}  # not copies: optimizers charge these
+        charged = [*self._engine._own, *running.borrowed(own)]
+        theirs.entries |= {key: own.entries[key] for key in charged}  # not copies: optimizers charge these
         own.entries, self._is_shared, other._is_shared = theirs.entries, True, True
         self._engine._whole()  # writes to the ledger file
 

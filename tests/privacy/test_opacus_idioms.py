@@ -250,3 +250,23 @@ def test_the_replacements_for_grad_sample_and_for_opacus_memory_manager_work():
             classify(loop.model, batch).backward()
             loop.optimizer.step()
     assert loop.optimizer.diagnostics.share_clipped == 0.5
+
+
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda engine: pickle.loads(pickle.dumps(engine))])
+def test_a_copy_of_the_engine_counts_the_steps_that_the_old_optimizer_goes_on_to_take(twin):
+    engine = (loop := trained(steps=0)).engine
+    for taken in (1, 2, 3):
+        engine = twin(engine)
+        loop.step()
+        assert engine.accountant.history == [(1.5, 0.25, taken)]
+    engine.accountant = (other := PrivacyEngine()).accountant
+    trained(engine, 1)
+    loop.step()
+    assert steps_in(engine) == steps_in(other) == steps_in(twin(engine)) == 5
+    assert loop.engine.validate(loop.model, loop.loader, lambda m, b: m(b[0]).square().mean().sqrt())
+    assert engine.get_epsilon(1e-5) == torch.inf
+
+
+def test_copies_of_an_unused_engine_stay_apart():
+    stored = pickle.dumps(original := PrivacyEngine())
+    assert [steps_in(trained(pickle.loads(stored), 1).engine) for _ in range(2)] + [steps_in(original)] == [1, 1, 0]
