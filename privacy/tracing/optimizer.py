@@ -32,6 +32,7 @@ from privacy.tracing.observations import Doubt, Observations, Observed
 from privacy.tracing.penalty import Coefficients, Penalty
 from privacy.tracing.recorder import Recorder, Recording, recorder_of
 from privacy.tracing.spot_check import SpotCheck
+from privacy.tracing.withheld import BY_HAND
 
 _ORIGINALS = ("param_groups", "state", "defaults")
 _FIXED = ("expected_batch_size", "clipping", "denoiser", "loss_reduction", "secure_mode", "generator")
@@ -52,7 +53,7 @@ class PrivateOptimizer(Optimizer):
     """Steps `original_optimizer` on (Σ clipped gradients + N(0, σ²C²)) / expected_batch_size, filtered if DiSK is on.
 
     σ is `noise_multiplier` and C is `max_grad_norm`. Both are read, applied and charged at each step, so a scheduler
-    may set them. Before a step, `.grad` is None; after it, `.grad` is the noisy gradient that was used.
+    may set them. Before a step, `.grad` reads as zeros; after it, `.grad` is the noisy gradient that was used.
     `step_was_skipped` says that the latest `step()` took in a part of a split batch, and left the weights as they were.
     """
 
@@ -269,9 +270,8 @@ class PrivateOptimizer(Optimizer):
         if recording is None or recording.draw.spent:
             raise PrivacyError(f"step() found no backward() on a new batch. {NO_FRESH_BATCH}")
         for parameter, name in self._recorder.trainable().items():
-            if parameter.grad is not None and parameter.grad is not recording.decoy:
-                raise PrivacyError(f"The .grad of {name} was set by hand, and can't be clipped. Put it in the loss.")
-            parameter.grad = None
+            if parameter.grad is not None:
+                raise PrivacyError(BY_HAND.format(f"The .grad of {name}"))
         return recording
 
     def _release(self, recording: Recording) -> None:

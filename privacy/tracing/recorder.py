@@ -42,6 +42,7 @@ from privacy.tracing.tracked import ONE_LOSS, Tracked, track, untrack
 from privacy.tracing.users import require_as_given
 from privacy.tracing.weight_watch import WeightWatch
 from privacy.tracing.weight_writes import ChangingWriteError, WeightWrites
+from privacy.tracing.withheld import WithheldGradients
 
 _UNTRACED = (
     "Call the model or one of its layers on the batch, rather than a layer's forward(), and use the parameter inside "
@@ -93,7 +94,6 @@ class Recording:
     slow: set[Tensor] = field(default_factory=set)
     scale: float = 1.0  # of its backward passes, against underflow in float16
     penalty: Penalty | None = None
-    decoy: Tensor | None = None  # a .grad of zeros, for a GradScaler to look at
 
 
 class Recorder:
@@ -126,7 +126,7 @@ class Recorder:
         self.applies_writes = True
         self.void: Callable[..., None] = lambda **_: None  # the steps so far turned out to have no guarantee
         self.reads_earlier_batches = False
-        self._inputs = InputGradients()
+        self._inputs, self._withheld = InputGradients(), WithheldGradients()
 
     @property
     def is_attached(self) -> bool:
@@ -140,6 +140,7 @@ class Recorder:
         if self._attachment:
             self._attachment.remove()
         self._attachment = None
+        self._withheld.remove()
         while self._guards:
             self._guards.popitem()[1].remove()
 
@@ -159,6 +160,7 @@ class Recorder:
     def clear(self) -> None:
         self.recording = self.refusal = None
         self.generator_passes.note([])
+        self._withheld.remove()
 
     def forward(self, function: Callable[..., Any], args: Any, kwargs: Any, *, is_layer: bool = False) -> Any:
         """A call of the model's `forward`, or of a layer by the loop."""
@@ -393,7 +395,7 @@ class Recorder:
             gradient = weight * (torch.ones_like(graph.loss) if gradient is None else gradient)
         with scaling.undone(inputs, recording.scale):
             torch.autograd.backward(graph.loss, gradient, retain_graph=retain, inputs=[self.anchor, *inputs])
-        recording.decoy = scaling.plant_decoy(graph.calls[0].values) if graph.scales else None
+        self._withheld.plant(scaling.to_unscale(first.values) if graph.scales else first.values)
         if count > 1:
             recording.loss_forms.add(graph.loss_form(self.reduction))
         recording.recognised &= not draw.guessed and all(call.continues or any(call.given) for call in graph.calls)

@@ -5,7 +5,7 @@ backward pass, which runs at a fixed scale for each example instead. An example 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -95,11 +95,9 @@ def is_scaler(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code is torch.amp.GradScaler.scale.__code__
 
 
-def plant_decoy(parameters: Iterable[Tensor]) -> Tensor:
-    """A scaler insists on looking at some gradient. It gets zeros, so it never skips a step."""
-    smallest = min(parameters, key=Tensor.numel)
-    smallest.grad = decoy = torch.zeros_like(smallest)
-    return decoy
+def to_unscale(parameters: Collection[Tensor]) -> Collection[Tensor]:
+    """A scaler insists on looking at some gradient, and refuses one in float16."""
+    return [one for one in parameters if one.dtype != torch.float16] or parameters
 
 
 @contextmanager

@@ -222,8 +222,10 @@ def test_grad_holds_nothing_before_the_step():
     loop = Loop.of(mlp())
     for batch in [*loop.loader, *loop.loader]:
         loop.case.loss(loop.model, batch).backward()
-        assert all(parameter.grad is None for parameter in loop.model.parameters())
-        assert nn.utils.clip_grad_norm_(loop.model.parameters(), 1.0) == 0
+        with pytest.warns(UserWarning, match="reads as zeros"):
+            assert not any(parameter.grad.any() for parameter in loop.model.parameters())
+        with pytest.warns(UserWarning, match="no effect"):
+            assert nn.utils.clip_grad_norm_(loop.model.parameters(), 1.0) == 0
         loop.optimizer.step()
 
 

@@ -383,3 +383,23 @@ def test_a_weight_that_is_normalised_without_being_stored_is_exact():
     assert_exact(net(lambda m, x: F.linear(x, F.normalize(m.head.weight, dim=1), m.head.bias), 6), steps=1)
     case = stack(nn.utils.parametrizations.weight_norm(nn.Linear(4, 5)), shape=(4,))
     torch.testing.assert_close(clipped_sum(gradients_alone(case), 1.0), Steps.of(case).step())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda p: p.grad is not None and p.grad.add_(p.data, alpha=5.0),
+        lambda p: p.grad.data.__iadd__(p.data),
+        lambda p: setattr(p.grad, "data", p.data),
+        lambda p: torch._foreach_add_([p.grad], [p.data]),
+        lambda p: setattr(p, "grad", p.data.clone()),
+    ],
+)
+def test_a_penalty_that_is_written_on_grad_is_refused_and_leaves_nothing_behind(edit):
+    loop = Loop.of(case := mlp())
+    classify(loop.model, next(iter(loop.loader))).backward()
+    with pytest.raises(PrivacyError, match="Put it in the loss"):
+        edit(loop.model[0].weight), loop.optimizer.step()
+    torch.testing.assert_close(clipped_sum(gradients_alone(case), 1.0), loop.step())
+    classify(loop.model, next(iter(loop.loader))).backward()
+    assert all(parameter.grad is None for parameter in to_standard_module(loop.model).parameters())
