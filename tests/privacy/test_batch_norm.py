@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 import torch
-from support.loops import Steps, assert_exact, clipped_sum, gradients_alone
+from support.loops import Loop, Steps, assert_exact, clipped_sum, gradients_alone
 from support.zoo import stack
 from torch import nn
 
-from privacy import PrivacyError, freeze_batch_norm
+from privacy import PrivacyError, freeze_batch_norm, to_standard_module
 
 
 def pretrained():
@@ -38,3 +38,14 @@ def test_a_layer_without_statistics_is_named():
         freeze_batch_norm(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, track_running_stats=False)))
     with pytest.warns(UserWarning, match="initial ones"):
         freeze_batch_norm(nn.BatchNorm2d(2))
+
+
+def test_its_pickle_needs_only_torch_and_it_can_be_unfrozen():
+    freeze_batch_norm((case := pretrained()).model)
+    (loop := Loop.of(case)).step()
+    for stored in (pickle.dumps(loop.model), pickle.dumps(copy.deepcopy(to_standard_module(loop.model)))):
+        assert b"privacy" not in stored
+        model = pickle.loads(pickle.dumps(copy.deepcopy(pickle.loads(stored))))
+        assert [one.training for one in model.train()[0]] == [True, False, True]
+    for one in (model, case.model):
+        assert freeze_batch_norm(one, False).train()[0][1].training
