@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, strided
@@ -14,6 +14,9 @@ from privacy.core.sampler import BatchPosition
 from privacy.errors import PrivacyError
 from privacy.tracing import packed, provenance
 from privacy.tracing.layouts import Examples
+
+if TYPE_CHECKING:
+    from privacy.tracing.penalty import Penalty
 
 NO_FRESH_BATCH = (
     "The model got no fresh batch from the loader that make_private returned, and the accounting holds only for "
@@ -42,13 +45,14 @@ class IssuedBatch:
     records: list[int] = field(default_factory=list)  # their indices in the data set
     identity: object = field(default_factory=object)  # shared with its reissue for a comparison
     copy: Any = None  # of the batch as it was issued, if its step is to be compared with the validated loss
+    penalty: "Penalty | None" = None  # the validated loss's, from before the loop read any value of this batch
 
     def spend(self) -> None:
         self.spent = True
         self.let_go()
 
     def let_go(self) -> None:
-        self.held, self.copy = [], None
+        self.held, self.copy, self.penalty = [], None, None
         self.followed.end()
 
     def gave(self, tensor: Tensor) -> bool:
@@ -126,8 +130,8 @@ class IssuedBatches:
     def has_issued(self) -> bool:
         return bool(self._latest)
 
-    def is_waiting(self) -> bool:
-        return any(not draw.spent for draw in self._latest)
+    def waiting(self) -> list[IssuedBatch]:
+        return [draw for draw in self._latest if not draw.spent]
 
     def gave_only_once(self, tensor: Tensor) -> bool:
         """Whether `tensor` is in the memory of a batch, which no constant shares."""

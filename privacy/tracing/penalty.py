@@ -27,6 +27,13 @@ _NOT_A_TERM = (
     "Use it inside forward(), and outside any custom autograd.Function. A penalty on the weights must be a term of its "
     "own, added after the batch's mean: loss + 0.1 * penalty."
 )
+TAKEN_OUT = (
+    "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. Before it was added, "
+    "the loop took values out of the batch or the loss, as .item(), .numpy(), an `if`, a mask or a running total does. "
+    "That is allowed after the model's first call on the batch, if the penalty stays what the function given to "
+    "engine.validate made of it before that call, and that function takes no values out itself. Otherwise do it after "
+    "backward(), or train with private_steps."
+)
 _SUMS = {"Add", "Sub", "Rsub", "Neg", "Alias", "Clone", "ToCopy", "Mean", "Sum", "Squeeze", "View", "LossScale", "_Tap"}
 
 
@@ -74,10 +81,13 @@ def is_same_penalty(one: Penalty | None, other: Penalty | None) -> bool:
 
 
 class Terms:
-    """The weight-only terms in `graph`, which is left without them. Any other path to a weight is refused."""
+    """The weight-only terms in `graph`, which is left without them. Any other path to a weight is refused.
+
+    `follow_a_read` says that Python had read values of the batch before they joined the loss.
+    """
 
     def __init__(self, graph: Graph, names: dict[Tensor, str], followed: provenance.Followed) -> None:
-        self._loss, self._form = graph.loss, tuple[Any, ...]()
+        self._loss, self._form, self.follow_a_read = graph.loss, tuple[Any, ...](), False
         ends = [node for node in graph.nodes if _is_weight(getattr(node, "variable", None), names)]
         self._leaves = [node.variable for node in ends]
         if not ends:
@@ -99,7 +109,9 @@ class Terms:
             leaf = next(end.variable for end in ends if node in _above([end], users))
             raise PrivacyError(OUTSIDE.format(_name(leaf, names), provenance.USES_BATCH))
         joins = (node for node in trunk if not _is_plain_sum(node) or any(at.node in inside for at in inputs_of(node)))
-        _require_out_of_reach([*inside.difference(ends), *joins], followed)
+        _require_followed(followed)
+        if (read := followed.first_read) is not None:
+            self.follow_a_read = any(node._sequence_nr() >= read for node in (*inside.difference(ends), *joins))
         self._form = tuple(part for node in (*trunk, *own) for part in _numbers(node))
         graph.leave_out(inside)
 
@@ -115,7 +127,14 @@ class Terms:
         return Penalty(found, self._form)
 
 
-def _require_out_of_reach(nodes: list[Any], followed: provenance.Followed) -> None:
+def settled(found: Penalty, beforehand: Penalty | None) -> Penalty:
+    """For a penalty that follows a read, the gradient from before it, which not even rounding ties to the batch."""
+    if beforehand is None or not is_same_penalty(found, beforehand):
+        raise PrivacyError(TAKEN_OUT)
+    return Penalty(beforehand.gradients, found.form)
+
+
+def _require_followed(followed: provenance.Followed) -> None:
     if not followed.is_whole:
         raise PrivacyError(
             "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. That can be "
@@ -127,12 +146,6 @@ def _require_out_of_reach(nodes: list[Any], followed: provenance.Followed) -> No
             "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. That can't be "
             "seen, since the batch reached the model by a route that hides it, such as Variable(x), torch.tensor(x), "
             "torch.as_tensor(x) or TorchScript. Use x.to(...), or convert it in the data set."
-        )
-    if followed.first_read is not None and any(node._sequence_nr() >= followed.first_read for node in nodes):
-        raise PrivacyError(
-            "The loss has a penalty on the weights, which isn't clipped and so must depend on no record. Before it was "
-            "added, the loop took values out of the batch or the loss, as .item(), .numpy(), an `if`, a mask or a "
-            "running total does. Do that after backward(), or train with private_steps."
         )
 
 

@@ -31,7 +31,7 @@ from privacy.tracing.graph import Graph
 from privacy.tracing.inputs import InputGradients
 from privacy.tracing.layouts import RaggedSampleIndex
 from privacy.tracing.losses import share_out
-from privacy.tracing.penalty import OUTSIDE, Penalty, Terms
+from privacy.tracing.penalty import OUTSIDE, TAKEN_OUT, Penalty, Terms, settled
 from privacy.tracing.plan import Planner
 from privacy.tracing.recompute import checkpoints_followed, eagerly
 from privacy.tracing.replay import Conditions
@@ -45,8 +45,8 @@ from privacy.tracing.weight_writes import ChangingWriteError, WeightWrites
 from privacy.tracing.withheld import WithheldGradients
 
 _UNTRACED = (
-    "Call the model or one of its layers on the batch, rather than a layer's forward(), and use the parameter inside "
-    f"forward(). Is it a penalty on the weights? {ONE_LOSS}"
+    f"Is it a penalty on the weights, with a backward() of its own? {ONE_LOSS} Otherwise, call the model or one of its "
+    "layers on the batch, rather than a layer's forward(), and use the parameter inside forward()."
 )
 # By id, the live tensors that any forward pass made from a batch, `validate`'s too, each with that batch's identity.
 _left_behind: dict[int, tuple[weakref.ref[Tensor], object]] = {}
@@ -125,6 +125,7 @@ class Recorder:
         self.spectral_norms, self.generator_passes = SpectralNorms(module), fakes.GeneratorPasses()
         self.applies_writes = True
         self.void: Callable[..., None] = lambda **_: None  # the steps so far turned out to have no guarantee
+        self.before_pass: Callable[[], None] = lambda: None  # the first of a step
         self.reads_earlier_batches = False
         self._inputs, self._withheld = InputGradients(), WithheldGradients()
 
@@ -175,6 +176,8 @@ class Recorder:
             return self._run_plain(function, args, kwargs, may_learn=False)
         if problems := list(layer_problems(self.module)):
             raise PrivacyError("\n".join(problems))
+        if torch.is_grad_enabled() and self.recording is None and self.refusal is None:
+            self.before_pass()
         output = self._watched(function, args, kwargs)
         if self.writes.new:  # so that this pass sees the weights that all the others of its step will
             if self.applies_writes:
@@ -247,7 +250,7 @@ class Recorder:
             self._unmatched, self._serves_generator = draw if isinstance(draw, str) else None, bool(origin.parameters)
             self.generator_passes.were_seen |= self._serves_generator
             origin.warn_of_batch()
-            self.generator_passes.note(generator if trainable and self.draws.is_waiting() else [])
+            self.generator_passes.note(generator if trainable and self.draws.waiting() else [])
             output = self._run_plain(function, args, kwargs)
             provenance.mark(nested.tensors(output) if self._unmatched else (), self._unmatched or "")
             return output
@@ -359,7 +362,11 @@ class Recorder:
         autocast = torch.autocast(loss.device.type, enabled=False)
         with torch._C.DisableTorchFunctionSubclass(), provenance.paused(), autocast, self.spectral_norms.held():
             graph = Graph(loss)
-            return self._admit(graph)[2].gradient(None, self.weight) if graph.calls else None
+            if not graph.calls:
+                return None
+            if (terms := self._admit(graph)[2]).follow_a_read:
+                raise PrivacyError(TAKEN_OUT)
+            return terms.gradient(None, self.weight)
 
     def _backward(self, graph: Graph, gradient: Tensor | None, retain: bool) -> None:
         draw, inputs, terms = self._admit(graph)
@@ -367,6 +374,8 @@ class Recorder:
         for node in graph.scales:
             node.factor = 1.0
         penalty = terms.gradient(gradient, self.weight)
+        if penalty and terms.follow_a_read and draw.place.part == 0:  # that of a later part is never used
+            penalty = settled(penalty, draw.penalty)
         graph.pass_through_nan_to_num()
         rows = by_example = self.planner.sample_axes(graph, gradient, draw.examples)
         for node in graph.pooled_means(draw.examples):

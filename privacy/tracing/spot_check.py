@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -36,7 +36,7 @@ from privacy.tracing.loader import PrivateLoader
 from privacy.tracing.observations import Doubt, Observations, Observed
 from privacy.tracing.penalty import Penalty, is_same_penalty
 from privacy.tracing.recorder import Recorder, Recording
-from privacy.tracing.replay import modes_kept, without_dropout
+from privacy.tracing.replay import Conditions, modes_kept, without_dropout
 
 _COUPLED = (
     "The loss couples examples: in a batch of {}, their gradients aren't those that they have alone. Look for a top-k "
@@ -83,6 +83,8 @@ class SpotCheck:
         self._sentinel: _Sentinel | None = None
         self._had_penalty = False
         self._foreseen: tuple[list[int], Penalty | None] | None = None  # the weights' versions, and their penalty
+        self._settled: tuple[IssuedBatch, list[int]] | None = None  # the latest batch then, and the weights' versions
+        recorder.before_pass = self._settle_penalty
         loader.draws.keeps_copies = lambda: (
             bool(observations.functions)
             and (run.entry.steps >= self._due or not self._tried.issuperset(self._validated_forms()))
@@ -131,7 +133,8 @@ class SpotCheck:
             return
         if passed is None:
             raise PrivacyError(_UNCONFIRMED)
-        if not is_same_penalty(recording.penalty, self._penalty(recording, passed.loss, recording.points.values())):
+        fixed = self._penalty(recording.draw, recording.conditions, passed.loss, recording.points.values())
+        if not is_same_penalty(recording.penalty, fixed):
             raise PrivacyError(_PENALTY)
         if foreseen and foreseen[0] == self._versions() and not is_same_penalty(recording.penalty, foreseen[1]):
             seen.doubts.add(Doubt.REWEIGHTED)
@@ -139,9 +142,9 @@ class SpotCheck:
 
     def after_step(self, recording: Recording) -> None:
         if self._had_penalty and (passed := self._observations.passed):
-            point = Point({one: self._recorder.point(one) for one in self._recorder.trainable()})
             with suppress(PrivacyError):  # the next step will meet it
-                self._foreseen = self._versions(), self._penalty(recording, passed.loss, [point])
+                penalty = self._penalty(recording.draw, recording.conditions, passed.loss, [self._point()])
+                self._foreseen = self._versions(), penalty
         if self._sentinel and self._sentinel.value is None:
             first, again = self._value(self._sentinel), self._value(self._sentinel)
             self._sentinel.value = first
@@ -151,6 +154,26 @@ class SpotCheck:
     def forget_weights(self) -> None:
         """The loop is about to change them, and with them every loss."""
         self._sentinel = self._foreseen = None
+
+    def _settle_penalty(self) -> None:
+        """Take the validated penalty while no value of the batch has been read, so that the loop may go on to log."""
+        passed, draws, denoiser = self._observations.passed, self._loader.draws, self._run.denoiser
+        if not (passed and passed.has_penalty) or self._recorder.draws is not draws or provenance.has_read():
+            return
+        waiting = [draw for draw in draws.waiting() if draw.place.part == 0]
+        if not waiting or self._settled == (waiting[-1], self._versions()) or (denoiser and denoiser.takes_two_points):
+            return
+        self._settled, penalty = (waiting[-1], self._versions()), None
+        conditions = Conditions(next(iter(self._recorder.trainable())).device.type)
+        with suppress(PrivacyError):  # the step will meet it
+            # As another batch, so that a model that keeps something of this pass is seen to carry it.
+            penalty = self._penalty(replace(waiting[-1], identity=object()), conditions, passed.loss, [self._point()])
+        provenance.forget_reads()
+        for draw in waiting:
+            draw.penalty = penalty
+
+    def _point(self) -> Point:
+        return Point({one: self._recorder.point(one) for one in self._recorder.trainable()})
 
     def _validated_forms(self) -> set[str]:
         return self._observations.seen_in(self._run.entry).loss_forms & self._observations.functions.keys()
@@ -246,17 +269,19 @@ class SpotCheck:
     def _versions(self) -> list[int]:
         return [parameter._version for parameter in self._recorder.trainable()]
 
-    def _penalty(self, recording: Recording, loss: Callable[..., Tensor], points: Iterable[Point]) -> Penalty | None:
+    def _penalty(
+        self, like: IssuedBatch, conditions: Conditions, loss: Callable[..., Tensor], points: Iterable[Point]
+    ) -> Penalty | None:
         """That of `loss` on the data set's first record."""
         recorder, loader, found = self._recorder, self._loader.original, None
         with generators_kept(), modes_kept(self._run.module), torch.enable_grad():
             batch = loader.collate_fn(nested.copied(read_records(loader.dataset, [int(self._loader.records[0])])))
             batch = nested.replace(batch, lambda tensor: tensor.to(next(iter(recorder.trainable())).device, copy=True))
-            with _reissued(recorder, IssuedBatches(), batch, recording.draw, 1):
+            with _reissued(recorder, IssuedBatches(), batch, like, 1):
                 for point in points:
                     recorder.point, recorder.weight = point.values.__getitem__, point.weight
                     provenance.forget_reads()
-                    with recording.conditions.autocast_again():
+                    with conditions.autocast_again():
                         value = as_loss(loss)(self._run.module, nested.copied(batch))
                     if (one := recorder.penalty_of(value)) is not None:
                         found = one if found is None else found + one

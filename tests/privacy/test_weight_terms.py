@@ -12,7 +12,7 @@ from support.zoo import net, stack
 from torch import nn
 from torch.autograd import Variable
 
-from privacy import DiSK, PrivacyError, to_standard_module
+from privacy import DiSK, PrivacyEngine, PrivacyError, to_standard_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:Another PrivacyEngine")
 SERVER = copy.deepcopy(mlp().model)
@@ -403,3 +403,44 @@ def test_a_penalty_that_is_written_on_grad_is_refused_and_leaves_nothing_behind(
     torch.testing.assert_close(clipped_sum(gradients_alone(case), 1.0), loop.step())
     classify(loop.model, next(iter(loop.loader))).backward()
     assert all(parameter.grad is None for parameter in to_standard_module(loop.model).parameters())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("most", [5, 12])
+def test_logging_before_the_penalty_is_exact_in_every_federated_round(most):
+    server, case, engine = copy.deepcopy(SERVER), mlp(), PrivacyEngine()
+
+    def term(model):
+        return sum((p - q).square().sum() for p, q in zip(model.parameters(), server.parameters(), strict=True))
+
+    case.loss = lambda model, batch: classify(model, batch) + term(model)
+    for _ in range(2):
+        server.load_state_dict(mlp().model.state_dict())
+        case.model.load_state_dict(server.state_dict())
+        loop = Loop.of(case, engine=engine, max_grad_norm=0.1, noise_multiplier=1e-12)
+        assert engine.validate(loop.model, loop.loader, case.loss) == []
+        for _ in range(2):
+            wanted = expected(case, term)
+            for x, y in loop.loader.split(most, padded=True):
+                loss = F.cross_entropy(output := loop.model(x), y)
+                assert loss.item() > 0 <= (output.argmax(1) == y).sum().item()
+                loss += term(loop.model)
+                loss.backward()
+                loop.optimizer.step()
+            torch.testing.assert_close(12 * flat(p.grad for p in loop.model.parameters()), wanted)
+    entries = engine.accountant.state_dict()["ledger"]["entries"]
+    assert {mark for entry in entries for mark in entry["checks"].values()} == {"checked"}
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_logged_value_that_reaches_the_penalty_is_refused_though_the_validated_function_reads_it_too(reads_first):
+    loop, weight = Loop.of(penalised(lambda m, b: weight * l1(m)), noise_multiplier=1.0), 1.0
+    assert loop.engine.validate(loop.model, loop.loader, loop.case.loss) == []
+    x, y = next(iter(loop.loader))
+    weight = x.std().item() if reads_first else weight
+    loss = F.cross_entropy(loop.model(x), y)
+    weight = weight if reads_first else loss.item()
+    loop.model(x)
+    with pytest.raises(PrivacyError, match=TAKES):
+        (loss + weight * l1(loop.model)).backward()
+    assert not loop.engine.accountant.history
