@@ -200,12 +200,14 @@ class _Trial:
     def ignores_neighbours(self) -> bool | None:
         """With the global generators put back, do the first examples keep their norms when the rest are replaced?
 
-        None where the random draws can't be made to repeat, as when the batch's shape changes.
+        None where the random draws can't be made to repeat, as when the batch's shape or its order changes.
         """
         third = len(self.records) // 3
         first, second = ([*range(third), *range(start, start + third)] for start in (third, 2 * third))
         batches = (self.collate([self.records[member] for member in members]) for members in (first, second))
         if not third or len({tuple(tensor.shape for tensor in nested.tensors(batch)) for batch in batches}) > 1:
+            return None
+        if self.sorts():
             return None
         for _ in range(8):  # mixup is often applied to some batches only
             state, norms = RandomState(), []
@@ -217,13 +219,31 @@ class _Trial:
                 return False if same[0] else None
         return True
 
+    def sorts(self) -> bool:
+        """Whether the collator makes one batch of two different records, in whichever order it gets them."""
+        state = RandomState()
+
+        def collated(*members: int) -> list[Tensor]:
+            state.restore()
+            return nested.tensors(self.collate([self.records[member] for member in members]))
+
+        def is_same(one: list[Tensor], other: list[Tensor]) -> bool:
+            return len(one) == len(other) and all(
+                a.to_dense().equal(b.to_dense()) for a, b in zip(one, other, strict=True)
+            )
+
+        return any(
+            is_same(pair := collated(0, other), collated(other, 0)) and not is_same(pair, collated(0, 0))
+            for other in range(1, len(self.records))
+        )
+
     def scales_with_batch(self, members: list[int]) -> bool:
         """Whether gradients in a batch are about its size times, or over, what they are alone, whatever the draws."""
 
         def ratio() -> float:
             together = self._norms(self.record(members).gradients, len(members))
             alone = torch.cat([self._norms(self.record([member]).gradients, 1) for member in members])
-            return float((together / alone).log().nanmedian())
+            return float((together.sort().values / alone.sort().values).log().nanmedian())
 
         return len(members) >= 8 and all(abs(ratio()) > 0.7 * math.log(len(members)) for _ in range(4))
 
@@ -237,7 +257,10 @@ class _Trial:
         return not values.allclose(values[:1], rtol=1e-6, atol=0, equal_nan=True)
 
     def agrees(self, members: list[int]) -> bool:
-        """Compare with ordinary autograd on each example alone: every norm, and a random sum of the gradients."""
+        """Compare with ordinary autograd on each example alone: every norm, and a weighted sum of the gradients.
+
+        A collator may sort the batch, so nothing goes by row: as in clipping, a gradient's weight follows its norm.
+        """
         recording = self.record(members)
         batch, penalty = recording.gradients, recording.penalty
         if penalty and not is_same_penalty(penalty, self.record(members[-1:]).penalty):
@@ -246,24 +269,29 @@ class _Trial:
             return True
         found = self._norms(batch, len(members))
         usable = found.isfinite()
-        weights = (0.5 + torch.rand(len(members), dtype=torch.float64)).where(usable, 0)
+        typical = float(found[usable].mean().nan_to_num(0)) + 1e-30
+
+        def weight(norms: Tensor) -> Tensor:
+            return (0.5 + typical / (typical + norms)).where(norms.isfinite(), 0)
+
         gaps = [precise(torch.zeros(one.shape, dtype=one.dtype, device=one.device)) for one in parameters]
         for parameter, gap in zip(parameters, gaps, strict=True):
-            batch.parameters[parameter].add_to(gap, (batch.gain * weights).to(gap.device), bool(usable.all()))
+            batch.parameters[parameter].add_to(gap, (batch.gain * weight(found)).to(gap.device), bool(usable.all()))
         expected = torch.zeros_like(found)
         for position, member in enumerate(members):
             loss = self._loss(self.collate([self.records[member]]))
             alone = torch.autograd.grad(penalty.taken_from(loss) if penalty else loss, parameters, allow_unused=True)
             pairs = [(gap, part.to_dense()) for gap, part in zip(gaps, alone, strict=True) if part is not None]
             expected[position] = _norm([part for _, part in pairs])
-            if usable[position]:
+            if expected[position].isfinite():
                 for gap, part in pairs:
-                    gap.sub_(part, alpha=float(weights[position]))
-        if not usable.equal(expected.isfinite()):
+                    gap.sub_(part, alpha=float(weight(expected[position])))
+        found, expected = (norms[norms.isfinite()].sort().values for norms in (found, expected))
+        if len(found) != len(expected):
             return False
-        size = float(expected[usable].norm()) + 1e-30
+        size = float(expected.norm()) + 1e-30
         close = (found - expected).abs() <= self.tolerance * (expected + 0.01 * size)
-        return bool(close[usable].all()) and _norm(gaps) <= self.tolerance * size
+        return bool(close.all()) and _norm(gaps) <= self.tolerance * size
 
     def _loss(self, batch: Any) -> Tensor:
         module = self.recorder.module

@@ -1,6 +1,7 @@
 """Loops beyond one call of one model. Each is exact beside a per-example loop, and its near miss is refused."""
 
 import copy
+import dataclasses
 import io
 import warnings
 
@@ -340,3 +341,38 @@ def test_bags_with_offsets_take_the_fast_path(mode):
     records = [(torch.randint(9, (2 + i % 4,)), i % 3) for i in range(8)]
     loop = assert_exact(Case(model, records, collate=collate), steps=2)
     assert "no rule" not in str(loop.engine.validate(loop.model, loop.loader, classify))
+
+
+def sorted_by_length(where, dropout=0.0):
+    def forward(m, x, lengths=None):
+        return m.head(m.drop(m.rnn(x if lengths is None else pack_padded_sequence(x, lengths, True))[1][0]))
+
+    def collate(records):
+        xs, ys = zip(*sorted(records, key=lambda record: -len(record[0])), strict=True)
+        padded = torch.stack([F.pad(x, (0, 0, 0, 4 - len(x))) for x in xs])
+        given = [padded, torch.tensor([*map(len, xs)])] if where == "forward" else [pack_sequence(xs)]
+        return [*given, torch.tensor(ys)]
+
+    model = Net(forward, rnn=nn.GRU(3, 4), drop=nn.Dropout(dropout), head=nn.Linear(4, 3)).double()
+    return Case(model, [(torch.randn(1 + i * 3 % 4, 3).double(), i % 3) for i in range(7)], collate=collate)
+
+
+@pytest.mark.parametrize(("where", "dropout"), [("forward", 0.0), ("forward", 0.3), ("collate_fn", 0.0)])
+def test_a_collator_that_sorts_by_length_passes_and_hides_no_coupling(where, dropout):
+    loop = Loop.of(case := sorted_by_length(where, dropout), max_grad_norm=0.1)
+    assert problems(loop) == []
+    wanted, found = clipped_sum(gradients_alone(case), 0.1), loop.step()
+    assert dropout or found.allclose(wanted)
+    assert set(marks(loop).values()) == {"checked"}
+    plain = case.collate
+    for change in [
+        {"collate": lambda some: [*plain(some)[:-1], torch.tensor([y for _, y in some])]},
+        {"loss": by_rank},
+    ]:
+        coupled = Loop.of(dataclasses.replace(sorted_by_length(where, dropout), **change))
+        assert [one.kind for one in problems(coupled)] == ["problem"]
+
+
+def by_rank(model, batch):
+    losses = F.cross_entropy(model(*batch[:-1]), batch[-1], reduction="none")
+    return (losses * torch.linspace(1, 1.1, len(losses))).mean()
