@@ -133,6 +133,11 @@ class IssuedBatches:
     def waiting(self) -> list[IssuedBatch]:
         return [draw for draw in self._latest if not draw.spent]
 
+    def size_shared_by(self, inputs: list[Tensor], batch_dim: int) -> int | None:
+        """That of the latest batch to have had its step, if `inputs` have it too."""
+        spent = [draw for draw in self._latest if draw.spent][-1:]
+        return next((draw.examples.count for draw in spent if draw.fits(inputs, batch_dim)), None)
+
     def gave_only_once(self, tensor: Tensor) -> bool:
         """Whether `tensor` is in the memory of a batch, which no constant shares."""
         return self.source(tensor) is not None and tensor.untyped_storage() not in self._shared

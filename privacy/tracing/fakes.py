@@ -22,6 +22,18 @@ OUTSIDE_PARAMETER = (
     "it a part of the module, or freeze it. If it is a generator's, detach the fakes on which this "
     "model trains, and train the generator on inputs and labels that you draw yourself."
 )
+_GOT_BATCH = (
+    "Another model is being trained through the private one on a private batch, such as on its labels. Its gradient "
+    "carries no noise, so ε doesn't cover it. Draw a generator's inputs and labels yourself."
+)
+_GOT_SIZE = (
+    "Another model is being trained through the private one on as many inputs as each batch has records. That number "
+    "is secret, so ε doesn't cover that model. For a generator's own step, draw a fixed number of new fakes."
+)
+_REPORTED = "A generator, or other model trained through this one"
+_UNSEEN = "ε covers it only if it saw nothing of the batches, not even their sizes, which the engine can't always tell"
+_SEEN = "ε doesn't cover it: it was seen to get private batches or their sizes"
+_COINCIDENCES = 2  # a fixed number of fakes is the batch's size now and then
 
 
 @dataclass(frozen=True)
@@ -45,14 +57,6 @@ class Origin:
     @property
     def generator(self) -> list[Tensor]:
         return [] if self.has_batch else self.parameters
-
-    def warn_of_batch(self) -> None:
-        if self.has_batch and self.parameters:
-            warnings.warn(
-                "Another model is being trained through the private one on a private batch, such as on its labels. "
-                "Its gradient carries no noise, so ε doesn't cover it. Draw a generator's inputs and labels yourself.",
-                stacklevel=2,
-            )
 
 
 def _has_saved_batch(node: Any, draws: IssuedBatches) -> bool:
@@ -83,13 +87,25 @@ class GeneratorPasses:
     def __init__(self) -> None:
         self._versions: dict[Tensor, int] = {}
         self.were_seen = False
+        self.settings: dict[str, str] = {}  # for the report
+        self.sizes_are_secret = False
+        self._sizes: set[int] = set()  # of passes that were as large as their batch
+
+    def saw(self, *, batch: bool = False, size: int | None = None) -> None:
+        """A pass that trains another model, perhaps on a private batch, or on inputs of its `size`."""
+        self.were_seen = True
+        self.settings.setdefault(_REPORTED, _UNSEEN)
+        self._sizes |= {size} if size and self.sizes_are_secret else set()
+        if batch or (size and len(self._sizes) > _COINCIDENCES):
+            self.settings[_REPORTED] = _SEEN
+            warnings.warn(_GOT_BATCH if batch else _GOT_SIZE, stacklevel=2)
 
     def note(self, generator: list[Tensor]) -> None:
         self._versions = {parameter: parameter._version for parameter in generator}
 
     def backward(self, graph: Graph, gradient: Tensor | None, retain_graph: bool) -> None:
         self.note(generator := [parameter for call in graph.calls for parameter in call.generator])
-        self.were_seen = True
+        self.saw(size=graph.calls[0].draw.examples.count)
         torch.autograd.backward(graph.loss, gradient, retain_graph=retain_graph, inputs=generator)
 
     def require_stepped(self) -> None:

@@ -78,6 +78,8 @@ class PrivateOptimizer(Optimizer):
         self._recorder.update_from_weights()
         self._recorder.point = run.denoiser.look_ahead if run.denoiser else self._recorder.point
         self._recorder.void = self._recorder.planner.on_late_mixing = self._void
+        self._recorder.generator_passes.settings = run.entry.settings
+        self._recorder.generator_passes.sizes_are_secret = loader.sampling.scheme != "shuffle"
         self._spot_check = SpotCheck(run, self._recorder, loader, observations)
         self._watch = repeatability.WatchedMeans(run.means, run.module)
         self.diagnostics: Diagnostics | None = None

@@ -248,8 +248,10 @@ class Recorder:
             raise PrivacyError(f"The model got inputs from two batches. {TWO_BATCHES}")
         if isinstance(draw, str) or not trainable:
             self._unmatched, self._serves_generator = draw if isinstance(draw, str) else None, bool(origin.parameters)
-            self.generator_passes.were_seen |= self._serves_generator
-            origin.warn_of_batch()
+            if self._serves_generator:
+                self.generator_passes.saw(
+                    batch=origin.has_batch, size=self.draws.size_shared_by(inputs, self.batch_dim)
+                )
             self.generator_passes.note(generator if trainable and self.draws.waiting() else [])
             output = self._run_plain(function, args, kwargs)
             provenance.mark(nested.tensors(output) if self._unmatched else (), self._unmatched or "")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import warnings
 
@@ -376,3 +377,18 @@ def test_a_collator_that_sorts_by_length_passes_and_hides_no_coupling(where, dro
 def by_rank(model, batch):
     losses = F.cross_entropy(model(*batch[:-1]), batch[-1], reduction="none")
     return (losses * torch.linspace(1, 1.1, len(losses))).mean()
+
+
+@pytest.mark.parametrize("generator_first", [False, True])
+@pytest.mark.parametrize("follows_batch", [False, True])
+def test_a_generator_that_gets_the_batchs_size_is_warned_of_and_reported(generator_first, follows_batch):
+    gan = Gan(batch_size=4, noise_multiplier=1.0, insecure_noise_seed=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for batch in (batch for _ in range(3) for batch in gan.loop.loader):
+            labels = torch.zeros(len(batch[0]) if follows_batch else 4).long()
+            train = functools.partial(gan.train_generator, functools.partial(gan.fakes, len(labels)), labels)
+            for part in [train, functools.partial(gan.loop.step, batch)][:: 1 if generator_first else -1]:
+                part()
+    assert any("a fixed number of new fakes" in str(one.message) for one in caught) == follows_batch
+    (line,) = gan.loop.engine.accountant.state_dict()["ledger"]["entries"][0]["settings"].values()
+    assert ("ε doesn't cover it" if follows_batch else "only if it saw nothing") in line
