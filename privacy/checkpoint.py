@@ -11,7 +11,7 @@ from privacy.files import replacing
 
 FORMAT = 1
 _KEY = "privarena_format"
-OPACUS_KEY = "privacy_accountant_state_dict"  # in a checkpoint that Opacus wrote, in place of the ledger
+OPACUS_KEY = "privacy_accountant_state_dict"  # the accountant's state; Opacus writes no ledger beside it
 File = str | os.PathLike[str] | IO[bytes]
 
 
@@ -44,3 +44,10 @@ def read(path: File, options: dict[str, Any]) -> dict[str, Any]:
     if contents[_KEY] != FORMAT:
         raise PrivacyError(f"{path} has checkpoint format {contents[_KEY]!r}; this version reads format {FORMAT}.")
     return contents
+
+
+def has_history_apart(contents: dict[str, Any]) -> bool:
+    """Whether the accountant's state is more than the checkpoint's ledger in Opacus's form."""
+    state = contents.get(OPACUS_KEY)
+    is_same = isinstance(state, dict) and "ledger" in contents and state.get("ledger") == contents["ledger"]
+    return OPACUS_KEY in contents and not is_same

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from privacy import _opacus_names, checkpoint, defaults, resuming, weights
-from privacy.accounting import accountant, running
+from privacy.accounting import accountant, opacus_history, running
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
 from privacy.accounting.ledger import Basis, Entry, Ledger
@@ -433,6 +433,8 @@ class PrivacyEngine:
     ) -> None:
         """Write the weights, the ledger and the state of whatever else is given, atomically."""
         contents = {**(checkpoint_dict or {}), "ledger": self._ledger.to_dict()}
+        history = {"history": opacus_history.rows(self._ledger), "mechanism": self.accountant.mechanism()}
+        contents[checkpoint.OPACUS_KEY] = history | {"ledger": contents["ledger"]}
         contents["module_state_dict"] = module.state_dict(**(module_state_dict_kwargs or {}))
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
             # Opacus's Lambda schedulers list their function, which the loading one has anyway.
@@ -455,7 +457,7 @@ class PrivacyEngine:
         It may be one that Opacus wrote, if it holds only tensors and plain values.
         """
         contents = checkpoint.read(path, torch_load_kwargs or {})
-        if checkpoint.OPACUS_KEY in contents:
+        if checkpoint.has_history_apart(contents):
             self.accountant.load_state_dict(contents[checkpoint.OPACUS_KEY])
         if "ledger" in contents or checkpoint.OPACUS_KEY not in contents:
             self._ledger.merge(Ledger.from_dict(contents.get("ledger")))

@@ -102,6 +102,20 @@ class PrivateLoader(DataLoader[Any]):
         # __getitems__ can work across the records that it is asked for. Its result can't always be taken apart.
         self.reads_together = hasattr(source, "__getitems__") and not isinstance(some[0], list)
 
+    def __reduce__(self) -> Any:
+        raise PrivacyError(
+            "A private loader can't be pickled: it belongs to one optimizer, and its sampling is secret. Pickle "
+            "loader.original and the engine, and call make_private on them again."
+        )
+
+    def __copy__(self) -> "PrivateLoader":
+        """A copy draws for the same optimizer."""
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PrivateLoader":
+        return copy.copy(self)
+
     @property
     def sample_rate(self) -> float:
         return self.sampling.rate

@@ -270,3 +270,24 @@ def test_a_copy_of_the_engine_counts_the_steps_that_the_old_optimizer_goes_on_to
 def test_copies_of_an_unused_engine_stay_apart():
     stored = pickle.dumps(original := PrivacyEngine())
     assert [steps_in(trained(pickle.loads(stored), 1).engine) for _ in range(2)] + [steps_in(original)] == [1, 1, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_checkpoint_has_the_accountants_state_under_opacus_key():
+    loop = trained(steps=2)
+    loop.engine.save_checkpoint(path=(file := io.BytesIO()), module=loop.model)
+    state = torch.load(io.BytesIO(file.getvalue()))["privacy_accountant_state_dict"]
+    assert state == loop.engine.accountant.state_dict()
+    (engine := PrivacyEngine()).accountant.load_state_dict(state)
+    engine.load_checkpoint(path=io.BytesIO(file.getvalue()), module=mlp().model)
+    assert steps_in(engine) == 2
+
+
+def test_pickling_the_private_loader_names_a_remedy_that_works():
+    loop = trained(steps=0)
+    with pytest.raises(PrivacyError, match=r"loader\.original"):
+        pickle.dumps(loop.loader)
+    loop.step(next(iter(copy.deepcopy(loop.loader))))
+    engine, loader = pickle.loads(pickle.dumps((loop.engine, loop.loader.original)))
+    Loop.of(loop.case, engine=engine, loader=loader, noise_multiplier=1.5).step()
+    assert steps_in(engine) == 2
