@@ -36,8 +36,8 @@ _DETAILS = {
         "carried": "The model read a tensor that it had computed from an earlier batch. It must hold nothing of it.",
         "indexed": "The records look like row numbers. Whatever is looked up by them counts as public.",
         "undecided": "A probe couldn't tell mixing from rounding or from the model's own randomness.",
-        "public": "Between steps, the loop changed the model with data that it declared to be public. ε doesn't cover "
-        "that data.",
+        "public": "Between steps, the loop could change the model inside optimizer.public(). Any data that it used "
+        "there must be public, as ε doesn't cover it.",
         "unchecked": "No batch held two examples to compare.",
         "checked": "Forward and backward probes, on a sample of the batches, found no example reaching another.",
         _BUILT: "It was run on one record at a time, and couldn't write to its parameters or buffers.",

@@ -166,11 +166,11 @@ class IssuedBatches:
         fitting = [draw for draw in fresh if draw.fits(inputs, batch_dim)]
         if not fitting:
             return (
-                f"No input of the model has the batch's size along dimension {batch_dim}. Pass it the whole batch "
-                "from the loader that make_private returned. Draw as many fakes as the batch has records, len(x). To "
-                "save memory, use BatchMemoryManager. If the loop joins several views or fakes into one input, their "
-                "order can't be known: call the model once for each augmented view, and once for the fakes. If "
-                "examples lie along dimension 1, set batch_first=False."
+                f"One call of the model got no input with the batch's size along dimension {batch_dim}. For a "
+                "discriminator, draw as many fakes as the batch has records, len(x). Don't join fakes or views into "
+                "one input, where their order can't be known: call the model once for each augmented view, and once "
+                "for the fakes. Otherwise, pass it the whole batch from the loader that make_private returned. To save "
+                "memory, use BatchMemoryManager. If examples lie along dimension 1, set batch_first=False."
             )
         if len(fitting) > 1:
             given = {draw: sum(map(draw.gave, inputs)) for draw in fitting}

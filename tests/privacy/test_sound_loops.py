@@ -190,7 +190,7 @@ def test_fakes_that_are_not_detached_give_the_generator_nothing_of_the_critics_l
 def test_a_fixed_number_of_fakes_is_refused_by_name():
     gan = Gan()
     gan.loop.case.loss = lambda m, b: m(gan.fakes(7).detach()).mean() - m(b[0]).mean()
-    with pytest.raises(PrivacyError, match=r"as many fakes as the batch has records, len\(x\)"):
+    with pytest.raises(PrivacyError, match=r"^One call [^.]*\. [^.]*as many fakes as the batch has records, len\(x\)"):
         gan.loop.step()
 
 

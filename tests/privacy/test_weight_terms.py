@@ -278,7 +278,7 @@ def test_each_remedy_for_a_refused_penalty_works():
         ({"prepare": Variable}, r"x\.to"),
         ({"prepare": lambda x: torch.asarray(x, copy=True)}, r"x\.to"),
         ({"logs_early": True}, "after backward"),
-        ({"is_apart": True}, r"backward\(\) on their sum"),
+        ({"is_apart": True}, r"clipped\. Is it a penalty.*backward\(\) on their sum"),
         ({"collate": lambda records: [*plain(records), "text"]}, "leave out texts"),
     ]:
         with pytest.raises(PrivacyError, match=remedy), warnings.catch_warnings(action="ignore"):
