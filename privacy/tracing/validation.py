@@ -1,5 +1,6 @@
 """`engine.validate`: each example's unclipped gradient, alone and beside different neighbours."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -203,13 +204,12 @@ class _Trial:
         None where the random draws can't be made to repeat, as when the batch's shape or its order changes.
         """
         third = len(self.records) // 3
-        first, second = ([*range(third), *range(start, start + third)] for start in (third, 2 * third))
-        batches = (self.collate([self.records[member] for member in members]) for members in (first, second))
-        if not third or len({tuple(tensor.shape for tensor in nested.tensors(batch)) for batch in batches}) > 1:
+        a, b, c = ([*range(part * third, (part + 1) * third)] for part in range(3))
+        pairs = [(a + b, a + c), (b + c, b + a), (c + a, c + b)]  # a slight coupling may show in few records
+        pairs = [pair for pair in pairs if third and self._shapes(pair[0]) == self._shapes(pair[1])]
+        if not pairs or self.sorts():
             return None
-        if self.sorts():
-            return None
-        for _ in range(8):  # mixup is often applied to some batches only
+        for first, second in itertools.islice(itertools.cycle(pairs), 8):  # mixup is often applied to some batches only
             state, norms = RandomState(), []
             for members in (first, first, second):
                 state.restore()
@@ -218,6 +218,9 @@ class _Trial:
             if not all(same):
                 return False if same[0] else None
         return True
+
+    def _shapes(self, members: list[int]) -> list[torch.Size]:
+        return [tensor.shape for tensor in nested.tensors(self.collate([self.records[member] for member in members]))]
 
     def sorts(self) -> bool:
         """Whether the collator makes one batch of two different records, in whichever order it gets them."""
