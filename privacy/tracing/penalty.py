@@ -102,8 +102,8 @@ class Terms:
         own = [node for node in graph.nodes if node in weighted and node not in private]
         if faulty := [node for node in trunk if provenance.mark_on(node) or not _only_adds_up(node)]:
             deepest = min(faulty, key=lambda node: (not provenance.mark_on(node), node._sequence_nr()))
-            if (cause := provenance.mark_on(deepest)) not in (None, provenance.USES_BATCH):
-                raise PrivacyError(cause)  # a call of the model that had no batch
+            if isinstance(cause := provenance.mark_on(deepest), provenance.Unmatched):
+                raise PrivacyError(cause)
             leaf = next(end.variable for end in ends if deepest in _above([end], users))
             raise PrivacyError(OUTSIDE.format(_name(leaf, names), cause or _NOT_A_TERM))
         inside = set(own)

@@ -42,6 +42,10 @@ USES_BATCH = (
 )
 
 
+class Unmatched(str):
+    """A mark that says why a call of the model had no batch, which is all that there is to say."""
+
+
 class FromBatch(Tensor):
     """Behaves as an ordinary tensor, and becomes one again after its batch's step, unless `follow_past_steps`."""
 

@@ -254,7 +254,7 @@ class Recorder:
                 )
             self.generator_passes.note(generator if trainable and self.draws.waiting() else [])
             output = self._run_plain(function, args, kwargs)
-            provenance.mark(nested.tensors(output) if self._unmatched else (), self._unmatched or "")
+            provenance.mark(nested.tensors(output) if self._unmatched else (), provenance.Unmatched(draw))
             return output
         call.is_random, call.from_batch = draw.copy is not None and call.conditions.random.has_moved(), []
         if getattr(getattr(output, "aux_loss", None), "requires_grad", False) and "labels" in kwargs:
