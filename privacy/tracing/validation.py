@@ -206,6 +206,7 @@ class _Trial:
         third = len(self.records) // 3
         a, b, c = ([*range(part * third, (part + 1) * third)] for part in range(3))
         pairs = [(a + b, a + c), (b + c, b + a), (c + a, c + b)]  # a slight coupling may show in few records
+        pairs += [(first, first[:third] + second[-1:] * third) for first, second in pairs]  # which moves a mean further
         pairs = [pair for pair in pairs if third and self._shapes(pair[0]) == self._shapes(pair[1])]
         if not pairs or self.sorts():
             return None
