@@ -50,6 +50,13 @@ def mixing(where: str) -> PrivacyError:
 
 def require_independent(call: "Call", rows: dict[Site, SampleAxis]) -> bool:
     """Returns False where rounding or randomness leaves it undecided."""
+    with modes_kept(module := call.recorder.module):
+        for layer in module.modules() if call.packs else ():  # masks on packed rows follow the others' lengths
+            layer.training = layer.training and not isinstance(layer, nn.RNNBase | nn.Dropout)
+        return _probe(call, rows)
+
+
+def _probe(call: "Call", rows: dict[Site, SampleAxis]) -> bool:
     count, inputs = call.draw.examples.count, _per_example_inputs(call)
     original, changed, is_decided = _observe(call, call.arguments, rows), set(), True
     blind = 0

@@ -180,6 +180,7 @@ class _Trial:
     loss: Callable[..., Tensor]
     forms: set[str] = field(default_factory=set)
     tolerance: float = _CLOSE
+    packs: bool = False
 
     def record(self, members: list[int]) -> Recording:
         """The engine's per-example gradients for a batch of these records."""
@@ -188,8 +189,9 @@ class _Trial:
         draw = self.recorder.draws.issue(batch, len(members), BatchPosition(0, 0))
         try:
             loss = self._loss(batch)
-            if any(map(is_short, Graph(loss).nodes)):
+            if any(map(is_short, (graph := Graph(loss)).nodes)):
                 self.tolerance = _LOOSE
+            self.packs |= any(call.packs for call in graph.calls)
             loss.backward()
         finally:
             draw.spend()
@@ -217,7 +219,8 @@ class _Trial:
                 norms.append(self._norms(self.record(members).gradients, len(members))[:third])
             same = [norms[0].allclose(other, rtol=_CLOSE, atol=1e-12, equal_nan=True) for other in norms[1:]]
             if not all(same):
-                return False if same[0] else None
+                is_shifted = self.packs and self.is_random(first)  # masks on packed rows follow the others' lengths
+                return False if same[0] and not is_shifted else None
         return True
 
     def _shapes(self, members: list[int]) -> list[torch.Size]:

@@ -346,7 +346,7 @@ def test_bags_with_offsets_take_the_fast_path(mode):
 
 def sorted_by_length(where, dropout=0.0):
     def forward(m, x, lengths=None):
-        return m.head(m.drop(m.rnn(x if lengths is None else pack_padded_sequence(x, lengths, True))[1][0]))
+        return m.head(m.drop(m.rnn(x if lengths is None else pack_padded_sequence(x, lengths, True))[1][-1]))
 
     def collate(records):
         xs, ys = zip(*sorted(records, key=lambda record: -len(record[0])), strict=True)
@@ -354,7 +354,7 @@ def sorted_by_length(where, dropout=0.0):
         given = [padded, torch.tensor([*map(len, xs)])] if where == "forward" else [pack_sequence(xs)]
         return [*given, torch.tensor(ys)]
 
-    model = Net(forward, rnn=nn.GRU(3, 4), drop=nn.Dropout(dropout), head=nn.Linear(4, 3)).double()
+    model = Net(forward, rnn=nn.GRU(3, 4, 2, dropout=dropout), drop=nn.Dropout(dropout), head=nn.Linear(4, 3)).double()
     return Case(model, [(torch.randn(1 + i * 3 % 4, 3).double(), i % 3) for i in range(7)], collate=collate)
 
 
@@ -392,3 +392,10 @@ def test_a_generator_that_gets_the_batchs_size_is_warned_of_and_reported(generat
     assert any("a fixed number of new fakes" in str(one.message) for one in caught) == follows_batch
     (line,) = gan.loop.engine.accountant.state_dict()["ledger"]["entries"][0]["settings"].values()
     assert ("ε doesn't cover it" if follows_batch else "only if it saw nothing") in line
+
+
+@pytest.mark.parametrize("where", ["forward", "collate_fn"])
+def test_dropout_on_packed_rows_is_not_taken_for_mixing_and_hides_none(where):
+    for pool, kinds in [(lambda h: h, []), (lambda h: h - h.mean(0).detach(), ["problem"])]:
+        case = sequences(functools.partial(nn.GRU, num_layers=2, dropout=0.3), where, pool)
+        assert [one.kind for one in problems(Loop.of(case))] == kinds
