@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from privacy import _opacus_names, checkpoint, defaults, resuming, weights
-from privacy.accounting import accountant
+from privacy.accounting import accountant, opacus_history, running
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
 from privacy.accounting.ledger import Basis, Entry, Ledger
@@ -42,7 +42,6 @@ from privacy.tracing.optimizer import PrivateOptimizer
 
 _PICKLE_FORMAT = 1
 _BY_CONSTRUCTION = {"basis": Basis.CONSTRUCTION.value} | dict.fromkeys(["sampling", "model", "loss"], "checked")
-_started: WeakValueDictionary[str, Entry] = WeakValueDictionary()  # this process's runs, which a pickle leaves behind
 
 
 class PrivacyEngine:
@@ -75,7 +74,6 @@ class PrivacyEngine:
         self._account = Account(self._ledger, self._file._store if self._file else None, self._analysis, secure_mode)
         self._observations: WeakKeyDictionary[nn.Module, Observations] = WeakKeyDictionary()
         self._own: set[str] = set()  # the entries that weren't loaded
-        self._unpickled: list[str] = []  # the entries that came in a pickle
         self._accountant = AccountantView(self)
 
     if not TYPE_CHECKING:  # or every misspelt attribute would pass
@@ -91,6 +89,7 @@ class PrivacyEngine:
             "secure_mode": self.secure_mode,
             "file": self._file and str(self._file.path),
             "ledger": self._ledger.to_dict(),
+            "running": running.lend(self._ledger, self._own),
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
@@ -102,7 +101,7 @@ class PrivacyEngine:
             self, accountant=stored["accountant"], secure_mode=stored["secure_mode"], ledger=stored["file"]
         )
         self._ledger.merge(Ledger.from_dict(stored["ledger"]))
-        self._unpickled = [*self._ledger.entries]
+        running.borrow(self._ledger, stored.get("running", ()))
 
     def __copy__(self) -> "PrivacyEngine":
         """A shallow copy shares the ledger."""
@@ -201,7 +200,6 @@ class PrivacyEngine:
         opacus.remove_hooks(given)
         to_standard_module(module)
         self._own.add(run.entry.id)
-        _started[run.entry.id] = run.entry
         chosen.announce(run, quiet or progress is False)
         arguments = run, self._account, budget, loss, max_physical_batch_size, progress
         return SpectralSteps(norms, *arguments) if (norms := SpectralNorms(module)) else PrivateSteps(*arguments)
@@ -367,14 +365,9 @@ class PrivacyEngine:
         return Report(self._ledger if alone else whole, delta, analysis, audits, utility, about=about)
 
     def _whole(self) -> Ledger:
+        for entry in self._ledger.used:  # a borrowed one is charged without a look at this ledger
+            self._ledger.require_compatible(entry.neighbours)
         if self._file is None:
-            originals = filter(None, map(_started.get, self._unpickled))
-            if any(one.steps > self._ledger.entries[one.id].steps for one in originals):
-                warnings.warn(
-                    "This engine is a copy, and its ε leaves out steps that the original's optimizer has taken since. "
-                    "Ask the original, or call make_private on the copy before training on.",
-                    stacklevel=3,
-                )
             return self._ledger
         if Ranks.current().rank == 0:
             return self._file._store.exchange(self._ledger)
@@ -440,6 +433,8 @@ class PrivacyEngine:
     ) -> None:
         """Write the weights, the ledger and the state of whatever else is given, atomically."""
         contents = {**(checkpoint_dict or {}), "ledger": self._ledger.to_dict()}
+        history = {"history": opacus_history.rows(self._ledger), "mechanism": self.accountant.mechanism()}
+        contents[checkpoint.OPACUS_KEY] = history | {"ledger": contents["ledger"]}
         contents["module_state_dict"] = module.state_dict(**(module_state_dict_kwargs or {}))
         for key, part in _parts(optimizer, noise_scheduler, grad_clip_scheduler).items():
             # Opacus's Lambda schedulers list their function, which the loading one has anyway.
@@ -462,7 +457,7 @@ class PrivacyEngine:
         It may be one that Opacus wrote, if it holds only tensors and plain values.
         """
         contents = checkpoint.read(path, torch_load_kwargs or {})
-        if checkpoint.OPACUS_KEY in contents:
+        if checkpoint.has_history_apart(contents):
             self.accountant.load_state_dict(contents[checkpoint.OPACUS_KEY])
         if "ledger" in contents or checkpoint.OPACUS_KEY not in contents:
             self._ledger.merge(Ledger.from_dict(contents.get("ledger")))
@@ -508,7 +503,6 @@ class PrivacyEngine:
         opacus_model.add_idioms(module)
         chosen.announce(run, options.quiet)
         self._own.add(run.entry.id)
-        _started[run.entry.id] = run.entry
         loader = PrivateLoader(run)
         private = PrivateOptimizer(run, loader, self._observations.setdefault(module, Observations()))
         if options.grad_sample_mode == "ghost" and options.criterion is not None:

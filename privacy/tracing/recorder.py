@@ -31,7 +31,7 @@ from privacy.tracing.graph import Graph
 from privacy.tracing.inputs import InputGradients
 from privacy.tracing.layouts import RaggedSampleIndex
 from privacy.tracing.losses import share_out
-from privacy.tracing.penalty import OUTSIDE, Penalty, Terms
+from privacy.tracing.penalty import OUTSIDE, TAKEN_OUT, Penalty, Terms, settled
 from privacy.tracing.plan import Planner
 from privacy.tracing.recompute import checkpoints_followed, eagerly
 from privacy.tracing.replay import Conditions
@@ -42,10 +42,11 @@ from privacy.tracing.tracked import ONE_LOSS, Tracked, track, untrack
 from privacy.tracing.users import require_as_given
 from privacy.tracing.weight_watch import WeightWatch
 from privacy.tracing.weight_writes import ChangingWriteError, WeightWrites
+from privacy.tracing.withheld import WithheldGradients
 
 _UNTRACED = (
-    "Call the model or one of its layers on the batch, rather than a layer's forward(), and use the parameter inside "
-    f"forward(). Is it a penalty on the weights? {ONE_LOSS}"
+    f"Is it a penalty on the weights, with a backward() of its own? {ONE_LOSS} Otherwise, call the model or one of its "
+    "layers on the batch, rather than a layer's forward(), and use the parameter inside forward()."
 )
 # By id, the live tensors that any forward pass made from a batch, `validate`'s too, each with that batch's identity.
 _left_behind: dict[int, tuple[weakref.ref[Tensor], object]] = {}
@@ -93,7 +94,6 @@ class Recording:
     slow: set[Tensor] = field(default_factory=set)
     scale: float = 1.0  # of its backward passes, against underflow in float16
     penalty: Penalty | None = None
-    decoy: Tensor | None = None  # a .grad of zeros, for a GradScaler to look at
 
 
 class Recorder:
@@ -125,8 +125,9 @@ class Recorder:
         self.spectral_norms, self.generator_passes = SpectralNorms(module), fakes.GeneratorPasses()
         self.applies_writes = True
         self.void: Callable[..., None] = lambda **_: None  # the steps so far turned out to have no guarantee
+        self.before_pass: Callable[[], None] = lambda: None  # the first of a step
         self.reads_earlier_batches = False
-        self._inputs = InputGradients()
+        self._inputs, self._withheld = InputGradients(), WithheldGradients()
 
     @property
     def is_attached(self) -> bool:
@@ -140,6 +141,7 @@ class Recorder:
         if self._attachment:
             self._attachment.remove()
         self._attachment = None
+        self._withheld.remove()
         while self._guards:
             self._guards.popitem()[1].remove()
 
@@ -159,6 +161,7 @@ class Recorder:
     def clear(self) -> None:
         self.recording = self.refusal = None
         self.generator_passes.note([])
+        self._withheld.remove()
 
     def forward(self, function: Callable[..., Any], args: Any, kwargs: Any, *, is_layer: bool = False) -> Any:
         """A call of the model's `forward`, or of a layer by the loop."""
@@ -173,6 +176,8 @@ class Recorder:
             return self._run_plain(function, args, kwargs, may_learn=False)
         if problems := list(layer_problems(self.module)):
             raise PrivacyError("\n".join(problems))
+        if torch.is_grad_enabled() and self.recording is None and self.refusal is None:
+            self.before_pass()
         output = self._watched(function, args, kwargs)
         if self.writes.new:  # so that this pass sees the weights that all the others of its step will
             if self.applies_writes:
@@ -243,11 +248,13 @@ class Recorder:
             raise PrivacyError(f"The model got inputs from two batches. {TWO_BATCHES}")
         if isinstance(draw, str) or not trainable:
             self._unmatched, self._serves_generator = draw if isinstance(draw, str) else None, bool(origin.parameters)
-            self.generator_passes.were_seen |= self._serves_generator
-            origin.warn_of_batch()
-            self.generator_passes.note(generator if trainable and self.draws.is_waiting() else [])
+            if self._serves_generator:
+                self.generator_passes.saw(
+                    batch=origin.has_batch, size=self.draws.size_shared_by(inputs, self.batch_dim)
+                )
+            self.generator_passes.note(generator if trainable and self.draws.waiting() else [])
             output = self._run_plain(function, args, kwargs)
-            provenance.mark(nested.tensors(output) if self._unmatched else (), self._unmatched or "")
+            provenance.mark(nested.tensors(output) if self._unmatched else (), provenance.Unmatched(draw))
             return output
         call.is_random, call.from_batch = draw.copy is not None and call.conditions.random.has_moved(), []
         if getattr(getattr(output, "aux_loss", None), "requires_grad", False) and "labels" in kwargs:
@@ -357,7 +364,11 @@ class Recorder:
         autocast = torch.autocast(loss.device.type, enabled=False)
         with torch._C.DisableTorchFunctionSubclass(), provenance.paused(), autocast, self.spectral_norms.held():
             graph = Graph(loss)
-            return self._admit(graph)[2].gradient(None, self.weight) if graph.calls else None
+            if not graph.calls:
+                return None
+            if (terms := self._admit(graph)[2]).follow_a_read:
+                raise PrivacyError(TAKEN_OUT)
+            return terms.gradient(None, self.weight)
 
     def _backward(self, graph: Graph, gradient: Tensor | None, retain: bool) -> None:
         draw, inputs, terms = self._admit(graph)
@@ -365,6 +376,8 @@ class Recorder:
         for node in graph.scales:
             node.factor = 1.0
         penalty = terms.gradient(gradient, self.weight)
+        if penalty and terms.follow_a_read and draw.place.part == 0:  # that of a later part is never used
+            penalty = settled(penalty, draw.penalty)
         graph.pass_through_nan_to_num()
         rows = by_example = self.planner.sample_axes(graph, gradient, draw.examples)
         for node in graph.pooled_means(draw.examples):
@@ -393,7 +406,7 @@ class Recorder:
             gradient = weight * (torch.ones_like(graph.loss) if gradient is None else gradient)
         with scaling.undone(inputs, recording.scale):
             torch.autograd.backward(graph.loss, gradient, retain_graph=retain, inputs=[self.anchor, *inputs])
-        recording.decoy = scaling.plant_decoy(graph.calls[0].values) if graph.scales else None
+        self._withheld.plant(scaling.to_unscale(first.values) if graph.scales else first.values)
         if count > 1:
             recording.loss_forms.add(graph.loss_form(self.reduction))
         recording.recognised &= not draw.guessed and all(call.continues or any(call.given) for call in graph.calls)

@@ -1,6 +1,8 @@
 """Loops beyond one call of one model. Each is exact beside a per-example loop, and its near miss is refused."""
 
 import copy
+import dataclasses
+import functools
 import io
 import warnings
 
@@ -188,7 +190,7 @@ def test_fakes_that_are_not_detached_give_the_generator_nothing_of_the_critics_l
 def test_a_fixed_number_of_fakes_is_refused_by_name():
     gan = Gan()
     gan.loop.case.loss = lambda m, b: m(gan.fakes(7).detach()).mean() - m(b[0]).mean()
-    with pytest.raises(PrivacyError, match=r"as many fakes as the batch has records, len\(x\)"):
+    with pytest.raises(PrivacyError, match=r"^One call [^.]*\. [^.]*as many fakes as the batch has records, len\(x\)"):
         gan.loop.step()
 
 
@@ -340,3 +342,60 @@ def test_bags_with_offsets_take_the_fast_path(mode):
     records = [(torch.randint(9, (2 + i % 4,)), i % 3) for i in range(8)]
     loop = assert_exact(Case(model, records, collate=collate), steps=2)
     assert "no rule" not in str(loop.engine.validate(loop.model, loop.loader, classify))
+
+
+def sorted_by_length(where, dropout=0.0):
+    def forward(m, x, lengths=None):
+        return m.head(m.drop(m.rnn(x if lengths is None else pack_padded_sequence(x, lengths, True))[1][-1]))
+
+    def collate(records):
+        xs, ys = zip(*sorted(records, key=lambda record: -len(record[0])), strict=True)
+        padded = torch.stack([F.pad(x, (0, 0, 0, 4 - len(x))) for x in xs])
+        given = [padded, torch.tensor([*map(len, xs)])] if where == "forward" else [pack_sequence(xs)]
+        return [*given, torch.tensor(ys)]
+
+    model = Net(forward, rnn=nn.GRU(3, 4, 2, dropout=dropout), drop=nn.Dropout(dropout), head=nn.Linear(4, 3)).double()
+    return Case(model, [(torch.randn(1 + i * 3 % 4, 3).double(), i % 3) for i in range(7)], collate=collate)
+
+
+@pytest.mark.parametrize(("where", "dropout"), [("forward", 0.0), ("forward", 0.3), ("collate_fn", 0.0)])
+def test_a_collator_that_sorts_by_length_passes_and_hides_no_coupling(where, dropout):
+    loop = Loop.of(case := sorted_by_length(where, dropout), max_grad_norm=0.1)
+    assert problems(loop) == []
+    wanted, found = clipped_sum(gradients_alone(case), 0.1), loop.step()
+    assert dropout or found.allclose(wanted)
+    assert set(marks(loop).values()) == {"checked"}
+    plain = case.collate
+    for change in [
+        {"collate": lambda some: [*plain(some)[:-1], torch.tensor([y for _, y in some])]},
+        {"loss": by_rank},
+    ]:
+        coupled = Loop.of(dataclasses.replace(sorted_by_length(where, dropout), **change))
+        assert [one.kind for one in problems(coupled)] == ["problem"]
+
+
+def by_rank(model, batch):
+    losses = F.cross_entropy(model(*batch[:-1]), batch[-1], reduction="none")
+    return (losses * torch.linspace(1, 1.1, len(losses))).mean()
+
+
+@pytest.mark.parametrize("generator_first", [False, True])
+@pytest.mark.parametrize("follows_batch", [False, True])
+def test_a_generator_that_gets_the_batchs_size_is_warned_of_and_reported(generator_first, follows_batch):
+    gan = Gan(batch_size=4, noise_multiplier=1.0, insecure_noise_seed=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for batch in (batch for _ in range(3) for batch in gan.loop.loader):
+            labels = torch.zeros(len(batch[0]) if follows_batch else 4).long()
+            train = functools.partial(gan.train_generator, functools.partial(gan.fakes, len(labels)), labels)
+            for part in [train, functools.partial(gan.loop.step, batch)][:: 1 if generator_first else -1]:
+                part()
+    assert any("a fixed number of new fakes" in str(one.message) for one in caught) == follows_batch
+    (line,) = gan.loop.engine.accountant.state_dict()["ledger"]["entries"][0]["settings"].values()
+    assert ("ε doesn't cover it" if follows_batch else "only if it saw nothing") in line
+
+
+@pytest.mark.parametrize("where", ["forward", "collate_fn"])
+def test_dropout_on_packed_rows_is_not_taken_for_mixing_and_hides_none(where):
+    for pool, kinds in [(lambda h: h, []), (lambda h: h - h.mean(0).detach(), ["problem"])]:
+        case = sequences(functools.partial(nn.GRU, num_layers=2, dropout=0.3), where, pool)
+        assert [one.kind for one in problems(Loop.of(case))] == kinds

@@ -46,6 +46,8 @@ def test_a_command_has_the_hashes_that_version_0_2_gave_it(words, tmp_path):
     config = overrides.plan(words.split(), False).configs[0]
     if config["defense"].get("automatic"):  # a new default, which a folder of that version doesn't get
         config = overrides.plan([*words.split(), "defense.automatic=false"], False).configs[0]
+    if config["defense"].get("form", "") is None:  # and so is PFGuard's form
+        config = overrides.plan([*words.split(), "defense.form=statistic"], False).configs[0]
     job = Job(config | {"out": str(tmp_path)}, False)
     assert [job.id, job.release] == HASHES[words]
 
