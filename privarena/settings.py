@@ -16,6 +16,13 @@ _IDLE = [("average", 0), ("bands", 1), ("standardise", False), ("gains", None), 
 _IDLE += [("automatic", False), ("automatic", None), ("keep_step_length", None)]
 _IDLE += [("file_encoding", None), ("schema_share", "auto"), ("calibrate", True), ("class_weight", None)]
 _IDLE += [("task", name) for name in (None, "classification", "language_model", "text")]
+_IDLE_CLIENT = [("local_steps", 1), ("local_lr", 0.01), ("local_batch", None), ("labelled", None)]
+_IDLE_IN = {  # under names that a user's own part may well have too
+    "privarena.models.GCN": [("dropout", 0), ("edge_dim", None)],
+    "privarena.data.molecules.load": [("bonds", False)],
+    "privarena.attacks.inversion.Grain": _IDLE_CLIENT,
+    "privarena.attacks.inversion.Dlg": _IDLE_CLIENT,
+}
 _FIRST_HOMES = {f"privarena.{new}": f"privarena.{old}" for old, homes in MODULES.items() for new in homes[::-1]}
 _FIRST_HOMES["privarena.tasks.text"] = "privarena.text.defenses"
 NO_DEFENSE = "privarena.training.Training"  # as it is stored
@@ -25,7 +32,8 @@ def essence(value: Any) -> Any:
     """Without idle settings, with 3.0 as 3, and with each `_target_` under the name that it first had."""
     if not isinstance(value, dict):
         return int(value) if isinstance(value, float) and value.is_integer() else value
-    kept = {key: essence(one) for key, one in value.items() if (key, one) not in _IDLE}
+    idle = _IDLE + _IDLE_IN.get(str(value.get("_target_")), [])
+    kept = {key: essence(one) for key, one in value.items() if (key, one) not in idle}
     if value.get("_target_") == "privarena.data.encoding.table" and kept.get("classes", ()) is None:
         del kept["classes"]
     if isinstance(target := kept.get("_target_"), str):

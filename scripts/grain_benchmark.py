@@ -1,15 +1,20 @@
 """How often and how fast GRAIN recovers graphs, on one core.
 
     python scripts/grain_benchmark.py --root DIR [--data tox21 ...] [--models gcn ...] [--batch 4] [--development]
+        [--local-steps 5 --lr 0.01] [--standardise] [--labelled 0.5] [--dropout 0.5]
 
 DIR holds the files that docs/graphs.md lists. Design choices were made on the development cases, which share no
-molecule and no starting node with the reported ones.
+molecule and no starting node with the reported ones. The time limit is in CPU seconds.
 """
 
 import argparse
+import copy
+import math
 import resource
 import time
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,24 +24,30 @@ from scipy.stats import binomtest
 from threadpoolctl import threadpool_limits
 from torch_geometric.data import Batch
 
-from attacks.graph import MOLECULES, grain, score_batch
+from attacks.graph import MOLECULES, grain, score_batch, score_leak
+from attacks.graph.limits import Limits
 from privarena.data import molecules, networks
 from privarena.data.tables import read_table
-from privarena.models import GCN, PaperGAT, PaperGCN
+from privarena.models import GCN, GINE, PaperGAT, PaperGCN, StockGNN
 
 LABELS = {"tox21": "SR-p53", "clintox": "CT_TOX", "bbbp": "p_np"}
 WORDS = {"citeseer": 3703, "cora": 1433}
 SOCIAL = {"gender": 2, "public": 2, "age": 80, "region": 180, "height": 100, "weight": 120, "job": 265}
 MODELS = {
-    "gcn": lambda shape, classes: GCN(shape, classes, 300, 2, "mean"),
-    "gat": lambda shape, classes: GCN(shape, classes, 300, 2, "mean", heads=2),
-    "paper_gcn": lambda shape, classes: PaperGCN(shape, classes, 300),
-    "paper_gat": lambda shape, classes: PaperGAT(shape, classes, 300),
-    "gcn3": lambda shape, classes: GCN(shape, classes, 128, 3),
+    "gcn": partial(GCN, width=300, layers=2, pool="mean"),
+    "gat": partial(GCN, width=300, layers=2, pool="mean", heads=2),
+    "paper_gcn": partial(PaperGCN, width=300),
+    "paper_gat": partial(PaperGAT, width=300),
+    "gcn3": partial(GCN, width=128, layers=3),
+    "pyg_gcn": partial(StockGNN, width=300, layers=2),
+    "pyg_gat": partial(StockGNN, width=300, layers=2, heads=2),
+    "gine": partial(GINE, width=300, layers=2, edge_dim=7),
+    "gine_no_encoder": partial(GINE, width=300, layers=2, edge_dim=7, encoder=False),
+    "gat_bonds": partial(GCN, width=300, layers=2, pool="mean", heads=2, edge_dim=7),
 }
 
 
-def cases(name, root, count, development):
+def cases(name, root, count, development, bonds=False):
     """Graphs with their labels as `y`, their schema, and the number of classes."""
     random = np.random.default_rng(int(development))
     if name in LABELS:
@@ -45,9 +56,9 @@ def cases(name, root, count, development):
         rows, graphs = [row for number, row in enumerate(rows) if (number % 4 == 0) == development], []
         for smiles, label in (rows[number] for number in random.permutation(len(rows))):
             if len(graphs) < count and (molecule := molecules.parsed(smiles)):
-                graphs.append(molecules.graph_of(molecule))
+                graphs.append(molecules.graph_of(molecule, bonds=bonds))
                 graphs[-1].y = torch.full([len(graphs[-1].x)], int(label or 0))
-        return graphs, molecules.SCHEMA, 2
+        return graphs, replace(molecules.SCHEMA, edge_fields=molecules.BOND_FIELDS if bonds else {}), 2
     if name in WORDS:
         files = root / f"{name}_nodes.csv", root / f"{name}_edges.csv"
         network = networks.read(*files, "label", [], {"words": WORDS[name]}, ["node", "source", "target"])
@@ -62,17 +73,31 @@ def cases(name, root, count, development):
     return graphs, network.schema(40), int(network.labels.max()) + 1
 
 
-def gradient(model, graphs, per_node=False):
+def gradient(model, graphs, per_node=False, labelled=1):
     batch = Batch.from_data_list(graphs)
-    labels = batch.y if per_node else batch.y[batch.ptr[:-1]]
+    logits, labels = model(batch.x, batch.edge_index, batch.batch, batch.edge_attr), batch.y
+    used = torch.randperm(len(labels))[: math.ceil(labelled * len(labels))] if labelled < 1 else slice(None)
     model.zero_grad()
-    F.cross_entropy(model(batch.x, batch.edge_index, batch.batch), labels).backward()
+    F.cross_entropy(*((logits[used], labels[used]) if per_node else (logits, labels[batch.ptr[:-1]]))).backward()
     return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
 
-def build(name, schema, classes, per_node=False):
+def shared(model, graphs, options):
+    """A gradient, or the change in the weights over several steps of SGD."""
+    if options.local_steps == 1:
+        return gradient(model, graphs, options.per_node, options.labelled)
+    client, size = copy.deepcopy(model), options.local_batch or len(graphs)
+    optimizer = torch.optim.SGD(client.parameters(), options.lr)
+    for step in range(options.local_steps):
+        start = step * size % len(graphs)
+        gradient(client, graphs[start : start + size], options.per_node, options.labelled)
+        optimizer.step()
+    return {name: one - client.state_dict()[name] for name, one in model.state_dict().items()}
+
+
+def build(name, schema, classes, per_node=False, dropout=0):
     torch.manual_seed(0)
-    model = MODELS[name]((None, schema.width), classes)
+    model = MODELS[name]((None, schema.width), classes, **{"dropout": dropout} if dropout else {})
     if per_node:
         model.pool = Unpooled()
     return model
@@ -98,41 +123,48 @@ def share(hits):
 
 
 def measure(data, name, options):
-    graphs, schema, classes = cases(
-        data, options.root, options.count + 1000 * bool(options.epochs), options.development
-    )
-    model, scores, seconds, stops = build(name, schema, classes, options.per_node), [], [], Counter()
+    count, bonds = options.count + 1000 * bool(options.epochs), "edge_dim" in MODELS[name].keywords
+    graphs, schema, classes = cases(data, options.root, count, options.development, bonds)
+    if options.standardise:
+        x = torch.cat([graph.x for graph in cases(data, options.root, 1000, development=True)[0]])
+        schema = replace(schema, mean=x.mean(0), std=x.std(0))
+        for graph in graphs:
+            graph.x = schema.standardised(graph.x)
+    model = build(name, schema, classes, options.per_node, options.dropout)
+    scores, leaks, seconds, stops = [], [], [], Counter()
     train(model, graphs[options.count :], options.epochs, options.per_node)
     graphs, prior = graphs[: options.count], MOLECULES if data in LABELS and not options.no_prior else None
     for start in range(0, len(graphs), options.batch):
         own = graphs[start : start + options.batch]
-        given, before = gradient(model, own, options.per_node), time.process_time()
+        given, before = shared(model, own, options), time.process_time()
         if options.noise:
             size = sum(one.square().sum() for one in given.values()).sqrt()
             given = {key: one / size + options.noise * torch.randn_like(one) for key, one in given.items()}
-        found = grain(model, given, schema, time_limit=options.time_limit, prior=prior)
+        steps = {"local_steps": options.local_steps, "lr": options.lr}
+        found = grain(model, given, schema, time_limit=options.time_limit, prior=prior, **steps)
         seconds.append(time.process_time() - before)
         scores += [score for _, score in score_batch(own, found.graphs, schema)]
+        leaks.append(score_leak(own, found, schema))
         stops[found.stopped] += 1
         exact = [score.exact for score in scores[-len(own) :]]
-        stops["unique"] += found.unique is True
-        stops["unique but wrong"] += found.unique is True and not all(exact)
-        if found.stopped == "solved" and len(own) == 1 and not (exact[0] or options.per_node or options.noise):
+        for word in ("unique", "likely"):
+            stops[word] += getattr(found, word) is True
+            stops[f"{word} but wrong"] += getattr(found, word) is True and not all(exact)
+        is_random = options.per_node or options.noise or options.dropout
+        if found.stopped == "solved" and len(own) == 1 and not (exact[0] or is_random):
             found.graph.y = own[0].y[:1].expand(len(found.graph.x))
-            gaps = [
-                (one - given[key]).norm() / (one.norm() + 1e-30) for key, one in gradient(model, [found.graph]).items()
-            ]
+            again = shared(model, [found.graph], options)
+            gaps = [(one - given[key]).norm() / (one.norm() + 1e-30) for key, one in again.items() if one.ndim == 2]
             stops["wrong, with the same gradient" if max(gaps) < 1e-3 else "wrong, with another gradient"] += 1
         if options.verbose and (not all(exact) or seconds[-1] > 1):
             print(start, [len(one.x) for one in own], exact, found.stopped, found.unique, f"{seconds[-1]:.2f} s")
     exact, sizes = np.array([score.exact for score in scores]), np.array([len(graph.x) for graph in graphs])
     means = {key: round(float(np.mean([vars(one)[key] for one in scores])), 3) for key in list(vars(scores[0]))[1:]}
+    leaked = {key: round(float(np.mean([vars(one)[key] for one in leaks])), 3) for key in vars(leaks[0])}
     print(f"{data} {name}: exact {share(exact)}; up to 15 nodes {share(exact[sizes <= 15])};", end=" ")
     print(f"16-25 {share(exact[(sizes > 15) & (sizes <= 25)])}; above 25 {share(exact[sizes > 25])}")
-    print(
-        f"  CPU seconds: mean {np.mean(seconds):.2f}, median {np.median(seconds):.2f}; {dict(+stops)}\n  {means}",
-        flush=True,
-    )
+    print(f"  CPU seconds: mean {np.mean(seconds):.2f}, median {np.median(seconds):.2f}; {dict(+stops)}")
+    print(f"  graphs: {means}\n  named nodes and neighbourhoods: {leaked}", flush=True)
 
 
 if __name__ == "__main__":
@@ -144,10 +176,16 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=1, help="graphs in one gradient")
     parser.add_argument("--epochs", type=int, default=0, help="of training first, on 1,000 other graphs")
     parser.add_argument("--noise", type=float, default=0, help="added to each entry, after scaling to norm 1")
+    parser.add_argument("--local-steps", type=int, default=1, help="of SGD, after which the client sends its weights")
+    parser.add_argument("--local-batch", type=int, help="graphs in each local step, if not all of the client's")
+    parser.add_argument("--lr", type=float, default=0.01, help="of the local steps")
+    parser.add_argument("--labelled", type=float, default=1, help="with --per-node, the share of nodes in the loss")
+    parser.add_argument("--dropout", type=float, default=0)
     parser.add_argument("--time-limit", type=float, default=10)
-    for flag in ("--development", "--per-node", "--no-prior", "--verbose"):
+    for flag in ("--development", "--per-node", "--no-prior", "--standardise", "--verbose"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
+    Limits.clock = staticmethod(time.process_time)
     torch.set_num_threads(1)
     with threadpool_limits(1):
         for data in options.data:

@@ -6,15 +6,17 @@ GRAIN (`attack.py`) goes through `reading`, `features`, `neighbourhoods`, `count
 from attacks.graph import _moved as _moved
 from attacks.graph.assembling.assembly import Prior
 from attacks.graph.assembling.chemistry import MOLECULES
-from attacks.graph.attack import Reconstruction, grain
+from attacks.graph.attack import grain
 from attacks.graph.baselines import dlg
+from attacks.graph.reconstruction import Reconstruction
 from attacks.graph.schema import FeatureSchema, UnattackableError
-from attacks.graph.scoring import GraphScore, score_batch, score_graph
+from attacks.graph.scoring import GraphScore, LeakScore, score_batch, score_graph, score_leak
 
 __all__ = [
     "MOLECULES",
     "FeatureSchema",
     "GraphScore",
+    "LeakScore",
     "Prior",
     "Reconstruction",
     "UnattackableError",
@@ -22,4 +24,5 @@ __all__ = [
     "grain",
     "score_batch",
     "score_graph",
+    "score_leak",
 ]

@@ -12,10 +12,10 @@ MODULES = {
     "fit": ["counting.fit"],
     "gradients": ["reading.gradients"],
     "matching": ["baselines"],
-    "network": ["reading.network"],
+    "network": ["reading.network", "reading.probing"],
     "nodes": ["features.nodes"],
     "spans": ["reading.spans"],
-    "stars": ["neighbourhoods.stars"],
+    "stars": ["neighbourhoods.stars", "neighbourhoods.climbing"],
     "tally": ["assembling.tally"],
     "words": ["features.words"],
 }

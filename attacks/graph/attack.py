@@ -1,69 +1,31 @@
-"""GRAIN (Drencheva et al., ICLR 2025, arXiv 2503.01838): a client's graph from one gradient."""
+"""GRAIN (Drencheva et al., ICLR 2025, arXiv 2503.01838): a client's graph from the gradient or the update that it shares."""
 
-import itertools
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
-from attacks.graph.assembling.ambiguity import may_hide_features, rewired
-from attacks.graph.assembling.assembly import Edges, Prior
-from attacks.graph.assembling.tally import Built, Tally
-from attacks.graph.counting import counts
-from attacks.graph.counting.fit import Fit, fit
+from attacks.graph.assembling.assembly import Prior
 from attacks.graph.features import nodes, words
+from attacks.graph.features.columns import Columns
 from attacks.graph.limits import Limits, Stop
-from attacks.graph.neighbourhoods.colours import Level, Star
+from attacks.graph.neighbourhoods.climbing import Climber
+from attacks.graph.neighbourhoods.colours import Level, closed, padded
+from attacks.graph.neighbourhoods.cover import SpanCover
+from attacks.graph.neighbourhoods.dropped import DroppedSearch, sparse_vectors
 from attacks.graph.neighbourhoods.stars import StarSearch
+from attacks.graph.neighbourhoods.terms import TermRegression
 from attacks.graph.reading.gradients import Gradients
-from attacks.graph.reading.network import Network
-from attacks.graph.reading.spans import Span
+from attacks.graph.reading.probing import Dropout
+from attacks.graph.reasons import explained
+from attacks.graph.rebuilding import Rebuilder
+from attacks.graph.reconstruction import Reconstruction
+from attacks.graph.replay import Replay
 from attacks.graph.schema import FeatureSchema
-from privacy.errors import require_positive
-
-_MULTIPLES = range(1, 9)
-
-
-@dataclass
-class Reconstruction:
-    """What `grain` found. Only `stopped == "solved"` means that it accounts for the whole gradient.
-
-    Attributes:
-        stopped: "solved". "uncounted", where every neighbourhood is known but not how often it occurs, and the graph
-            is the smallest with them all. "no_fit", where the search ran out, or "noise" if the gradient was noisy.
-            "too_narrow", where a layer has fewer units than the client has distinct neighbourhoods. "time_limit" or
-            "memory_limit".
-        values: for each column of x, whether some node has it.
-        nodes: distinct rows of x. Before any neighbourhood is found they are candidates, and many may be false.
-        neighbourhoods: each a node and then its neighbours, as row numbers in `nodes`.
-        graphs: one for each graph in the client's batch. Unless solved, they are guesses.
-        unique: False if other graphs with as many nodes give the same gradient, and None if that isn't known.
-            Under a mean, larger graphs with the same share of each neighbourhood always do.
-        noise: the estimated noise in one entry of the gradient.
-    """
-
-    stopped: str
-    values: Tensor
-    nodes: Tensor
-    neighbourhoods: list[Star] = field(default_factory=list)
-    graphs: list[Data] = field(default_factory=list)
-    unique: bool | None = None
-    noise: float = 0.0
-    seconds: float = 0.0
-
-    @cached_property
-    def graph(self) -> Data | None:
-        """All of `graphs` as one, or None if there are none."""
-        if not self.graphs:
-            return None
-        starts = itertools.accumulate((len(graph.x) for graph in self.graphs), initial=0)
-        edges = [graph.edge_index + start for graph, start in zip(self.graphs, starts, strict=False)]
-        return Data(x=torch.cat([graph.x for graph in self.graphs]), edge_index=torch.cat(edges, 1))
+from privacy.errors import require_count, require_positive
 
 
 def grain(
@@ -74,163 +36,159 @@ def grain(
     time_limit: float = 10,
     memory_limit: float = 5e8,
     prior: Prior | None = None,
+    local_steps: int = 1,
+    lr: float | None = None,
 ) -> Reconstruction:
     """Recover the undirected graphs behind `gradients`, which map `model`'s parameter names to tensors.
 
     Raises `UnattackableError` for a model or a schema that docs/graphs.md doesn't list. `model` is left as it is.
+    It has the weights that the client was sent, and is in training mode if the client used dropout.
 
     Args:
         time_limit: in seconds. At either limit, what has been found so far is returned.
         memory_limit: in bytes, for the candidates.
         prior: which graph to prefer among those with the same gradient, such as `MOLECULES`. By default, any with
             the fewest connected parts.
+        local_steps: with more than one, `gradients` is the weights that the client was sent less those it returned.
+        lr: the learning rate of those steps. If they were plain SGD on a cross-entropy, it lets a graph be confirmed.
     """
     started = time.perf_counter()
     limits = Limits(require_positive("time_limit", time_limit), require_positive("memory_limit", memory_limit))
-    network = Network(model, schema)
-    attack = _Attack(network, Gradients(network, gradients), schema, prior or Prior(), limits)
+    lr = None if lr is None else require_positive("lr", lr)
+    replay = Replay(model, gradients, schema, require_count("local_steps", local_steps), lr)
+    attack = _Attack(replay, Gradients(replay.middle, gradients, local_steps), prior or Prior(), limits)
     try:
         with torch.no_grad():
             attack.run()
     except Stop as stop:
         attack.found.stopped = stop.reason
+    attack.found.reason = explained(attack.found, replay.middle, local_steps)
     attack.found.seconds = time.perf_counter() - started
     return attack.found
 
 
 class _Attack:
-    def __init__(self, network: Network, seen: Gradients, schema: FeatureSchema, prior: Prior, limits: Limits) -> None:
-        self._network, self._seen, self._schema, self._prior, self._limits = network, seen, schema, prior, limits
-        self._features = Span.of(seen.features, zeros_count=True)
-        self._present = nodes.occurring(seen.features, self._features)
-        self._is_dealt = False
-        self.found = Reconstruction("no_fit", torch.from_numpy(self._present), torch.zeros(0, schema.width))
+    """Finds the nodes, and the search for one-hop neighbourhoods that suits the client. A `Rebuilder` does the rest."""
+
+    def __init__(self, replay: Replay, seen: Gradients, prior: Prior, limits: Limits) -> None:
+        self._replay, self._network, self._seen, self._limits = replay, replay.middle, seen, limits
+        self._schema = self._network.schema
+        if self._schema.edge_fields:
+            self._network.keep_edge_kinds(seen.edge_kinds())
+        self._columns = Columns.of(self._network, seen)
+        values = torch.from_numpy(self._columns.present)
+        self.found = Reconstruction("no_fit", values, torch.zeros(0, self._schema.width))
+        self._rebuilder = Rebuilder(self.found, replay, seen, prior, limits)
+        self._least_left = 1.0
 
     def run(self) -> None:
-        found, span = self.found, self._seen.span(1)
-        found.noise = span.noise
-        found.stopped = "too_narrow" if span.saturated else "noise" if span.noise else "no_fit"
+        found, network = self.found, self._network
+        span = self._seen.span(1) if network.depth > 1 else self._columns.span
+        found.noise = self._seen.noise
+        is_narrow = span.saturated and network.depth > 1
+        found.stopped = "too_narrow" if is_narrow else "noise" if found.noise else "no_fit"
+        if network.depth == 1:
+            search = self._by_terms if network.acts_by_unit else None
+        elif Dropout.HIDDEN in network.dropout and network.inner_reader(1) is None:
+            search = self._by_dropped_rows
+        else:
+            search = self._by_span
+        if search is None or network.dropout & {Dropout.INPUTS, Dropout.INNER}:
+            search, found.stopped = None, "partial" if span.rank and not found.noise else found.stopped
         for x in self._candidates():
-            found.nodes = found.nodes if found.neighbourhoods else torch.from_numpy(x)
-            if span.saturated or not span.rank:
+            found.nodes = found.nodes if found.neighbourhoods else self._schema.standardised(torch.from_numpy(x))
+            if is_narrow or not span.rank or (search is None and len(x)):
                 return
-            if not (search := self._search(x)):
-                continue
-            if self._attempt(search, 8) or self._attempt(search, 14, thorough=True):
+            if search is not None and len(x) and search(self._climber(x)):
                 return
-            for _ in range(2 if span.noise else 0):
-                search.widen()
-                if self._attempt(search, 0):
-                    return
 
     def _candidates(self) -> Iterator[np.ndarray]:
         """Ever more generous sets of nodes: a singular adjacency matrix keeps true ones out of the span."""
-        given = (self._features, self._present, self._schema, self._limits)
+        given = (self._columns.span, self._columns.present, self._schema, self._limits)
         x = np.zeros((0, self._schema.width), np.float32)
         if not self._schema.multi_hot:
             yield (x := nodes.combinations(*given))
-        if len(x) <= 4 * self._features.rank:
-            apart, self._is_dealt = words.separate(*given)
+        if len(x) <= 4 * self._columns.span.rank:
+            apart, self._rebuilder.is_dealt = words.separate(*given)
             if len(more := np.unique(np.concatenate([x, apart]), axis=0)) > len(x):
                 yield more
         if not self._schema.multi_hot:
             yield nodes.combinations(*given, least=max(1000, 2 * len(x)))
 
-    def _search(self, x: np.ndarray) -> StarSearch | None:
-        if not len(x):
-            return None
+    def _climber(self, x: np.ndarray) -> Climber:
         degrees = None if self._schema.degree is None else x[:, self._schema.columns[self._schema.degree]].argmax(1)
         level = Level.of_nodes(self._network, x, np.zeros(len(x)) if degrees is None else degrees)
-        return StarSearch(level, degrees, self._seen.span(1), self._limits)
+        return Climber(level, degrees, self._limits)
 
-    def _attempt(self, search: StarSearch, patience: int, *, thorough: bool = False) -> bool:
-        level = search.level
+    # Each search returns whether the attack is over, or should go on with more candidates for nodes.
+
+    def _by_span(self, climber: Climber) -> bool:
+        span, tolerance = self._seen.span(1), self._drift(climber) * P["tol"]
+        search = StarSearch(climber, span, tolerance)
+
+        def attempt(patience: int, *, thorough: bool = False) -> bool:
+            try:
+                search.run(patience, thorough=thorough)
+            finally:
+                self._rebuilder.note(climber.level, search.stars or list(search.found))
+            return bool(search.stars) and self._rebuilder.rebuild(climber.level, search.stars)
+
+        if attempt(2 if tolerance else 8) or (not self._network.pooling and not tolerance and self._by_cover(climber)):
+            return True
+        if attempt(5 if tolerance else 14, thorough=True):
+            return True
+        for _ in range(2 if span.noise or tolerance else 0):
+            search.widen()
+            if attempt(0):
+                return True
+        return self._rebuilder.is_near
+
+    def _drift(self, climber: Climber) -> float:
+        """How far a star's row moved during the local steps, as a share of its length."""
+        if self._replay.steps == 1:
+            return 0.0
+        stars, path = padded(climber.starts([], 32)), self._replay.path
+        first, last = (climber.level.under(network).rows_of(stars) for network in (path[0], path[-1]))
+        return float((last - first).norm() / (first.norm() + 1e-30))
+
+    def _by_cover(self, climber: Climber) -> bool:
+        cover = SpanCover(climber, self._seen.span(1))
+        cover.run(3)
+        return cover.is_exact and self._rebuilder.rebuild_around_labels(climber.level, cover.with_dependents())
+
+    def _by_terms(self, climber: Climber) -> bool:
+        seen, rebuilder = self._seen, self._rebuilder
+        noise = max(seen.noise, seen.rounding(self._network.convs[0].message))
+        search = TermRegression(climber, seen.last_convolution, seen.into_last_convolution, noise)
         try:
-            search.run(patience, thorough=thorough)
+            search.run(3)
         finally:
-            self._note(level, stars := search.stars or list(search.found))
-        if not search.stars:
+            if is_best := search.left < 0.9 * self._least_left:
+                self._least_left = search.left
+                rebuilder.note(climber.level, search.stars)
+        if not is_best:
             return False
-        level = level.above(stars)
-        while level.depth < self._network.depth:
-            stars = level.extensions(self._limits)
-            if level.depth + 1 < self._network.depth:
-                stars = level.explaining(stars, self._seen.span(level.depth + 1), self._limits)
-            if not stars:
-                return False
-            level = level.above(stars)
-        gradient, directions = self._seen.last_convolution, self._seen.directions
-        fitted = fit(level, gradient, directions, self._seen.span(level.depth - 1).noise, self._limits)
-        return bool(fitted.groups) and self._assemble(level, fitted)
+        if (stars := closed(search.with_dependents())) and rebuilder.rebuild(climber.level, stars):
+            return True
+        if (search.is_exact or rebuilder.is_rough) and self.found.stopped == "no_fit":
+            self.found.stopped = "partial"
+        return search.is_exact or rebuilder.is_near
 
-    def _note(self, level: Level, stars: list[Star]) -> None:
-        """Until there are counts, the best guess is one node for each distinct row of x."""
-        if used := sorted({node for star in stars for node in star}):
-            place = {node: number for number, node in enumerate(used)}
-            self.found.nodes = level.nodes[used]
-            self.found.neighbourhoods = sorted(tuple(place[node] for node in star) for star in stars)
-            edges = {(min(a, b), max(a, b)) for a, *others in self.found.neighbourhoods for b in others if a != b}
-            self.found.graphs = [_data(self.found.nodes, sorted(edges))]
-
-    def _assemble(self, level: Level, fitted: Fit) -> bool:
-        limits, seen, pooling = self._limits, self._seen, self._network.pooling
-        if self._network.open:
-            return self._assemble_uncounted(level, fitted)
-        counted = counts.of_graphs(fitted, limits) if pooling else counts.of_nodes(fitted, seen.directions)
-        if not (pooling or counted.is_exact):
-            return self._assemble_uncounted(level, fitted)
-        known = counts.multiples(counted, seen.head_bias) if pooling == "sum" and seen.head_bias is not None else None
-        built = []
-        for number, own in enumerate(counted.graphs):
-            totals = {tuple(group): int(count) for group, count in zip(fitted.groups, own, strict=True) if count}
-            tally, multiples = Tally(level.stars, totals), [known[number]] if known else _MULTIPLES
-            one = tally.build(multiples, self._prior, limits) if totals else None
-            if totals and fitted.is_exact and (not one or one.multiple > 1) and pooling:
-                other = replace(tally, swaps=fitted.swaps()).build(multiples, self._prior, limits)
-                one = other if not one or (other and other.multiple < one.multiple) else one
-            built += [(one, tally)] if one else []
-        if not built:
-            return False
-        self._keep(level, [one for one, _ in built])
-        if not (fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)):
-            return False
-        self.found.stopped = "solved"
+    def _by_dropped_rows(self, climber: Climber) -> bool:
+        search = DroppedSearch(climber, self._vectors)
         try:
-            self.found.unique = not self._is_dealt and all(self._is_unique(level, fitted, *pair) for pair in built)
-            if self.found.unique and any(may_hide_features(self._network, graph) for graph in self.found.graphs):
-                self.found.unique = None
-        except Stop:
-            self.found.unique = None
-        return True
+            search.run(3)
+        finally:
+            if is_best := search.left < self._least_left:
+                self._least_left, self.found.stopped = search.left, "partial"
+                self._rebuilder.note(climber.level, list(search.found))
+        if is_best and (stars := closed(search.found)):
+            self._rebuilder.rebuild_from_rows(climber.level, {star: search.found[star] for star in stars})
+        return search.left < 0.25
 
-    def _assemble_uncounted(self, level: Level, fitted: Fit) -> bool:
-        tally = Tally(level.stars, dict.fromkeys(map(tuple, fitted.groups), 1), at_least=True)
-        if not (fitted.is_exact and (one := tally.build(_MULTIPLES, self._prior, self._limits))):
-            return False
-        self._keep(level, [one])
-        self.found.stopped = "uncounted"
-        return True
-
-    def _keep(self, level: Level, built: list[Built]) -> None:
-        pairs = [(level.node[one.colours].tolist(), one.edges) for one in built]
-        self._note(level, list({star for pair in pairs for star in _stars(*pair)}))
-        self.found.graphs = [_data(level.nodes[labels], edges) for labels, edges in pairs]
-
-    def _is_unique(self, level: Level, fitted: Fit, one: Built, tally: Tally) -> bool:
-        stars, labels = [level.stars[colour] for colour in one.colours], level.node[one.colours].tolist()
-        if rewired(stars, labels, one.edges, self._limits) is not None:
-            return False
-        return replace(tally, swaps=fitted.swaps()).dealt(one.multiple, unlike=set(one.colours)) in (None, one.colours)
+    @cached_property
+    def _vectors(self) -> np.ndarray:
+        return sparse_vectors(self._seen.span(1), self._limits)
 
 
-def _stars(labels: list[int], edges: Edges) -> list[Star]:
-    near: list[list[int]] = [[] for _ in labels]
-    for a, b in edges:
-        near[a].append(labels[b])
-        near[b].append(labels[a])
-    return [(label, *sorted(own)) for label, own in zip(labels, near, strict=True)]
-
-
-def _data(x: Tensor, edges: Edges) -> Data:
-    pairs = torch.tensor(edges, dtype=torch.long).view(-1, 2).T
-    return Data(x=x, edge_index=torch.cat([pairs, pairs.flip(0)], 1))
+P = {"tol": 0.07}

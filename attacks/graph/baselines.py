@@ -11,12 +11,12 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from attacks.graph.attack import Reconstruction
 from attacks.graph.limits import Limits
 from attacks.graph.reading.convolutions import Convolution
 from attacks.graph.reading.gradients import checked
-from attacks.graph.reading.network import Layers
-from attacks.graph.schema import FeatureSchema
+from attacks.graph.reading.probing import Layers
+from attacks.graph.reconstruction import Reconstruction
+from attacks.graph.schema import FeatureSchema, UnattackableError
 from privacy.errors import require_choice, require_count, require_positive
 
 MOST_NODES = 500
@@ -46,6 +46,8 @@ def dlg(
     require_positive("rate", rate)
     if not 0 < sum(require_count("Each of sizes", size) for size in sizes) <= MOST_NODES:
         raise ValueError(f"sizes must add up to between 1 and {MOST_NODES} nodes.")
+    if getattr(schema, "edge_fields", None):
+        raise UnattackableError("The baselines don't recover edge features. GRAIN does.")
     relaxed, tries = _Relaxed(Layers(model, schema), gradients, schema, sizes, distance), []
     for seed in range(require_count("runs", runs)):
         tries.append(relaxed.fit(seed, require_count("steps", steps), rate, optimizer, limits))
@@ -60,11 +62,12 @@ def dlg(
         own = x[:, part]
         x[:, part] = own > 0.5 if name in schema.multi_hot else F.one_hot(own.argmax(1), own.shape[1])
     graphs = [
-        Data(x=x[own], edge_index=(links[own][:, own] > 0.5).nonzero().T)
+        Data(x=schema.standardised(x[own]), edge_index=(links[own][:, own] > 0.5).nonzero().T)
         for own in torch.arange(len(x)).split(list(sizes))
     ]
     stopped = "time_limit" if limits.expired else "no_fit"
-    return Reconstruction(stopped, x.any(0), x.unique(dim=0), graphs=graphs, seconds=time.perf_counter() - started)
+    nodes = schema.standardised(x.unique(dim=0))
+    return Reconstruction(stopped, x.any(0), nodes, graphs=graphs, seconds=time.perf_counter() - started)
 
 
 class _Relaxed:
@@ -106,7 +109,8 @@ class _Relaxed:
             1,
         )
         self._links = (links + links.T).sigmoid() * self._allowed
-        logits = self._layers.call(x, torch.zeros(2, 0, dtype=torch.long), self.batch).unsqueeze(-1).flatten(1)
+        logits = self._layers.call(self._schema.standardised(x), torch.zeros(2, 0, dtype=torch.long), self.batch)
+        logits = logits.unsqueeze(-1).flatten(1)
         return x, logits if logits.shape[1] > 1 else F.pad(logits, (1, 0))
 
     def fit(self, seed: int, steps: int, rate: float, kind: str, limits: Limits) -> tuple[float, Tensor, Tensor]:

@@ -11,12 +11,14 @@ class Stop(Exception):
 
 
 class Limits:
+    clock = staticmethod(time.perf_counter)
+
     def __init__(self, seconds: float, memory: float) -> None:
-        self._deadline, self._memory = time.perf_counter() + seconds, memory
+        self._deadline, self._memory = self.clock() + seconds, memory
 
     @property
     def expired(self) -> bool:
-        return time.perf_counter() > self._deadline
+        return self.clock() > self._deadline
 
     def check(self, memory: float = 0) -> None:
         """`memory` is the number of bytes that the next stage will hold."""

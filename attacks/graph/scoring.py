@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import networkx as nx
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from attacks.graph.assembling.ambiguity import isomorphic, labelled
+from attacks.graph.reading.convolutions import KIND
+from attacks.graph.reconstruction import Reconstruction
 from attacks.graph.schema import FeatureSchema
 
 _WIDTH, _LAYERS = 300, 5
@@ -22,7 +25,8 @@ class GraphScore:
     """Each figure is from 0 to 1, and is 0 where nothing was recovered.
 
     `exact` is isomorphism that respects features. A node counts if all its features are right, and an edge if both
-    its ends are. `gsm` is the paper's similarity of matched nodes' features, and of their surroundings at 1 and 2 hops.
+    its ends and its own features are. `gsm` is the paper's similarity of matched nodes' features, and of their
+    surroundings at 1 and 2 hops.
     """
 
     exact: bool = False
@@ -35,21 +39,47 @@ class GraphScore:
     gsm2: float = 0.0
 
 
+@dataclass(frozen=True)
+class LeakScore:
+    """Over distinct nodes, and distinct one-hop neighbourhoods: the share of those named that occur, and the reverse."""
+
+    node_precision: float = 0.0
+    node_recall: float = 0.0
+    neighbourhood_precision: float = 0.0
+    neighbourhood_recall: float = 0.0
+
+
+def score_leak(truths: list[Data], found: Reconstruction, schema: FeatureSchema) -> LeakScore:
+    """Scores `found.nodes` and `found.neighbourhoods`, which may leak where no graph is recovered."""
+    names: dict[bytes, int] = {}
+    true_nodes, true_stars = set[object](), set[object]()
+    for graph in truths:
+        labels = _numbered(schema.unstandardised(graph.x), names)
+        near: list[list[tuple[int, int]]] = [[] for _ in labels]
+        for (a, b), kind in zip(graph.edge_index.T.tolist(), _kinds(graph, schema), strict=True):
+            near[b].append((labels[a], kind))
+        true_nodes |= set(labels)
+        true_stars |= {(label, *sorted(own)) for label, own in zip(labels, near, strict=True)}
+    labels, stars = _numbered(schema.unstandardised(found.nodes), names), set[object]()
+    for (centre, *others), edge_attr in zip_longest(found.neighbourhoods, found.neighbourhood_edges):
+        kinds = [0] * len(others) if edge_attr is None else _kinds_of(edge_attr, schema)
+        stars.add((labels[centre], *sorted(zip((labels[one] for one in others), kinds, strict=True))))
+    pairs = ((true_nodes, set(labels)), (true_stars, stars))
+    return LeakScore(*(figure for true, named in pairs for figure in _overlap(Counter(true), Counter(named))))
+
+
 def score_graph(truth: Data, found: Data | None, schema: FeatureSchema) -> GraphScore:
     if found is None or not len(found.x):
         return GraphScore()
     names: dict[bytes, int] = {}
-    true, guess = (_named(graph, names) for graph in (truth, found))
-    nodes, edges = (
-        _overlap(*(Counter(items(graph, dict(graph.nodes(data="label")))) for graph in (true, guess)))
-        for items in (
-            lambda _, labels: labels.values(),
-            lambda g, labels: (frozenset(map(labels.get, e)) for e in g.edges),
-        )
-    )
-    if nodes == edges == (1, 1) and isomorphic(true, guess):
+    features = [schema.unstandardised(graph.x.cpu().float()) for graph in (truth, found)]
+    labels, edges = [_numbered(x, names) for x in features], [_edges(graph, schema) for graph in (truth, found)]
+    joined = [[(frozenset((own[a], own[b % KIND])), b // KIND) for a, b in pairs] for own, pairs in zip(labels, edges, strict=True)]
+    overlaps = (*_overlap(*map(Counter, labels)), *_overlap(*map(Counter, joined)))
+    if overlaps == (1, 1, 1, 1) and isomorphic(*map(labelled, labels, edges)):
         return GraphScore(True, *[1.0] * 7)
-    return GraphScore(False, *nodes, *edges, *_similarity([truth.x.cpu(), found.x.cpu()], [true, guess], schema))
+    plain = [labelled(own, [(a, b % KIND) for a, b in pairs]) for own, pairs in zip(labels, edges, strict=True)]
+    return GraphScore(False, *overlaps, *_similarity(features, plain, schema))
 
 
 def score_batch(truths: list[Data], found: list[Data], schema: FeatureSchema) -> list[tuple[Data | None, GraphScore]]:
@@ -60,9 +90,22 @@ def score_batch(truths: list[Data], found: list[Data], schema: FeatureSchema) ->
     return [(found[paired[n]], row[paired[n]]) if n in paired else (None, GraphScore()) for n, row in enumerate(scores)]
 
 
-def _named(graph: Data, names: dict[bytes, int]) -> nx.Graph:
-    labels = [names.setdefault(row.tobytes(), len(names)) for row in graph.x.cpu().float().numpy()]
-    return labelled(labels, graph.edge_index.T.tolist())
+def _numbered(x: Tensor, names: dict[bytes, int]) -> list[int]:
+    return [names.setdefault(row.tobytes(), len(names)) for row in x.cpu().float().numpy()]
+
+
+def _kinds_of(edge_attr: Tensor, schema: FeatureSchema) -> list[int]:
+    return (edge_attr.cpu().float() @ schema.edge_kinds.T).argmax(1).tolist()
+
+
+def _kinds(graph: Data, schema: FeatureSchema) -> list[int]:
+    has_kinds = schema.edge_fields and graph.edge_attr is not None
+    return _kinds_of(graph.edge_attr, schema) if has_kinds else [0] * graph.edge_index.shape[1]
+
+
+def _edges(graph: Data, schema: FeatureSchema) -> list[tuple[int, int]]:
+    pairs = zip(graph.edge_index.T.tolist(), _kinds(graph, schema), strict=True)
+    return sorted({(min(ends), max(ends) + KIND * kind) for ends, kind in pairs})
 
 
 def _overlap(true: Counter[object], found: Counter[object]) -> tuple[float, float]:

@@ -13,6 +13,8 @@ data:
   label: p_np
   url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/BBBP.csv
   offline: ${offline}
+  bonds: false # true gives each edge 7 features, for model=gine2 or model.edge_dim=7
+  standardise: false # true centres and scales the atoms' features
   root: null
   train_size: null
   test_size: 300

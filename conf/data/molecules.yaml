@@ -14,6 +14,8 @@ data:
   label: null # a column; with none, the label is computed from the molecule
   classes: [0, 1] # the label's values
   file_encoding: null
+  bonds: false # true gives each edge 7 features, for model=gine2 or model.edge_dim=7
+  standardise: false # true centres and scales the atoms' features
   root: null
   train_size: null
   test_size: 20

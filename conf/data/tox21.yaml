@@ -13,6 +13,8 @@ data:
   label: SR-p53
   url: https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/tox21.csv.gz
   offline: ${offline}
+  bonds: false # true gives each edge 7 features, for model=gine2 or model.edge_dim=7
+  standardise: false # true centres and scales the atoms' features
   root: null
   train_size: null
   test_size: 300

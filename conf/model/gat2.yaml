@@ -4,3 +4,4 @@ defaults:
 
 name: gat2
 heads: 2
+edge_dim: null # 7 with data.bonds=true

@@ -51,6 +51,7 @@ class Records(Dataset[Any]):
         """For hashing: each tensor's shape, and its rows some at a time."""
         own = self.features
         parts = [own] if isinstance(own, Tensor) else [one for graph in own for one in (graph.x, graph.edge_index)]
+        parts += [] if isinstance(own, Tensor) else [one.edge_attr for one in own if one.edge_attr is not None]
         return ((one.shape, [one]) for one in parts)
 
     def __len__(self) -> int:
@@ -99,10 +100,12 @@ def _collate(records: Any) -> tuple[Any, Tensor]:
 
 
 def apply_model(model: nn.Module, batch: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The batch's logits and labels. A model of graphs is called as model(x, edge_index, batch)."""
+    """The batch's logits and labels. A model of graphs is called as model(x, edge_index, batch), and is also given
+    `edge_attr=` where its edges have features."""
     inputs, labels = batch
     arguments = [inputs] if isinstance(inputs, Tensor) else [inputs.x, inputs.edge_index, inputs.batch]
-    return model(*(argument.to(device) for argument in arguments)), labels.to(device)
+    edges = {} if (edge_attr := getattr(inputs, "edge_attr", None)) is None else {"edge_attr": edge_attr.to(device)}
+    return model(*(argument.to(device) for argument in arguments), **edges), labels.to(device)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -97,26 +98,102 @@ def resnet(shape: Shape, classes: int, width: int, blocks: int) -> nn.Module:
 
 
 class GCN(nn.Module):
-    """Stock `GCNConv` layers, or `GATConv` with several `heads`; a sum or a mean over each graph; and a linear head."""
+    """Stock `GCNConv` layers, or `GATConv` with several `heads`; a sum or a mean over each graph; and a linear head.
 
-    def __init__(self, shape: Shape, classes: int, width: int, layers: int, pool: str = "sum", heads: int = 0) -> None:
+    `dropout` follows each layer. With `edge_dim`, the attention reads that many features of each edge.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        classes: int,
+        width: int,
+        layers: int,
+        pool: str = "sum",
+        heads: int = 0,
+        dropout: float = 0.0,
+        edge_dim: int | None = None,
+    ) -> None:
         pyg = _pyg(shape)
         super().__init__()
-        require_choice("model.pool", pool, ["sum", "mean"])
         widths = [shape[1], *[require_count("model.width", width)] * require_count("model.layers", layers)]
-        if width % max(require_count("model.heads", heads, least=0), 1):
-            raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
+        _check_attention(width, heads, edge_dim)
         self.convs = nn.ModuleList(
-            pyg.GATConv(before, width // heads, heads) if heads else pyg.GCNConv(before, width)
+            pyg.GATConv(before, width // heads, heads, edge_dim=edge_dim) if heads else pyg.GCNConv(before, width)
             for before in widths[:-1]
         )
-        self.pool = pyg.SumAggregation() if pool == "sum" else pyg.MeanAggregation()
+        self.dropout, self.edge_dim, self.pool = _rate(dropout), edge_dim, _pooling(pyg, pool)
         self.head = nn.Linear(width, classes)
 
-    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
+        _check_edges(self.edge_dim, edge_attr)
         for conv in self.convs:
-            x = conv(x, edge_index).relu()
+            x = conv(x, edge_index, edge_attr).relu()
+            x = F.dropout(x, self.dropout, self.training) if self.dropout else x
         return self.head(self.pool(x, batch))
+
+
+class GINE(nn.Module):
+    """`GINEConv` layers (Hu et al., arXiv 1905.12265), which add each edge's features to what is sent along it.
+
+    With `encoder`, a linear layer first takes the nodes' features to `width`. `dropout` follows each layer.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        classes: int,
+        width: int,
+        layers: int,
+        edge_dim: int,
+        pool: str = "mean",
+        encoder: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        pyg, features, width = _pyg(shape), shape[1] or 0, require_count("model.width", width)
+        super().__init__()
+        self.edge_dim = require_count("model.edge_dim", edge_dim)
+        self.encoder = nn.Linear(features, width) if encoder else nn.Identity()
+        widths = [width if encoder else features, *[width] * (require_count("model.layers", layers) - 1)]
+        self.convs = nn.ModuleList(
+            pyg.GINEConv(nn.Sequential(nn.Linear(before, width), nn.ReLU(), nn.Linear(width, width)), edge_dim=edge_dim)
+            for before in widths
+        )
+        self.dropout, self.pool, self.head = _rate(dropout), _pooling(pyg, pool), nn.Linear(width, classes)
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
+        _check_edges(self.edge_dim, edge_attr)
+        x = self.encoder(x)
+        for conv in self.convs:
+            x = conv(x, edge_index, edge_attr).relu()
+            x = F.dropout(x, self.dropout, self.training) if self.dropout else x
+        return self.head(self.pool(x, batch))
+
+
+class StockGNN(nn.Module):
+    """PyG's own `GCN`, or its `GAT` with several `heads`, which end in no activation; a pooling; and a linear head."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        classes: int,
+        width: int,
+        layers: int,
+        pool: str = "mean",
+        heads: int = 0,
+        dropout: float = 0.0,
+        edge_dim: int | None = None,
+    ) -> None:
+        pyg, sizes = _pyg(shape), (require_count("model.width", width), require_count("model.layers", layers))
+        super().__init__()
+        _check_attention(width, heads, edge_dim)
+        kind = partial(pyg.GAT, heads=heads, edge_dim=edge_dim) if heads else pyg.GCN
+        self.body, self.edge_dim = kind(shape[1], *sizes, dropout=_rate(dropout)), edge_dim
+        self.pool, self.head = _pooling(pyg, pool), nn.Linear(width, classes)
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
+        _check_edges(self.edge_dim, edge_attr)
+        return self.head(self.pool(self.body(x, edge_index, edge_attr=edge_attr), batch))
 
 
 class PaperGCN(nn.Module):
@@ -129,7 +206,8 @@ class PaperGCN(nn.Module):
         self.second = pyg.GCNConv(width, width, bias=False)
         self.readout, self.pool = mlp((features + width,), classes, [width, 64]), pyg.MeanAggregation()
 
-    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
+        _check_edges(None, edge_attr)
         state = self.second(self.first(x, edge_index).relu(), edge_index)
         return self.pool(self.readout(torch.cat([x, state], 1)), batch)
 
@@ -144,8 +222,34 @@ class PaperGAT(nn.Module):
         self.second = pyg.GATConv(2 * width, width, heads=2, concat=False, residual=True)
         self.readout, self.pool = mlp((width,), classes, [width, 64]), pyg.MeanAggregation()
 
-    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
+        _check_edges(None, edge_attr)
         return self.pool(self.readout(self.second(F.elu(self.first(x, edge_index)), edge_index)), batch)
+
+
+def _pooling(pyg: ModuleType, pool: str) -> nn.Module:
+    require_choice("model.pool", pool, ["sum", "mean"])
+    return pyg.SumAggregation() if pool == "sum" else pyg.MeanAggregation()
+
+
+def _rate(dropout: float) -> float:
+    if require_positive("model.dropout", dropout, or_zero=True) >= 1:
+        raise UsageError(f"model.dropout is the share of entries that are dropped, below 1; got {dropout}.")
+    return float(dropout)
+
+
+def _check_attention(width: int, heads: int, edge_dim: int | None) -> None:
+    if width % max(require_count("model.heads", heads, least=0), 1):
+        raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
+    if edge_dim is not None and require_count("model.edge_dim", edge_dim) and not heads:
+        raise UsageError("A GCN reads no features of edges. Use model=gine2, or model=gat2 with model.edge_dim.")
+
+
+def _check_edges(edge_dim: int | None, edge_attr: Tensor | None) -> None:
+    if edge_attr is None and edge_dim is not None:
+        raise UsageError("This model reads features of edges, and these have none. For molecules, set data.bonds=true.")
+    if edge_attr is not None and (wanted := edge_attr.shape[1]) != edge_dim:
+        raise UsageError(f"Each edge has {wanted} features. Use model=gine2 or model=gat2, with model.edge_dim={wanted}.")
 
 
 def _pyg(shape: Shape) -> ModuleType:

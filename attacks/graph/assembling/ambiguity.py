@@ -13,14 +13,20 @@ from torch_geometric.data import Data
 
 from attacks.graph.assembling.assembly import Edges
 from attacks.graph.limits import Limits
-from attacks.graph.neighbourhoods.colours import Star
+from attacks.graph.neighbourhoods.colours import Star, reverse
+from attacks.graph.reading.convolutions import KIND
 from attacks.graph.reading.network import Network
 
 
 def labelled(labels: list[int], edges: Edges) -> nx.Graph:
+    """An edge of any kind but the first passes through a further node, whose label is minus that kind."""
     graph = nx.Graph()
     graph.add_nodes_from((node, {"label": label}) for node, label in enumerate(labels))
-    graph.add_edges_from(edges)
+    for a, b in edges:
+        if b >= KIND:
+            graph.add_node(middle := len(graph), label=-(b // KIND))
+            graph.add_edge(middle, b % KIND)
+        graph.add_edge(a, middle if b >= KIND else b)
     return graph
 
 
@@ -44,24 +50,36 @@ def rewired(stars: list[Star], labels: list[int], edges: Edges, limits: Limits) 
     changes the graph, none of them differs from it.
     """
     graph, alike = labelled(labels, edges), defaultdict(list)
-    for a, b in edges + [edge[::-1] for edge in edges]:
-        if stars[a][0] <= stars[b][0]:
-            alike[stars[a][0], stars[b][0]].append((a, b))
-    for (a, b), (c, d) in itertools.chain(*(itertools.combinations(own, 2) for own in alike.values())):
-        if len({a, b, c, d}) == 4 and not graph.has_edge(a, d) and not graph.has_edge(c, b):
-            if any(set(graph[p]) - {q} == set(graph[r]) - {s} for p, q, r, s in ((a, b, c, d), (b, a, d, c))):
+    near: list[dict[int, int]] = [{} for _ in labels]
+    for a, b in edges + list(itertools.starmap(reverse, edges)):
+        end = b % KIND
+        near[a][end] = b - end
+        if stars[a][0] <= stars[end][0]:
+            alike[stars[a][0], stars[end][0], b - end].append((a, end))
+    for (*_, kind), own in alike.items():
+        for (a, b), (c, d) in itertools.combinations(own, 2):
+            if len({a, b, c, d}) < 4 or d in near[a] or b in near[c]:
+                continue
+            swaps = ((a, b, c, d), (b, a, d, c))
+            if any(near[p].items() - {(q, kind)} == near[r].items() - {(s, kind)} for p, q, r, s in swaps):
                 continue  # it only swaps two names
             limits.check()
-            other = [edge for edge in edges if set(edge) not in ({a, b}, {c, d})] + [(a, d), (c, b)]
+            other = [(p, q) for p, q in edges if {p, q % KIND} not in ({a, b}, {c, d})] + [(a, d + kind), (c, b + kind)]
             if not isomorphic(graph, labelled(labels, other)):
                 return other
     return None
 
 
+def swaps_reach_all(stars: list[Star], edges: Edges) -> bool:
+    """What `rewired` relies on may fail where edges of two kinds join alike nodes, as one can block the other's swap."""
+    kinds = {(*sorted((stars[a][0], stars[b % KIND][0])), b // KIND) for a, b in edges}
+    return len(kinds) == len({one[:2] for one in kinds})
+
+
 def may_hide_features(network: Network, graph: Data) -> bool:
     """If x is read only as Âx and Â is singular, a column of x might move along its null space unseen."""
     conv, count = network.convs[0], len(graph.x)
-    if conv.attends or [module for module, _ in network.feature_readers()] != [conv.message]:
+    if conv.attends or conv.mixes_edges or [one.module for one in network.feature_readers()] != [conv.message]:
         return False
     present = torch.zeros(count, 1 + count, dtype=torch.float64)
     present[:, 0] = present[graph.edge_index[0], 1 + graph.edge_index[1]] = 1
@@ -69,7 +87,7 @@ def may_hide_features(network: Network, graph: Data) -> bool:
     weights = conv.weights(torch.cat([degrees[:, None], degrees.expand(count, -1)], 1), present)[0]
     null = null_space((weights[:, 1:] + weights[:, 0].diag()).numpy(), rcond=1e-9)
     moving = abs(null).sum(1) > 1e-6
-    for column in np.unique(graph.x.numpy()[moving], axis=1).T:
+    for column in np.unique(network.schema.unstandardised(graph.x).numpy()[moving], axis=1).T:
         if column.any() and not column.all():
             inward = null[moving] * (1 - 2 * column[:, None])  # a 0 can only rise, and a 1 only fall
             if linprog(

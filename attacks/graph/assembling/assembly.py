@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from attacks.graph.limits import Limits
-from attacks.graph.neighbourhoods.colours import Star
+from attacks.graph.neighbourhoods.colours import Star, reverse
+from attacks.graph.reading.convolutions import KIND
 
-Edges = list[tuple[int, int]]
+Edges = list[tuple[int, int]]  # the second end also holds the edge's kind, as in a star
 _STEPS = (400, 400, 800, 800, 1600, 1600, 3200, 6400)  # for each start of the search, beyond one step for each edge
 
 
@@ -29,8 +30,9 @@ class Prior:
 def is_balanced(stars: list[Star]) -> bool:
     """As many ends of edges go from a to b as from b to a, and no node needs more neighbours than there are."""
     ends, sizes = Counter((star[0], other) for star in stars for other in star[1:]), Counter(star[0] for star in stars)
-    enough = all(star.count(other) <= sizes[other] for star in set(stars) for other in star[1:])
-    return enough and all(count == ends[b, a] and (a != b or count % 2 == 0) for (a, b), count in ends.items())
+    needs = (Counter(one % KIND for one in star) for star in set(stars))
+    enough = all(count <= sizes[node] for own in needs for node, count in own.items())
+    return enough and all(n == ends[reverse(a, b)] and (a != b % KIND or n % 2 == 0) for (a, b), n in ends.items())
 
 
 class Assembly:
@@ -48,7 +50,7 @@ class Assembly:
         """A wrong early choice is slow to undo, so the search starts again a few times from another node."""
         for steps in _STEPS:
             self._needs = [Counter(star[1:]) for star in self._stars]
-            self._near: list[set[int]] = [set() for _ in self._stars]
+            self._near: list[dict[int, int]] = [{} for _ in self._stars]  # with each edge's kind × KIND
             self._order: dict[int, None] = {}
             stack = [self._choices(0.0, self._parts)]
             for _ in range(steps + 3 * sum(map(len, self._stars))):
@@ -63,7 +65,7 @@ class Assembly:
         return self
 
     def _least_parts(self) -> int:
-        kinds = nx.Graph((star[0], other) for star in self._stars for other in star)
+        kinds = nx.Graph((star[0], other % KIND) for star in self._stars for other in star)
         parts = 0
         for part in nx.connected_components(kinds):
             own = [star for star in self._stars if star[0] in part]
@@ -81,12 +83,12 @@ class Assembly:
                     yield total, free - 1
                 order.popitem()
             elif cost < self.cost:
-                self.cost, self.edges = cost, [(a, b) for a, own in enumerate(near) for b in own if a < b]
+                self.cost, self.edges = cost, [(a, b + own[b]) for a, own in enumerate(near) for b in own if a < b]
             return
-        kind, wanted = self._stars[node][0], next(one for one, count in needs[node].items() if count)
-        options, fresh = [], set()
+        wanted, answer = reverse(self._stars[node][0], next(one for one, count in needs[node].items() if count))
+        options, fresh, edge = [], set(), answer - answer % KIND
         for other in self._of_kind[wanted]:
-            if other != node and needs[other][kind] and other not in near[node]:
+            if other != node and needs[other][answer] and other not in near[node]:
                 if other in order:
                     options.append((self._ring(node, other), -1.0, other))
                 elif self._stars[other] not in fresh:
@@ -95,16 +97,19 @@ class Assembly:
         for price, rank, other in sorted(options):
             if (total := cost + (price if rank < 0 else 0)) < self.cost - 1e-9:
                 order[other] = None
-                self._join(node, other, 1)
+                self._join(node, other, edge, 1)
                 yield total, free
-                self._join(node, other, -1)
+                self._join(node, other, edge, -1)
                 if rank >= 0:
                     order.popitem()
 
-    def _join(self, one: int, other: int, sign: int) -> None:
+    def _join(self, one: int, other: int, edge: int, sign: int) -> None:
         for a, b in ((one, other), (other, one)):
-            self._needs[a][self._stars[b][0]] -= sign
-            self._near[a] ^= {b}
+            self._needs[a][self._stars[b][0] + edge] -= sign
+            if sign > 0:
+                self._near[a][b] = edge
+            else:
+                del self._near[a][b]
 
     def _ring(self, one: int, other: int) -> float:
         seen = front = {one}

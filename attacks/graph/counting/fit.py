@@ -7,8 +7,8 @@ So the c_t come from one sparse linear regression, with no label and no graph.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -17,6 +17,7 @@ from scipy.linalg import cho_solve, null_space
 
 from attacks.graph.limits import Limits
 from attacks.graph.neighbourhoods.colours import Level, edge_ends
+from attacks.graph.reading.convolutions import KIND
 
 _MOST_SWAPPED = 800
 
@@ -31,14 +32,24 @@ class Fit:
     swaps: Callable[[], np.ndarray | None] = lambda: None  # [T, k]: changes to the counts that change no gradient
 
 
-class _Terms:
-    """Term number j·T + t is neighbourhood t in direction j. Each head has its own factors."""
+@dataclass(frozen=True)
+class Terms:
+    """The factors of each neighbourhood's term. Each head has its own."""
 
-    def __init__(self, level: Level, gradient: np.ndarray, directions: np.ndarray) -> None:
+    ahead: np.ndarray  # [heads, T, rank]: u, in the coordinates of `basis`
+    back: np.ndarray  # [heads, directions × T, out]: d
+    outputs: np.ndarray  # [T, width], what is pooled
+    inputs: np.ndarray  # [senders, rank], in those coordinates
+    basis: np.ndarray  # [in, rank], orthonormal
+    sides: np.ndarray  # [heads, out, k], orthonormal: what attention adds to, and is left out of the fit
+
+    @classmethod
+    def of(cls, level: Level, directions: np.ndarray, basis: np.ndarray | None = None) -> "Terms":
         network, below = level.network, level.below
         assert below is not None
-        conv, members = network.convs[below.depth], level.members
-        scale = network.folded.sent(below.degrees[members], (members >= 0).float()) if network.folded else None
+        conv, members, scale = network.convs[below.depth], level.members, None
+        if network.folded:
+            scale = network.folded.sent(below.degrees[members.clamp(min=0) % KIND], (members >= 0).float())
         with torch.enable_grad():
             last = level.sums[-1].clone().requires_grad_()
             outputs = network.run(level.nodes, level.node, [*level.sums[:-1], last.clone()], scale)
@@ -46,17 +57,40 @@ class _Terms:
                 torch.autograd.grad(outputs, last, direction.expand_as(outputs), retain_graph=True)[0]
                 for direction in torch.from_numpy(directions).float()
             ]
-        self.outputs, back = outputs.detach().numpy(), torch.stack(pulled).double().permute(2, 0, 1, 3)
-        target = torch.from_numpy(gradient).unflatten(0, (conv.heads, -1))
+        back, sides = torch.cat(pulled).double().transpose(0, 1), conv.side_channels().double()
         if conv.attends:
-            side = torch.linalg.qr(conv.side_channels().double())[0]
-            target, back = target - side @ (side.mT @ target), back - back @ side[:, None] @ side.mT[:, None]
-        self.total, self.size = float(target.square().sum()), target.numel()
-        basis, inputs = torch.linalg.qr(below.senders.inputs.double().T)  # fewer columns, and the same products
-        self._ahead = conv.gather(below.senders, members, inputs.T.contiguous()).transpose(0, 1).contiguous().numpy()
-        self._back = back.contiguous().numpy()  # [heads, directions, T, out]
-        seen = self._ahead @ (target @ basis).mT.numpy()
-        self.matches = np.einsum("hto,hjto->jt", seen, self._back).ravel()
+            sides = torch.linalg.qr(sides)[0]
+            back = back - back @ sides @ sides.mT
+        inputs = below.senders.inputs.double()
+        own = torch.linalg.qr(inputs.T)[0] if basis is None else torch.from_numpy(basis)  # fewer columns will do
+        ahead = conv.gather(below.senders, members, inputs := inputs @ own).transpose(0, 1)
+        return cls(*(one.detach().contiguous().numpy() for one in (ahead, back, outputs, inputs, own, sides)))
+
+    @classmethod
+    def along(cls, path: Sequence[tuple[Level, np.ndarray]]) -> "Terms":
+        """With each factor's mean over several levels, each with its directions."""
+        middle = cls.of(*path[len(path) // 2])
+        each = [cls.of(*point, middle.basis) for point in path] if len(path) > 1 else [middle]
+        return replace(middle, ahead=np.mean([t.ahead for t in each], 0), back=np.mean([t.back for t in each], 0))
+
+    def without_sides(self, gradient: np.ndarray) -> np.ndarray:
+        heads = gradient.reshape(len(self.sides), -1, gradient.shape[1])
+        return heads - self.sides @ (self.sides.mT @ heads)
+
+    def target(self, gradient: np.ndarray) -> np.ndarray:
+        """[heads, out, rank]."""
+        return self.without_sides(gradient) @ self.basis
+
+
+class _Regressors:
+    """Term number j·T + t is neighbourhood t in direction j."""
+
+    def __init__(self, level: Level, gradient: np.ndarray, directions: np.ndarray) -> None:
+        terms = Terms.of(level, directions)
+        self.outputs, self._ahead = terms.outputs, terms.ahead
+        self._back = terms.back.reshape(len(terms.back), len(directions), len(level.stars), -1)
+        self.total, self.size = float(np.square(terms.without_sides(gradient)).sum()), gradient.size
+        self.matches = np.einsum("hto,hjto->jt", self._ahead @ terms.target(gradient).mT, self._back).ravel()
         self.lengths = np.einsum("ht,hjt->jt", (self._ahead**2).sum(2), np.einsum("hjto,hjto->hjt", *[self._back] * 2))
         self.lengths = self.lengths.ravel()
 
@@ -81,9 +115,9 @@ def fit(level: Level, gradient: np.ndarray, directions: np.ndarray, noise: float
     """`gradient` is the last convolution's, and `noise` the deviation of its entries."""
     assert level.below is not None
     count, width = len(level.stars), len(directions)
-    most = min(count, 6 * len(level.below.senders.inputs) + 40, 1000) * width
+    most = min(count, 6 * len(level.below.node) + 40, 1000) * width
     limits.check(count * width * (level.network.row_bytes + 8 * most))
-    terms = _Terms(level, gradient, directions)
+    terms = _Regressors(level, gradient, directions)
     least = max(4.5 * noise, 1e-6 * terms.total**0.5)
     chosen, factor = _select(terms, most, least, limits)
     basis, amounts, variances = _significant(chosen, factor[:, chosen], terms.matches[chosen], 2 * least)
@@ -105,7 +139,7 @@ def fit(level: Level, gradient: np.ndarray, directions: np.ndarray, noise: float
     return Fit(groups, totals, spreads * width**0.5, terms.outputs[leaders], is_exact, cache(terms.swaps))
 
 
-def _select(terms: _Terms, most: int, least: float, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+def _select(terms: _Regressors, most: int, least: float, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
     """Orthogonal least squares. Returns the chosen terms, and every term's coordinates in their orthonormal basis."""
     matches, lengths, factor = terms.matches, terms.lengths, np.empty((most, len(terms.lengths)))
     chosen: list[int] = []
@@ -135,7 +169,7 @@ def _significant(chosen: np.ndarray, root: np.ndarray, matches: np.ndarray, leas
 
 
 def _shared(
-    level: Level, terms: _Terms, factor: np.ndarray, basis: np.ndarray, amounts: np.ndarray, is_exact: bool
+    level: Level, terms: _Regressors, factor: np.ndarray, basis: np.ndarray, amounts: np.ndarray, is_exact: bool
 ) -> Iterator[tuple[int, int, float]]:
     """Each term that could stand in for those of the `basis`, with the first of its equals and its amount."""
     near = np.union1d(np.flatnonzero(terms.lengths - (factor**2).sum(0) <= 1e-9 * terms.lengths), basis)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,11 +12,18 @@ import torch
 from torch import Tensor
 
 from attacks.graph.limits import Limits
-from attacks.graph.reading.convolutions import Senders
+from attacks.graph.reading.convolutions import KIND, Senders
 from attacks.graph.reading.network import Network
 from attacks.graph.reading.spans import Pursuit, Span
 
-Star = tuple[int, ...]  # the centre, then its neighbours in ascending order
+Star = tuple[int, ...]  # the centre, then its neighbours in ascending order, each plus `KIND` × the kind of its edge
+Arc = tuple[int, int]  # a centre and one of its neighbours
+
+
+def reverse(centre: int, neighbour: int) -> Arc:
+    """The same edge, as the neighbour's star lists it."""
+    node = neighbour % KIND
+    return node, centre + neighbour - node
 
 
 def padded(stars: Collection[Star]) -> np.ndarray:
@@ -29,7 +36,7 @@ def closed(stars: Iterable[Star]) -> list[Star]:
     kept = list(stars)
     while True:
         edges = {(star[0], other) for star in kept for other in star[1:]}
-        fewer = [star for star in kept if all((other, star[0]) in edges for other in star[1:])]
+        fewer = [star for star in kept if all(reverse(star[0], other) in edges for other in star[1:])]
         if len(fewer) == len(kept):
             return kept
         kept = fewer
@@ -40,14 +47,18 @@ def edge_ends(stars: list[Star]) -> tuple[np.ndarray, np.ndarray]:
     rows: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros(len(stars)))
     for place, (centre, *others) in enumerate(stars):
         for other in others:
-            rows[min(centre, other), max(centre, other)][place] += 1 if centre <= other else -1
-    table, is_loop = np.array(list(rows.values())).reshape(-1, len(stars)), np.array([a == b for a, b in rows], bool)
+            rows[min((centre, other), reverse(centre, other))][place] += 1 if centre <= other % KIND else -1
+    table = np.array(list(rows.values())).reshape(-1, len(stars))
+    is_loop = np.array([a == b % KIND for a, b in rows], bool)
     return table[~is_loop], table[is_loop]
 
 
 @dataclass(frozen=True)
 class Level:
-    """Candidates of one depth. At depth 0 they are the rows of `nodes`, and above it, `stars` of those `below`."""
+    """Candidates of one depth. At depth 0 they are the rows of `nodes`, and above it, `stars` of those `below`.
+
+    `nodes` holds features as the model is given them.
+    """
 
     network: Network
     nodes: Tensor
@@ -58,7 +69,12 @@ class Level:
 
     @classmethod
     def of_nodes(cls, network: Network, nodes: np.ndarray, degrees: np.ndarray) -> "Level":
-        return cls(network, torch.from_numpy(nodes), torch.arange(len(nodes)), torch.from_numpy(degrees).float(), [])
+        x = network.schema.standardised(torch.from_numpy(nodes))
+        return cls(network, x, torch.arange(len(nodes)), torch.from_numpy(degrees).float(), [])
+
+    def under(self, network: Network) -> "Level":
+        """The same candidates at other weights."""
+        return replace(self, network=network, below=self.below and self.below.under(network))
 
     def above(self, stars: list[Star]) -> "Level":
         node, degrees = self.node[[star[0] for star in stars]], torch.tensor([len(star) - 1.0 for star in stars])
@@ -87,17 +103,17 @@ class Level:
         return [*earlier, self.network.convs[self.depth].gather(self.senders, members)]
 
     def rows_of(self, stars: np.ndarray) -> Tensor:
-        """What the next convolution would read at the centres of stars of these candidates."""
-        members = torch.from_numpy(stars)
-        return self.network.run(self.nodes, self.node[members[:, 0]], self.sums_of(members))
+        """What the next span would hold for the centres of stars of these candidates."""
+        members, until = torch.from_numpy(stars), self.network.inner_reader(self.depth + 1)
+        return self.network.run(self.nodes, self.node[members[:, 0]], self.sums_of(members), until=until)
 
-    def extensions(self, limits: Limits) -> list[Star]:
+    def extensions(self, limits: Limits, *, closing: bool = True) -> list[Star]:
         """Every star of these candidates in which each neighbour agrees with the centre on what they share."""
         listing = defaultdict(list)
         for number, star in enumerate(self.stars):
             for other in set(star[1:]):
-                listing[star[0], other].append(number)
-        slots = [[(listing[other, star[0]], n) for other, n in Counter(star[1:]).items()] for star in self.stars]
+                listing[reverse(star[0], other)].append(number + other - other % KIND)
+        slots = [[(listing[star[0], other], n) for other, n in Counter(star[1:]).items()] for star in self.stars]
         total = sum(math.prod(math.comb(len(options) + n - 1, n) for options, n in own) for own in slots)
         limits.check(total * (self.network.row_bytes + 8 * self.members.shape[1]))
         found = []
@@ -105,7 +121,7 @@ class Level:
             choices = itertools.product(*itertools.starmap(itertools.combinations_with_replacement, own))
             found += [(number, *sorted(itertools.chain(*choice))) for choice in choices]
             limits.check()
-        return closed(found)
+        return closed(found) if closing else found
 
     def explaining(self, stars: list[Star], span: Span, limits: Limits) -> list[Star]:
         """Those of `stars` that are needed to explain `span`, or lie within it."""

@@ -5,15 +5,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.linalg import orth
 from torch import Tensor
 
 from attacks.graph.reading.convolutions import LINEAR
-from attacks.graph.reading.network import Layers, Network
+from attacks.graph.reading.network import LEAST_WIDTH, Network
+from attacks.graph.reading.probing import Dropout, Layers
 from attacks.graph.reading.spans import Span
 from attacks.graph.schema import UnattackableError
 
-_LEAST_WIDTH = 16
+WEIGHT_ROUNDING = 6e-8  # of one float32 step, relative to the weights
 
 
 def checked(layers: Layers, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
@@ -39,73 +41,111 @@ def checked(layers: Layers, gradients: Mapping[str, Tensor]) -> dict[Tensor, Ten
 
 
 class Gradients:
-    def __init__(self, network: Network, gradients: Mapping[str, Tensor]) -> None:
+    """After several `steps`, they are a difference of weights, and carry the rounding of those."""
+
+    def __init__(self, network: Network, gradients: Mapping[str, Tensor], steps: int = 1) -> None:
         self._network, self._given, self._spans = network, checked(network, gradients), dict[int, Span]()
-        names, last = network.names, network.convs[-1]
-        if not (readers := network.feature_readers()):
-            raise UnattackableError(
-                "No linear layer reads x as it is, so the schema doesn't describe any layer's input."
-            )
-        if network.folded and network.depth < 2:
-            raise UnattackableError(
-                f"Nothing but linear maps lies between {names[last.module]} and the pooling, so its gradient holds "
-                "only one sum over the nodes. With an activation there, or a third convolution, it can be attacked."
-            )
-        if network.depth < 2:
+        self._steps, names = steps, network.names
+        if len(network.convs) < 2:
             raise UnattackableError("The model has one convolution, and the attack needs a second one's gradient.")
-        if sum(len(one.weight) for one in network.readers(1)) < _LEAST_WIDTH:
-            second = network.convs[1]
+        if network.depth > 1 and sum(len(one.weight) for one in network.readers(1)) < LEAST_WIDTH:
+            narrow = network.inner_reader(1) or network.convs[1].module
             raise UnattackableError(
-                f"{names[second.module]} has {len(second.message.weight)} outputs, too few to test neighbourhoods."
+                f"{names[narrow]} has {len(network.readers(1)[0].weight)} outputs, too few to test neighbourhoods."
             )
-        self.features = np.concatenate([self._of(module)[:, columns] for module, columns in readers])
-        self.last_convolution = self._of(network.convs[network.depth - 1].message)
-        if network.open and network.pooling and (last.root or self._pooled.shape[1] != len(last.message.weight)):
-            raise UnattackableError(f"{names[last.module]} has a skip or averaged heads, and no activation after it.")
+        self.last_convolution = self.of(network.convs[network.depth - 1].message)
         for module in [*(one for depth in range(1, network.depth) for one in network.readers(depth)), network.last]:
             if isinstance(module, LINEAR):
-                self._of(module)
+                self.of(module)
 
-    def _of(self, module: Any) -> np.ndarray:
+    def of(self, module: Any) -> np.ndarray:
         if module.weight not in self._given:
             raise UnattackableError(f"There is no gradient for {self._network.names[module]}.weight.")
         return self._given[module.weight].numpy()
 
+    def rounding(self, module: Any) -> float:
+        """In one entry of its gradient."""
+        size = float(module.weight.square().mean().sqrt()) if self._steps > 1 else 0.0
+        return WEIGHT_ROUNDING * self._steps**0.5 * size
+
     def span(self, depth: int) -> Span:
         """The span of the nodes' states after `depth` convolutions."""
         if depth not in self._spans:
-            self._spans[depth] = Span.of(np.concatenate([self._of(one) for one in self._network.readers(depth)]))
+            readers = self._network.readers(depth)
+            self._spans[depth] = Span.of(
+                np.concatenate([self.of(one) for one in readers]), rounding=max(map(self.rounding, readers))
+            )
         return self._spans[depth]
 
+    def edge_kinds(self) -> Tensor:
+        """Whether each kind of edge may occur: a column of edge_attr that is 0 at every edge gets no gradient."""
+        network = self._network
+        given = [self._given[one.weight] for one in network.edge_readers if one.weight in self._given]
+        occurs = torch.cat([torch.zeros(1, network.edge_kinds.shape[1]), *given]).any(0)
+        fields = [own | ~own.any() for own in occurs.split(list(network.schema.edge_fields.values()))]
+        return ~network.edge_kinds[:, ~torch.cat(fields)].any(1)
+
     @cached_property
-    def _errors(self) -> np.ndarray:
-        """An orthonormal basis for the loss's gradients at the output of the head, or of the last layer."""
-        if not isinstance(last := self._network.last, LINEAR):
-            return np.eye(self._network.calls[-1].output.shape[1])
-        left, values, _ = np.linalg.svd(gradient := self._of(last), full_matrices=False)
-        floor = max(1e-5 * values[0], 1.3 * self.span(1).noise * sum(side**0.5 for side in gradient.shape))
-        return left[:, : max(1, (values > floor).sum())].T
+    def noise(self) -> float:
+        """In one entry."""
+        return (self.span(1) if self._network.depth > 1 else self._first_span).noise
 
     @property
-    def _pooled(self) -> np.ndarray:
-        head: Any = self._network.head
-        return self._errors if head is None else self._errors @ head.weight.double().numpy()
+    def _first_span(self) -> Span:
+        first = self._network.convs[0].message
+        return Span.of(self.of(first), zeros_count=True, rounding=self.rounding(first))
+
+    @cached_property
+    def errors(self) -> np.ndarray:
+        """An orthonormal basis for the loss's gradients at the output of the head, or of the last layer."""
+        last, conv = self._network.last, self._network.convs[-1]
+        if not isinstance(last, LINEAR):
+            if self._network.depth > 1 or conv.inner is not None or (conv.attends and not self._has_bias_of(conv)):
+                return np.eye(self._network.calls[-1].output.shape[1])
+            last = conv.message
+        gradient = self.of(last)
+        if last is conv.message and conv.attends:  # attention adds directions of its own, which the bias doesn't get
+            gradient = self._given[conv.module.bias].numpy()[:, None]
+        left, values, _ = np.linalg.svd(gradient, full_matrices=False)
+        noise = max(1.3 * self.noise, self.rounding(last))
+        floor = max(1e-5 * values[0], noise * sum(side**0.5 for side in gradient.shape))
+        return left[:, : max(1, (values > floor).sum())].T
+
+    def _has_bias_of(self, conv: Any) -> bool:
+        """Whether that bias's gradient is the one direction there is, as for two classes."""
+        bias = self._given.get(conv.module.bias)
+        return bias is not None and len(bias) <= 2 and bool(bias.any())
+
+    def at_pooling(self, network: Network) -> np.ndarray:
+        """Those gradients, carried back through `network`'s head. Dropout before it shows as columns of zeros."""
+        if network.head is None:
+            return self.errors
+        kept = self.of(self._network.head).any(0) if Dropout.POOLED in network.dropout else 1
+        return self.errors @ network.head.weight.double().numpy() * kept
 
     @property
     def directions(self) -> np.ndarray:
         """Those gradients, carried back to what is pooled, or to what an open convolution reads."""
-        if not (conv := self._network.open):
-            return self._pooled
+        return self.into_last_convolution if self._network.open else self.at_pooling(self._network)
+
+    @property
+    def into_last_convolution(self) -> np.ndarray:
+        """An orthonormal basis for the loss's gradients at the input of a convolution that only linear maps follow."""
+        network, conv = self._network, self._network.convs[-1]
         rows = np.concatenate([one.weight.double().numpy() for one in (conv.message, conv.root) if one is not None])
-        if self._network.pooling:
-            heads = zip(
-                np.split(self._pooled, conv.heads, 1), conv.side_channels(), np.split(rows, conv.heads), strict=True
-            )
-            rows = np.concatenate([np.vstack([pooled, side.numpy().T]) @ weight for pooled, side, weight in heads])
-        return orth(rows.T).T
+        if network.pooling or network.depth == 1:
+            outputs = network.through_tail(self.at_pooling(network))
+            heads = np.split(rows[: len(conv.message.weight)], conv.heads)
+            each = np.split(outputs, conv.heads, 1) if getattr(conv.module, "concat", True) else [outputs] * conv.heads
+            parts = [
+                np.vstack([own, side.numpy().T]) @ weight
+                for own, side, weight in zip(each, conv.side_channels(), heads, strict=True)
+            ]
+            rows = np.concatenate(parts + ([] if conv.root is None else [outputs @ conv.root.weight.double().numpy()]))
+        return orth(rows.T, rcond=1e-6).T
 
     @property
     def head_bias(self) -> np.ndarray | None:
         """The gradient of the head's bias, in that basis."""
         bias = self._network.head and self._given.get(self._network.head.bias)
-        return None if bias is None else self._errors @ bias.numpy()
+        return None if bias is None else self.errors @ bias.numpy()

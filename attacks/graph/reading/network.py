@@ -1,4 +1,4 @@
-"""Reading a user's model, and running its per-node parts on candidates that are not yet a graph.
+"""Running the per-node parts of a user's model on candidates that are not yet a graph.
 
 Only the convolutions are rewritten. Activations, skips, norms and readouts run as the user wrote them, on a graph
 with no edges in which each convolution returns what it is handed. A probe graph then checks the two against each
@@ -6,27 +6,23 @@ other, so a model that was misread is refused.
 """
 
 import copy
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
-from torch_geometric.nn import MessagePassing
 
-from attacks.graph.reading import convolutions
-from attacks.graph.reading.convolutions import LINEAR, Convolution
+from attacks.graph.reading.convolutions import KIND, Convolution
+from attacks.graph.reading.probing import BATCH, STARS, Dropout, Layers, caller, close
 from attacks.graph.schema import FeatureSchema, UnattackableError
 
-_STARS = torch.tensor([[0, 1, -1, -1], [1, 0, 2, 3], [2, 1, 3, -1], [3, 1, 2, 4], [4, 3, -1, -1], [5, 6, -1, -1]])
-_STARS = torch.cat([_STARS, torch.tensor([[6, 5, 7, -1], [7, 6, -1, -1]])])
-_EDGES = torch.stack([_STARS[:, 1:], _STARS[:, :1].expand(-1, 3)])[:, _STARS[:, 1:] >= 0]
-_BATCH = torch.tensor([0, 0, 0, 0, 0, 1, 1, 1])
+LEAST_WIDTH = 16  # of a layer whose span can test neighbourhoods
 _MOST_OPEN = 64
+_NO_EDGES = torch.zeros(2, 0, dtype=torch.long)
 _ENDINGS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda logits: logits,
     torch.sigmoid,
@@ -36,80 +32,17 @@ _ENDINGS: tuple[Callable[[Tensor], Tensor], ...] = (
 
 
 @dataclass(frozen=True)
-class Call:
+class FeatureReader:
+    """A linear map whose input, in `columns`, is `scale` × the zeros and ones of x + `shift`."""
+
     module: Any
-    input: Tensor
-    output: Tensor
+    columns: slice
+    scale: Tensor
+    shift: Tensor
 
 
 class _Reached(Exception):
     pass
-
-
-def caller(model: nn.Module) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """The model as a function of (x, edge_index, batch). It may take no batch, or one `Data` with all three."""
-    taken = inspect.signature(model.forward).parameters
-    if "batch" in taken and list(taken).index("batch") > 2:
-        return lambda x, edges, batch: model(x, edges, batch=batch)
-    if len(taken) == 2 and all(one.kind is not one.VAR_POSITIONAL for one in taken.values()):
-        return lambda x, edges, batch: model(x, edges)
-    if len(taken) == 1 and all(one.kind is not one.VAR_POSITIONAL for one in taken.values()):
-        return lambda x, edges, batch: model(Data(x=x, edge_index=edges, batch=batch))
-    return model
-
-
-class Layers:
-    """A copy of a model, with its convolutions and linear layers in the order in which a probe graph met them."""
-
-    def __init__(self, model: nn.Module, schema: FeatureSchema) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}.")
-        if not isinstance(schema, FeatureSchema):
-            raise TypeError(f"schema must be FeatureSchema(fields, degree=...); got {type(schema).__name__}.")
-        self.model = copy.deepcopy(model).cpu().float()
-        self.call = caller(self.model)
-        self.names = {module: name for name, module in self.model.named_modules()}
-        read = {
-            one: convolutions.read(name, one) for one, name in self.names.items() if isinstance(one, MessagePassing)
-        }
-        inside = {part for conv in read for part in conv.modules()}
-        self.linears = [one for one in self.names if isinstance(one, LINEAR) and one not in inside]
-        self.probe = (torch.rand(len(_BATCH), schema.width, generator=torch.Generator().manual_seed(0)) < 0.5).float()
-        for conv in read:
-            if getattr(conv, "cached", False):
-                raise UnattackableError(f"{self.names[conv]} has cached=True, so it ignores the graph it is given.")
-        self.calls, self.output = self._trace([*read, *self.linears])
-        self.convs: list[Convolution] = [read[call.module] for call in self.calls if call.module in read]
-        if not self.convs:
-            raise UnattackableError("The model has no PyG convolution.")
-        if len({call.module for call in self.calls}) < len(self.calls):
-            raise UnattackableError("The model calls one of its layers twice, and shared weights can't be read.")
-
-    @torch.no_grad()
-    def _trace(self, watched: list[nn.Module]) -> tuple[list[Call], Tensor]:
-        calls: list[Call] = []
-
-        def note(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-            calls.append(Call(module, (args[0] if args else kwargs["x"]).clone(), output.clone()))
-
-        try:
-            with torch.random.fork_rng(devices=[]):
-                first = self.call(self.probe.clone(), _EDGES, _BATCH)
-                hooks = [module.register_forward_hook(note, with_kwargs=True) for module in watched]
-                output = self.call(self.probe.clone(), _EDGES, _BATCH)
-            is_repeatable = close(first, output)
-        except Exception as error:
-            raise UnattackableError(
-                f"model(x, edge_index, batch) gave no tensor for an x of the schema's {self.probe.shape[1]} columns "
-                f"({type(error).__name__}: {error})."
-            ) from error
-        for hook in hooks:
-            hook.remove()
-        if not output.isfinite().all():
-            raise UnattackableError("The model's output is not finite.")
-        if not is_repeatable:
-            raise UnattackableError("The model is random, as with dropout. If the client used none, call model.eval().")
-        return calls, output[:, None] if output.ndim == 1 else output
 
 
 class Network(Layers):
@@ -125,57 +58,121 @@ class Network(Layers):
         self.model.requires_grad_(False)
         if schema.degree is None and any(conv.needs_degree for conv in self.convs):
             raise UnattackableError("A GCNConv is scaled by degrees, so the schema needs a degree field.")
-        self.head = next((call.module for call in self.calls if len(call.input) != len(_BATCH)), None)
+        self.head = next((call.module for call in self.calls if len(call.input) != len(BATCH)), None)
         self.last = self.head or self.calls[-1].module
         if self.head is not None:
             self._require_one_head(self.head)
         self._sums: Sequence[Tensor] = ()
-        self._rows: tuple[Tensor, Tensor, Tensor] = (self.probe, self.probe, _BATCH)
+        self._rows: tuple[Tensor, Tensor, Tensor] = (self.probe, self.probe, BATCH)
         self._tables: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self._scale: Tensor | None = None
+        self._until: nn.Module | None = None
         self._reads_x = [True] * (len(self.convs) + 1)
+        self._no_edge_attr = self.edge_attr(_NO_EDGES[0])
         for number, conv in enumerate(self.convs):
             conv.module.forward = partial(self._convolve, number)
-        for module in filter(None, [*self.linears, *(conv.root for conv in self.convs)]):
+        for module in filter(None, [*self.linears, *(one for conv in self.convs for one in (conv.root, conv.inner))]):
             module.forward = partial(self._apply, module, module.forward)  # type: ignore[method-assign]
         self.folded: Convolution | None = None
-        self.pooling = self._verify()
         self.open: Convolution | None = None
-        last = self.convs[-1]
-        gives_logits = not self.pooling and last.module is self.last and len(last.message.weight) <= _MOST_OPEN
-        if len(self.convs) > 2 and (gives_logits or (self.folded and last.attends)):
-            self.open, self.folded = last, None
+        self.pooling, ends_linearly = self._verify()
+        if ends_linearly:
+            self._settle(self.convs[-1])
         self.depth = len(self.convs) - bool(self.folded or self.open)
         self.row_bytes = 16 * sum(call.output.shape[1] for call in self.calls) + 12 * schema.width  # for one candidate
 
-    def run(self, nodes: Tensor, index: Tensor, sums: Sequence[Tensor], scale: Tensor | None = None) -> Tensor:
+    def _settle(self, last: Convolution) -> None:
+        """Whether a last convolution that only linear maps follow is folded or open."""
+        if last.mixes_edges:
+            raise UnattackableError(f"{self.names[last.module]} is a GINEConv with no activation in it or after it.")
+        if self.pooling:
+            lacks_degrees = len(self.convs) == 2 and self.schema.degree is None
+            self.open, self.folded = (last, None) if last.attends or lacks_degrees else (None, last)
+        elif len(self.convs) > 2 and self.last is last.module:
+            self.open = last if len(last.message.weight) <= _MOST_OPEN else None
+        elif self.output.shape[1] < LEAST_WIDTH:  # with more, the last convolution's span tests neighbourhoods
+            self.open = last if self.last is last.module or self.calls[-2].module is last.module else None
+
+    def run(
+        self, nodes: Tensor, index: Tensor, sums: Sequence[Tensor], scale: Tensor | None = None, until: Any = None
+    ) -> Tensor:
         """For centres `nodes[index]` with the first convolutions' `sums`: the next one's input, or what is pooled.
 
-        The model may overwrite `sums`. `scale` is each centre's total weight in a folded convolution.
+        The model may overwrite `sums`. `scale` is each centre's total weight in a folded convolution. With a linear
+        layer as `until`, the result is that layer's input.
         """
         count = len(index)
         x = nodes[index] if self._reads_x[len(sums)] else torch.full((1, 1), torch.nan).expand(count, nodes.shape[1])
-        self._sums, self._rows, self._scale = sums, (x, nodes, index), scale
+        self._sums, self._rows, self._scale, self._until = sums, (x, nodes, index), scale, until
         try:
-            self.call(x, torch.zeros(2, 0, dtype=torch.long), torch.arange(count))
+            self.call(x, _NO_EDGES, torch.arange(count), self._no_edge_attr)
         except _Reached as reached:
             return reached.args[0]
         raise UnattackableError("The model's layers depend on the graph's size.")
 
+    def moved(self, changes: Mapping[str, Tensor], share: float) -> "Network":
+        """The same, with `share` of `changes` taken off its weights."""
+        self._tables, self._sums = {}, ()
+        moved = copy.deepcopy(self)
+        moved.call = caller(moved.model)
+        for name, parameter in moved.model.named_parameters():
+            parameter.data -= share * changes.get(name, 0)
+        return moved
+
+    def through_tail(self, directions: np.ndarray) -> np.ndarray:
+        """Gradients at what is pooled, carried back through the linear maps that follow the last convolution."""
+        count, last = len(directions), self.convs[-1]
+        sums = [torch.zeros(count, conv.heads, len(conv.message.weight) // conv.heads) for conv in self.convs]
+        with torch.enable_grad():
+            sums[-1].requires_grad_()
+            outputs = self.run(self.probe, torch.zeros(count, dtype=torch.long), [*sums[:-1], sums[-1].clone()])
+            (pulled,) = torch.autograd.grad(outputs, sums[-1], torch.from_numpy(directions).float())
+        return (pulled.flatten(1) if getattr(last.module, "concat", True) else pulled.sum(1)).double().numpy()
+
+    def slopes(self, nodes: Tensor, index: Tensor, sums: Tensor, direction: Tensor | None = None) -> Tensor:
+        """How each input of the second convolution moves with the first's `sums`, if each depends on one of them."""
+        with torch.enable_grad():
+            rows = self.run(nodes, index, [sums.requires_grad_().clone()])
+            return torch.autograd.grad(rows, sums, torch.ones_like(rows) if direction is None else direction)[0]
+
+    @property
+    def acts_by_unit(self) -> bool:
+        """Whether only activations and scalings of single units lie between the first two convolutions."""
+        first, index, generator = self.convs[0], torch.arange(len(BATCH)), torch.Generator().manual_seed(0)
+        sums = torch.randn(len(index), first.heads, len(first.message.weight) // first.heads, generator=generator)
+        if self.run(self.probe, index, [sums.clone()]).numel() != sums.numel():
+            return False
+        direction = torch.randn(sums.shape, generator=generator)
+        slopes = partial(self.slopes, self.probe, index)
+        return close(slopes(sums.clone(), direction.flatten(1)), slopes(sums.clone()) * direction)
+
+    def inner_reader(self, depth: int) -> Any:
+        """The layer inside convolution `depth` - 1 that tests its neighbourhoods, where the next convolution can't."""
+        is_dropped = depth == 1 and Dropout.HIDDEN in self.dropout
+        return self.convs[depth - 1].inner if self.convs[depth].mixes_edges or is_dropped else None
+
     def readers(self, depth: int) -> list[Any]:
-        """The linear maps that read the input of convolution number `depth`."""
+        """The linear maps whose input has a row for each node, which its neighbourhood of radius `depth` decides."""
+        if (inner := self.inner_reader(depth)) is not None:
+            return [inner]
+        if self.convs[depth].mixes_edges:
+            raise UnattackableError(
+                f"{self.names[self.convs[depth].module]} mixes nodes with their edges, so the convolution before it "
+                "needs a network of two or more linear layers."
+            )
         (input,) = (call.input for call in self.calls if call.module is self.convs[depth].module)
         return [module for module, own in self._maps() if own.shape == input.shape and torch.equal(own, input)]
 
-    def feature_readers(self) -> list[tuple[nn.Module, slice]]:
-        """The linear maps that read x itself, alone or at either end of their input, and its columns there."""
-        width = self.probe.shape[1]
-        return [
-            (module, columns)
-            for module, input in self._maps()
-            for columns in ([slice(width), slice(-width, None)] if input.shape[1] > width else [slice(width)])
-            if input[:, columns].shape == self.probe.shape and torch.equal(input[:, columns], self.probe)
-        ]
+    def feature_readers(self) -> list[FeatureReader]:
+        """The linear maps that read x, alone or at either end of their input, with each column scaled and shifted."""
+        width, found = self.schema.width, []
+        for module, input in self._maps():
+            for columns in [slice(width), slice(-width, None)] if input.shape[1] > width else [slice(width)]:
+                if (own := input[:, columns]).shape == self.bits.shape:
+                    high, low = (own.gather(0, pick(self.bits, 0)[None])[0] for pick in (torch.argmax, torch.argmin))
+                    if (high != low).all() and torch.allclose(own, torch.where(self.bits > 0, high, low), atol=0):
+                        found.append(FeatureReader(module, columns, high - low, low))
+        return found
 
     @torch.no_grad()
     def _require_one_head(self, head: nn.Module) -> None:
@@ -184,7 +181,7 @@ class Network(Layers):
             self.convs[-1].module.register_forward_hook(lambda _, __, output: 1 - 2 * output),
             head.register_forward_pre_hook(lambda *_: pooled.clone()),
         ):
-            output = self.call(self.probe.clone(), _EDGES, _BATCH)
+            output = self.call_on_probe()
         if not close(output.reshape(self.output.shape), self.output):
             raise UnattackableError(f"The nodes reach the output by another way than through {self.names[head]}.")
 
@@ -206,7 +203,7 @@ class Network(Layers):
 
     def _apply(self, module: nn.Module, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         """Many candidates share a centre, so a layer that reads x is applied to each node once."""
-        if module is self.head:
+        if module is self.head or module is self._until:
             raise _Reached(input)
         x, nodes, index = self._rows
         if input is x and self._tables.get(module, [None])[0] is not nodes:
@@ -217,9 +214,12 @@ class Network(Layers):
         return output
 
     @torch.no_grad()
-    def _verify(self) -> str | None:
-        index, sums = torch.arange(len(_BATCH) + 1) % len(_BATCH), list[Tensor]()  # one more, to move batch statistics
-        degrees, calls = (_STARS[:, 1:] >= 0).sum(1).float(), {call.module: call for call in self.calls}
+    def _verify(self) -> tuple[str | None, bool]:
+        """The pooling, and whether what is pooled is linear in the last convolution's sums."""
+        index, sums = torch.arange(len(BATCH) + 1) % len(BATCH), list[Tensor]()  # one more, to move batch statistics
+        degrees, calls = (STARS[:, 1:] >= 0).sum(1).float(), {call.module: call for call in self.calls}
+        stars = STARS.clone()
+        stars[:, 1:] += KIND * self.probe_kinds(STARS[:, :1], STARS[:, 1:]) * (STARS[:, 1:] >= 0)
 
         def run(own: Sequence[Tensor]) -> Tensor:
             with suppress(RuntimeError, ValueError, IndexError):
@@ -232,23 +232,22 @@ class Network(Layers):
                 raise UnattackableError(f"Before {name}, the model mixes nodes{self._suspects()}.")
             self._reads_x[number] = False
             self._reads_x[number] = not close(run(sums), inputs)
-            sums.append(conv.gather(conv.prepare(inputs, degrees), _STARS))
-            if not close(conv.finish(sums[-1], inputs), call.output):
+            sums.append(conv.gather(conv.prepare(inputs, degrees), stars))
+            if not close(conv.finish(sums[-1].clone(), inputs), call.output):
                 raise UnattackableError(
-                    f"{name} doesn't act as a stock layer does, with no edge weights or attributes."
+                    f"{name} doesn't act as a stock layer does, with no edge weights, and with only the edge "
+                    "attributes that the schema's edge_fields state."
                 )
         each = run(sums)
         pooling = self._pooling(each, calls[self.head].input if self.head else None)
-        shift = 30 * torch.randn(sums[-1].shape, generator=torch.Generator().manual_seed(0))
+        shift = 30 * max(sums[-1].std(), 1) * torch.randn(sums[-1].shape, generator=torch.Generator().manual_seed(0))
         far = [run([*sums[:-1], sums[-1] + sign * shift]) for sign in (-1, 1)]
-        if pooling and close((far[0] + far[1]) / 2, each):
-            self.folded = self.convs[-1]
-        return pooling
+        return pooling, bool(((far[0] + far[1]) / 2 - each).norm() <= 1e-4 * each.norm() + 1e-6 * far[0].norm())
 
     def _pooling(self, each: Tensor, pooled: Tensor | None) -> str | None:
-        if len(each) == len(_BATCH):
-            total = torch.zeros(2, each.shape[1]).index_add_(0, _BATCH, each)
-            for name, value in (("mean", total / _BATCH.bincount()[:, None]), ("sum", total), (None, each)):
+        if len(each) == len(BATCH):
+            total = torch.zeros(2, each.shape[1]).index_add_(0, BATCH, each)
+            for name, value in (("mean", total / BATCH.bincount()[:, None]), ("sum", total), (None, each)):
                 if close(value, pooled) if pooled is not None else any(close(f(value), self.output) for f in _ENDINGS):
                     return name
         raise UnattackableError(
@@ -258,7 +257,3 @@ class Network(Layers):
     def _suspects(self) -> str:
         names = [f"{name} ({type(one).__name__})" for one, name in self.names.items() if "Norm" in type(one).__name__]
         return f". Check {names[0]}: if it used running statistics, call model.eval()" if names else ""
-
-
-def close(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and bool((one - other).norm() <= 1e-4 * other.norm() + 1e-7)

@@ -19,21 +19,24 @@ class Span:
     saturated: bool = False  # the layer is too narrow for its inputs, so its span tells nothing
 
     @classmethod
-    def of(cls, gradient: np.ndarray, *, zeros_count: bool = False) -> "Span":
+    def of(cls, gradient: np.ndarray, *, zeros_count: bool = False, rounding: float = 0.0) -> "Span":
         """`gradient` is [outputs, inputs]. The noise is estimated from where its spectrum turns flat.
 
         Inputs with no gradient are dead units, unless `zeros_count` makes them evidence that there is no noise.
+        `rounding` is the error in an entry that is a difference of weights, which doesn't count as noise.
         """
         outputs, inputs = (np.asarray(gradient.any(axis)) for axis in (1, 0))
         if not inputs.any():
             return cls(np.zeros((len(inputs), 0)), np.zeros(0), 0.0)
         if outputs.sum() > 2 * _SKETCH and inputs.sum() > _SKETCH:  # far quicker, and as good if the rank is low
             mix = np.random.default_rng(0).normal(size=(_SKETCH, len(gradient))) / _SKETCH**0.5
-            if (quick := cls.of(mix @ gradient, zeros_count=zeros_count)).rank < _SKETCH / 2 and not quick.noise:
+            quick = cls.of(mix @ gradient, zeros_count=zeros_count, rounding=rounding * (len(mix.T) / _SKETCH) ** 0.5)
+            if quick.rank < _SKETCH / 2 and not quick.noise:
                 return quick
         left, values, _ = np.linalg.svd(gradient[outputs][:, inputs].T, full_matrices=False)
         sides = (int(outputs.sum()), len(inputs) if zeros_count else int(inputs.sum()))
-        values, least = np.pad(values, (0, min(sides) - len(values))), ROUNDING * values[0]
+        least = max(ROUNDING * values[0], rounding * (outputs.sum() ** 0.5 + inputs.sum() ** 0.5))
+        values = np.pad(values, (0, min(sides) - len(values)))
         ranks = np.arange(len(values))
         tall, wide = (side - ranks for side in sides)
         noises = np.sqrt(np.cumsum(values[::-1] ** 2)[::-1] / (tall * wide))  # if all from this rank on is noise
@@ -54,18 +57,28 @@ class Span:
     def rank(self) -> int:
         return len(self.strengths)
 
+    def scaled(self, factors: np.ndarray) -> "Span":
+        """The span of the same gradient with each input's column multiplied by its factor."""
+        if not self.rank:
+            return self
+        basis, strengths, _ = np.linalg.svd(factors[:, None] * self.basis * self.strengths, full_matrices=False)
+        return Span(basis, strengths, self.floor * abs(factors).max(), self.noise, self.saturated)
+
 
 class Pursuit:
-    """Explains a span with candidate rows. `missing` is the part of it outside the rows that were added."""
+    """Explains a span with candidate rows. `missing` is the part of it outside the rows that were added.
 
-    def __init__(self, span: Span) -> None:
-        self._span, self.missing = span, span
+    `tolerance` is how far a true row may be from its candidate, as a share of its length.
+    """
+
+    def __init__(self, span: Span, tolerance: float = 0.0) -> None:
+        self._span, self.missing, self.tolerance = span, span, tolerance
         self.known = np.zeros((len(span.basis), 0))
 
     def add(self, rows: np.ndarray) -> None:
         for row in rows:
             rest = row - self.known @ (row @ self.known)
-            if np.linalg.norm(rest) > 1e-5 * np.linalg.norm(row):
+            if np.linalg.norm(rest) > max(self.tolerance, 1e-5) * np.linalg.norm(row):
                 rest -= self.known @ (rest @ self.known)
                 self.known = np.column_stack([self.known, rest / np.linalg.norm(rest)])
         whole = self._span.basis * self._span.strengths
@@ -78,7 +91,7 @@ class Pursuit:
         rest = rows - rows @ self.known @ self.known.T
         inside = rest @ self.missing.basis
         outside = np.linalg.norm(rest - inside @ self.missing.basis.T, axis=1)
-        rounding = 3e-6 * np.linalg.norm(rows, axis=1) + 1e-30
+        rounding = max(self.tolerance, 3e-6) * np.linalg.norm(rows, axis=1) + 1e-30
         slack = self.missing.floor * np.linalg.norm(inside / self.missing.strengths, axis=1)
         gain = np.linalg.norm(inside, axis=1) / (outside + rounding)
         return (outside <= rounding) | ((outside <= slack + rounding) & (gain > 3)), gain

@@ -1,0 +1,225 @@
+"""From one-hop neighbourhoods to graphs: deepen them, count them, assemble them, and say how sure that is."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+import networkx as nx
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from attacks.graph.assembling.ambiguity import labelled, may_hide_features, rewired, swaps_reach_all
+from attacks.graph.assembling.assembly import Edges, Prior
+from attacks.graph.assembling.tally import Built, Tally
+from attacks.graph.counting import counts
+from attacks.graph.counting.estimates import MOST_CANDIDATES, Estimate
+from attacks.graph.counting.fit import Fit, fit
+from attacks.graph.limits import Limits, Stop
+from attacks.graph.neighbourhoods.colours import Level, Star, closed, reverse
+from attacks.graph.reading.convolutions import KIND
+from attacks.graph.reading.gradients import Gradients
+from attacks.graph.reading.probing import Dropout
+from attacks.graph.reconstruction import Reconstruction
+from attacks.graph.replay import Replay
+
+_MULTIPLES = range(1, 9)
+_CORRECTIONS = 3
+
+
+class Rebuilder:
+    """Writes into `found`. Each way to rebuild takes stars of a `level` of nodes, and says if the attack is over.
+
+    Attributes:
+        is_dealt: whether some nodes were seen only as a sum, and their features dealt out arbitrarily.
+        is_rough: whether the client's steps or its dropout keep any fit from being exact.
+    """
+
+    def __init__(self, found: Reconstruction, replay: Replay, seen: Gradients, prior: Prior, limits: Limits) -> None:
+        self._found, self._replay, self._seen, self._prior, self._limits = found, replay, seen, prior, limits
+        self._network, self.is_dealt, self._least_gap = replay.middle, False, float("inf")
+        self.is_rough = replay.steps > 1 or bool(self._network.dropout - {Dropout.POOLED})
+
+    @property
+    def is_near(self) -> bool:
+        """Whether there is a graph that more candidates for nodes are unlikely to improve on."""
+        return self._found.stopped == "approximate"
+
+    def note(self, level: Level, stars: list[Star]) -> None:
+        """Until there are counts, the best guess is one node for each distinct row of x."""
+        if stars and not self.is_near:
+            stars = self._name(level, stars)
+            arcs = [(a, b) for a, *others in stars for b in others if a != b % KIND]
+            kinds = {(min(a, b % KIND), max(a, b % KIND)): b - b % KIND for a, b in arcs}
+            self._found.graphs = [self._data(self._found.nodes, sorted((a, b + kind) for (a, b), kind in kinds.items()))]
+
+    def rebuild(self, level: Level, stars: list[Star]) -> bool:
+        network = self._network
+        if (deepest := self._deepened(level.above(stars))) is None:
+            return False
+        if self.is_rough:
+            return bool(network.pooling) and self._estimate(deepest)
+        fitted = self._fit(deepest)
+        if not fitted.groups:
+            return False
+        if not network.open:
+            return self._assemble(deepest, fitted)
+        if not self._assemble_uncounted(deepest, fitted):
+            return False
+        if network.pooling and network.depth == 1:
+            self._estimate(deepest)
+        return True
+
+    def rebuild_around_labels(self, level: Level, stars: list[Star]) -> bool:
+        """`stars` cover the gradient of a loss on some nodes: they are those nodes' and their neighbours'."""
+        if self.rebuild(level, closed(stars)) if closed(stars) else False:
+            return True
+        near = level.above(stars)
+        if self._network.depth == 2 and not self.is_rough and (wider := near.extensions(self._limits, closing=False)):
+            if not (fitted := self._fit(near.above(wider))).is_exact:
+                return False
+            if self._assemble_uncounted(near.above(wider), fitted):
+                return True
+            stars = list({stars[one % KIND] for group in fitted.groups for one in wider[group[0]]})
+        self.note(level, stars)
+        self._found.stopped = "partial"
+        return True
+
+    def rebuild_from_rows(self, level: Level, rows: dict[Star, frozenset[int]]) -> bool:
+        """Each star is that of at least as many nodes as it has `rows`. Equal stars have the same ones."""
+        stars, groups = list(rows), defaultdict(list)
+        for number, own in enumerate(rows.values()):
+            groups[own].append(number)
+        totals = {tuple(group): max(len(own), 1) for own, group in groups.items()}
+        return self._assemble_least(level.above(stars), totals)
+
+    def _deepened(self, level: Level) -> Level | None:
+        while level.depth < self._network.depth:
+            stars = level.extensions(self._limits)
+            if level.depth + 1 < self._network.depth and not self.is_rough:
+                stars = level.explaining(stars, self._seen.span(level.depth + 1), self._limits)
+            if not stars:
+                return None
+            level = level.above(stars)
+        return level
+
+    def _fit(self, level: Level) -> Fit:
+        noise = self._seen.span(level.depth - 1).noise if level.depth > 1 else self._seen.noise
+        return fit(level, self._seen.last_convolution, self._seen.directions, noise, self._limits)
+
+    def _assemble(self, level: Level, fitted: Fit) -> bool:
+        limits, seen, pooling = self._limits, self._seen, self._network.pooling
+        counted = counts.of_graphs(fitted, limits) if pooling else counts.of_nodes(fitted, seen.directions)
+        if not (pooling or counted.is_exact):
+            return self._assemble_uncounted(level, fitted)
+        shows_size = pooling == "sum" and seen.head_bias is not None and not self._network.dropout
+        known = counts.multiples(counted, seen.head_bias) if shows_size else None
+        built = []
+        for number, own in enumerate(counted.graphs):
+            totals = {tuple(group): int(count) for group, count in zip(fitted.groups, own, strict=True) if count}
+            tally, multiples = Tally(level.stars, totals), [known[number]] if known else _MULTIPLES
+            one = tally.build(multiples, self._prior, limits) if totals else None
+            if totals and fitted.is_exact and (not one or one.multiple > 1) and pooling:
+                other = replace(tally, swaps=fitted.swaps()).build(multiples, self._prior, limits)
+                one = other if not one or (other and other.multiple < one.multiple) else one
+            built += [(one, tally)] if one else []
+        if not built:
+            return not pooling and self._assemble_uncounted(level, fitted)
+        self._keep(level, [one for one, _ in built])
+        if not (fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)):
+            return False
+        self._found.stopped = "solved"
+        self._judge(level, [(one, replace(tally, swaps=fitted.swaps())) for one, tally in built], has_size=bool(known))
+        return True
+
+    def _assemble_uncounted(self, level: Level, fitted: Fit) -> bool:
+        return fitted.is_exact and self._assemble_least(level, dict.fromkeys(map(tuple, fitted.groups), 1))
+
+    def _assemble_least(self, level: Level, totals: dict[tuple[int, ...], int]) -> bool:
+        tally = Tally(level.stars, totals, at_least=True, with_others=not self._network.pooling)
+        if not (one := tally.build(_MULTIPLES, self._prior, self._limits)):
+            return False
+        self._keep(level, [one])
+        self._found.stopped = "uncounted"
+        return True
+
+    def _estimate(self, level: Level) -> bool:
+        """For one graph. Where the client's steps can be run on a guess, that confirms it or corrects the next."""
+        if self._network.open:  # whose own gradient holds the weight that it gives each neighbourhood
+            level = level.above(level.extensions(self._limits))
+        if not 0 < len(level.stars) <= MOST_CANDIDATES:
+            return False
+        layer = self._network.convs[level.depth - 1].message
+        path = [(level.under(network), self._seen.at_pooling(network)[:1]) for network in self._replay.path]
+        estimate, guess, tried = Estimate(path, self._seen.of(layer), self._limits), None, set[tuple[int, ...]]()
+        for _ in range(_CORRECTIONS):
+            trials, before = [own for own in estimate.counts(guess) if tuple(own) not in tried], self._least_gap
+            for own in trials:
+                tried.add(tuple(own))
+                tally = Tally(level.stars, {(number,): int(own[number]) for number in np.flatnonzero(own).tolist()})
+                if not (one := tally.build(_MULTIPLES, self._prior, self._limits)):
+                    continue
+                sent = self._replay.of(self._graph(level, one))
+                gap = 1e30 if sent is None else self._replay.gap(sent)
+                if gap < self._least_gap:
+                    self._keep(level, [one])
+                    self._least_gap, self._found.stopped = gap, "approximate" if gap > 1 else "solved"
+                    guess = None if sent is None else (own, sent[f"{self._network.names[layer]}.weight"].double().numpy())
+                if gap <= 1:
+                    self._judge(level, [(one, tally)], has_size=False)
+                if gap <= 1 or sent is None:
+                    return gap <= 1
+            if self._least_gap == before:
+                break
+        return False
+
+    def _judge(self, level: Level, built: list[tuple[Built, Tally]], *, has_size: bool) -> None:
+        """Sets `unique` and `likely`.
+
+        Under a mean, a graph with a ring has the gradient of a connected one in which that ring goes round twice. One
+        with no ring has none: k times its nodes and edges make at least k times its parts.
+        """
+        found, rivals = self._found, list[bool | None]()
+        try:
+            for one, tally in built:
+                stars, labels = [level.stars[colour] for colour in one.colours], level.node[one.colours].tolist()
+                if self.is_dealt or rewired(stars, labels, one.edges, self._limits) or (rival := tally.has_rival(one)):
+                    found.unique = False
+                    return
+                rivals += [rival, None if tally.swaps is None or not swaps_reach_all(stars, one.edges) else False]
+        except Stop:
+            return
+        found.likely = not any(may_hide_features(self._network, graph) for graph in found.graphs)
+        is_plain = len(built) == 1 and self._network.pooling and not found.noise and None not in rivals
+        if found.likely and is_plain and (has_size or nx.is_forest(labelled(labels, one.edges))):
+            found.unique = True
+
+    def _keep(self, level: Level, built: list[Built]) -> None:
+        self._name(level, list({star for one in built for star in _stars(level.node[one.colours].tolist(), one.edges)}))
+        self._found.graphs = [self._graph(level, one) for one in built]
+
+    def _name(self, level: Level, stars: list[Star]) -> list[Star]:
+        """Sets the nodes and the neighbourhoods, and returns `stars` in their numbers."""
+        found, used = self._found, sorted({node % KIND for star in stars for node in star})
+        place = {node: number for number, node in enumerate(used)}
+        stars = sorted(tuple(place[one % KIND] + one - one % KIND for one in star) for star in stars)
+        found.nodes, found.neighbourhoods = level.nodes[used], [tuple(one % KIND for one in star) for star in stars]
+        if self._network.schema.edge_fields:
+            found.neighbourhood_edges = [self._network.edge_kinds[[one // KIND for one in star[1:]]] for star in stars]
+        return stars
+
+    def _graph(self, level: Level, built: Built) -> Data:
+        return self._data(level.nodes[level.node[built.colours]], built.edges)
+
+    def _data(self, x: Tensor, edges: Edges) -> Data:
+        pairs = torch.tensor(edges, dtype=torch.long).view(-1, 2).T
+        pairs, kinds = pairs % KIND, (pairs[1] // KIND).repeat(2)
+        return Data(x=x, edge_index=torch.cat([pairs, pairs.flip(0)], 1), edge_attr=self._network.edge_attr(kinds))
+
+
+def _stars(labels: list[int], edges: Edges) -> list[Star]:
+    near: list[list[int]] = [[] for _ in labels]
+    for a, b in edges + list(itertools.starmap(reverse, edges)):
+        near[a].append(labels[b % KIND] + b - b % KIND)
+    return [(label, *sorted(own)) for label, own in zip(labels, near, strict=True)]
