@@ -117,6 +117,9 @@ class _Attack:
 
     def _climber(self, x: np.ndarray) -> Climber:
         degrees = None if self._schema.degree is None else x[:, self._schema.columns[self._schema.degree]].argmax(1)
+        first = self._network.convs[0]
+        tables = 1 + len(self._network.edge_kinds) * first.mixes_edges
+        self._limits.check(4 * len(x) * tables * sum(first.message.weight.shape))
         level = Level.of_nodes(self._network, x, np.zeros(len(x)) if degrees is None else degrees)
         return Climber(level, degrees, self._limits)
 

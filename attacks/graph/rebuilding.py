@@ -39,6 +39,7 @@ class Rebuilder:
     def __init__(self, found: Reconstruction, replay: Replay, seen: Gradients, prior: Prior, limits: Limits) -> None:
         self._found, self._replay, self._seen, self._prior, self._limits = found, replay, seen, prior, limits
         self._network, self.is_dealt, self._least_gap = replay.middle, False, float("inf")
+        self._most_built = 0
         self.is_rough = replay.steps > 1 or bool(self._network.dropout - {Dropout.POOLED})
 
     @property
@@ -109,29 +110,39 @@ class Rebuilder:
         return fit(level, self._seen.last_convolution, self._seen.directions, noise, self._limits)
 
     def _assemble(self, level: Level, fitted: Fit) -> bool:
-        limits, seen, pooling = self._limits, self._seen, self._network.pooling
-        counted = counts.of_graphs(fitted, limits) if pooling else counts.of_nodes(fitted, seen.directions)
-        if not (pooling or counted.is_exact):
-            return self._assemble_uncounted(level, fitted)
-        shows_size = pooling == "sum" and seen.head_bias is not None and not self._network.dropout
-        known = counts.multiples(counted, seen.head_bias) if shows_size else None
-        built = []
+        if not self._network.pooling:
+            counted = counts.of_nodes(fitted, self._seen.directions)
+            is_solved = counted.is_exact and self._assemble_counts(level, fitted, counted)
+            return is_solved or self._assemble_uncounted(level, fitted)
+        self._most_built = 0
+        return any(self._assemble_counts(level, fitted, counted) for counted in counts.readings(fitted, self._limits))
+
+    def _assemble_counts(self, level: Level, fitted: Fit, counted: counts.Counts) -> bool:
+        seen, network = self._seen, self._network
+        shows_size = network.pooling == "sum" and seen.head_bias is not None and not network.dropout
+        known, built = counts.multiples(counted, seen.head_bias) if shows_size else None, []
         for number, own in enumerate(counted.graphs):
             totals = {tuple(group): int(count) for group, count in zip(fitted.groups, own, strict=True) if count}
-            tally, multiples = Tally(level.stars, totals), [known[number]] if known else _MULTIPLES
-            one = tally.build(multiples, self._prior, limits) if totals else None
-            if totals and fitted.is_exact and (not one or one.multiple > 1) and pooling:
-                other = replace(tally, swaps=fitted.swaps()).build(multiples, self._prior, limits)
-                one = other if not one or (other and other.multiple < one.multiple) else one
-            built += [(one, tally)] if one else []
-        if not built:
-            return not pooling and self._assemble_uncounted(level, fitted)
-        self._keep(level, [one for one, _ in built])
-        if not (fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)):
-            return False
-        self._found.stopped = "solved"
-        self._judge(level, [(one, replace(tally, swaps=fitted.swaps())) for one, tally in built], has_size=bool(known))
-        return True
+            built += self._build(Tally(level.stars, totals), fitted, known[number] if known else None) if totals else []
+        is_solved = fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)
+        if is_solved or len(built) > self._most_built:
+            self._most_built = len(built)
+            self._keep(level, [one for one, _ in built])
+        if is_solved:
+            self._found.stopped = "solved"
+            swapped = [(one, replace(tally, swaps=fitted.swaps())) for one, tally in built]
+            self._judge(level, swapped, has_size=bool(known))
+        return is_solved
+
+    def _build(self, tally: Tally, fitted: Fit, multiple: int | None) -> list[tuple[Built, Tally]]:
+        """The graph, if there is one. Where it is oddly large, other counts with the same gradient are tried."""
+        multiples = [multiple] if multiple else _MULTIPLES
+        found = [(tally.build(multiples, self._prior, self._limits), tally)]
+        is_odd = not (one := found[0][0]) or one.multiple > 1 or len(one.colours) > 4 * len(tally.totals)
+        if is_odd and fitted.is_exact and self._network.pooling and (swaps := fitted.swaps()) is not None and swaps.size:
+            other = replace(tally, swaps=swaps) if multiple else replace(tally, swaps=swaps).reduced()
+            found.append((other.build(multiples, self._prior, self._limits), other))
+        return sorted(((one, own) for one, own in found if one), key=lambda pair: len(pair[0].colours))[:1]
 
     def _assemble_uncounted(self, level: Level, fitted: Fit) -> bool:
         return fitted.is_exact and self._assemble_least(level, dict.fromkeys(map(tuple, fitted.groups), 1))

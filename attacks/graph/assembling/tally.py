@@ -1,7 +1,7 @@
 """From one graph's counts to the graph: settle what the counts leave open, then assemble."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import null_space
@@ -49,8 +49,26 @@ class Tally:
                     )
         return best
 
+    def reduced(self) -> "Tally":
+        """With the fewest nodes that have the same shares, up to `swaps`. The fit may have ended on larger ones."""
+        if self.swaps is None or not self.swaps.size:
+            return self
+        listed, start = self._listed()
+        seen, pairs = self._seen(listed), edge_ends([self.stars[one] for one in listed])[0]
+        whole = seen @ start / np.linalg.norm(seen @ start)
+        rows = np.vstack([pairs, seen - np.outer(whole, whole @ seen)])
+        rules = [LinearConstraint(rows, -1e-3, 1e-3), LinearConstraint(np.ones(len(listed)), 1, start.sum())]
+        found = milp(np.ones(len(listed)), constraints=rules, integrality=1, options={"time_limit": 0.5}).x
+        if found is None:
+            return self
+        return replace(self, totals={(one,): round(count) for one, count in zip(listed, found, strict=True) if count > 0.5})
+
     def has_rival(self, built: Built) -> bool | None:
         """Whether other counts are as good, or None if that isn't known. If so, random costs are least or most there."""
+        listed = self._listed()[0]
+        pairs = edge_ends([self.stars[one] for one in listed])[0]
+        if np.linalg.matrix_rank(np.vstack([pairs, self._seen(listed)]), 1e-3) == len(listed):
+            return False
         costs = np.random.default_rng(0).uniform(1, 2, len(self.stars))
         others = [self.dealt(built.multiple, sign * costs) for sign in (1, -1)]
         return True if any(one not in (None, built.colours) for one in others) else None if None in others else False
@@ -62,22 +80,36 @@ class Tally:
         """
         if costs is None:
             costs = np.array([self.at_least + 1e-3 * sum(one // KIND for one in star) for star in self.stars])
+        listed, start = self._listed()
+        counts = start * multiple
+        if (self.swaps is not None and self.swaps.size) or len(listed) > len(self.totals) or self.at_least:
+            counts = self._solved(listed, counts, self._seen(listed), costs)
+        colours = np.repeat(listed, counts.clip(0)).tolist()
+        return colours if counts.min() >= 0 and colours and is_balanced([self.stars[one] for one in colours]) else None
+
+    def _listed(self) -> tuple[list[int], np.ndarray]:
+        """The stars that may occur, and counts for them that have the totals."""
         listed = sorted(range(len(self.stars)) if self.with_others else {one for own in self.totals for one in own})
         if self.swaps is not None:
             listed = np.union1d(listed, np.flatnonzero(abs(self.swaps).sum(1) > 1e-4)).astype(int).tolist()
         start = np.zeros(len(listed), int)
         start[np.searchsorted(listed, [group[0] for group in self.totals])] = list(self.totals.values())
-        counts = start * multiple
+        return listed, start
+
+    def _seen(self, listed: list[int]) -> np.ndarray:
+        """The sums of their counts that the gradient fixes."""
         if self.swaps is not None and self.swaps.size:
-            counts = self._solved(listed, counts, null_space(self.swaps[listed].T).T, costs)
-        elif len(listed) > len(self.totals) or self.at_least:
-            counts = self._solved(listed, counts, np.array([np.isin(listed, group) for group in self.totals]), costs)
-        colours = np.repeat(listed, counts.clip(0)).tolist()
-        return colours if counts.min() >= 0 and colours and is_balanced([self.stars[one] for one in colours]) else None
+            return null_space(self.swaps[listed].T).T
+        return np.array([np.isin(listed, group) for group in self.totals], float)
 
     def _solved(self, listed: list[int], start: np.ndarray, seen: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """Counts with the same `seen` sums as `start`."""
         pairs, loops = edge_ends([self.stars[one] for one in listed])
+        if not self.at_least:  # where the equations leave no choice, they are quicker to solve
+            both = np.concatenate([pairs, seen])
+            only, _, rank, _ = np.linalg.lstsq(both, wanted := np.pad(seen @ start, (len(pairs), 0)), rcond=1e-4)
+            if rank == len(listed):
+                return only.round().astype(int) * (abs(both @ only.round() - wanted).max() <= 1e-3)
         rows = np.concatenate([loops, pairs, seen])
         rows = np.column_stack([rows, -2 * np.eye(len(rows), len(loops))])  # a→a ends come in pairs
         wanted = np.pad(seen @ start, (len(rows) - len(seen), 0))

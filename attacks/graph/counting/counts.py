@@ -4,6 +4,7 @@ Graph i adds count × unit_i to a neighbourhood's amount, where unit_i is its lo
 """
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -25,11 +26,23 @@ class Counts:
 
 
 def of_graphs(fit: Fit, limits: Limits) -> Counts:
+    return next(readings(fit, limits))
+
+
+def readings(fit: Fit, limits: Limits) -> Iterator[Counts]:
+    """The counts that the amounts may stand for, the likeliest first.
+
+    The fit's errors are upper bounds, and within them a large batch's units add up to each other by chance. So a batch
+    is first read more strictly.
+    """
     slack = 3 * fit.errors + 1e-5 * np.linalg.norm(fit.amounts, axis=1)
-    single = _single(fit.amounts, slack)
-    if single.is_exact or not fit.is_exact:
-        return single
-    return batch if (batch := _batch(fit.amounts, slack, limits)).is_exact else single
+    single, given = _single(fit.amounts, slack), list[np.ndarray]()
+    for strictness in () if single.is_exact or not fit.is_exact else (0.05, 0.2, 1):
+        batch = _batch(fit.amounts, strictness * slack, limits)
+        if batch.is_exact and not any(np.array_equal(batch.graphs, one) for one in given):
+            given.append(batch.graphs)
+            yield batch
+    yield single
 
 
 def _single(amounts: np.ndarray, slack: np.ndarray) -> Counts:

@@ -6,7 +6,8 @@ from attacks.graph.limits import Limits
 from attacks.graph.reading.spans import Span
 from attacks.graph.schema import FeatureSchema
 
-MOST = 4096
+MOST = 30_000
+_MOST_ENTRIES = 5_000_000
 _FRONTIER = 40_000
 
 
@@ -32,9 +33,10 @@ def combinations(span: Span, present: np.ndarray, schema: FeatureSchema, limits:
         places = np.arange(len(seen) - len(values), len(seen))
         missed = _lengths(np.eye(len(seen)) - left @ left.T, rows, places)
         excess = missed - span.floor * _lengths(left / strengths, rows, places) - 1e-5
-        most, fill = (MOST, least) if number + 1 == len(fields) else (_FRONTIER, frontier)
+        most, fill = (min(MOST, max(4096, _MOST_ENTRIES // schema.width)), least) if number + 1 == len(fields) else (_FRONTIER, frontier)
         kept = np.argsort(excess, axis=None, kind="stable")[: min(most, max(fill, int((excess <= 0).sum())))]
         rows = np.column_stack([rows[kept // len(values)], places[kept % len(values)]])
+    limits.check(12 * len(rows) * schema.width)
     x = np.zeros((len(rows), schema.width), np.float32)
     np.put_along_axis(x, seen[rows], 1, axis=1)
     return x

@@ -23,7 +23,7 @@ CLIMBERS = 28
 _OPTIONS = 40  # replacements that are tried for one member
 _SWEEPS = 5
 _COMPLETIONS = 20_000
-_CHUNK = 512
+_CHUNK = 1024
 _MOST_EQUALS = 200  # for each star
 
 
@@ -47,15 +47,15 @@ class Climber:
         random, (listers, unanswered) = self.random, _arcs(stars)
         self._known = known = np.array(sorted({star[0] for star in stars} | set(listers)) or range(self._count))
         starts, unseen = [], np.setdiff1d(np.arange(self._count), known) if len(known) < self._count else known
-        for number, draw in enumerate(random.integers(2**30, size=count).tolist()):
+        widest = max(map(len, listers.values()), default=0) + 4 if self._degrees is None else self._degrees.max()
+        fills = (random.choice(known, (count, widest)) + random.choice(self._kinds, (count, widest))).tolist()
+        for number, (draw, fill) in enumerate(zip(random.integers(2**30, size=count).tolist(), fills, strict=True)):
             if unanswered and number % 2:
                 centre, *first = unanswered[draw % len(unanswered)]
             else:
                 centre, first = int(known[draw % len(known)] if number % 4 else unseen[draw % len(unseen)]), []
-            listed = random.permutation([one for one in listers.get(centre, ()) if one not in first]).tolist()
+            random.shuffle(listed := [one for one in listers.get(centre, ()) if one not in first])
             degree = len(first + listed) + 1 + draw % 3 if self._degrees is None else self._degrees[centre]
-            fill = known[random.integers(len(known), size=degree)]
-            fill = (fill + random.choice(self._kinds, degree) if len(self._kinds) > 1 else fill).tolist()
             members = first + listed + ([-1] * degree if self._degrees is None and (first or listed) else fill)
             starts.append((centre, *members[:degree]))
         return starts
@@ -183,9 +183,10 @@ class Climber:
             others = np.broadcast_to(np.arange(self._count), (len(current), self._count))
         else:
             if len(new := np.unique(current[self._nearest[current, 0] < 0])):
-                shared = self._x[new] @ self._x.T + torch.from_numpy(self.random.random((len(new), self._count))) / 2
-                self._nearest[new] = shared.topk(self._nearest.shape[1]).indices.numpy()
-            drawn = self.random.choice(self._known, (len(current), _OPTIONS // 4))
+                ties = torch.from_numpy(self.random.random(self._count, np.float32)) / 2
+                shared = torch.addmm(ties, self._x[new], self._x.T)
+                self._nearest[new] = shared.topk(self._nearest.shape[1], sorted=False).indices.numpy()
+            drawn = self._known[self.random.integers(len(self._known), size=(len(current), _OPTIONS // 4))]
             others = np.column_stack([self._nearest[current], drawn])
         across = current[:, None] + self._kinds[: len(self._kinds) * (slot > 0 and len(self._kinds) > 1)]
         return np.column_stack([members, np.full(len(current), -1), others + KIND * kinds[:, None], across])

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from attacks.graph.neighbourhoods.climbing import CLIMBERS, Climber, Score
-from attacks.graph.neighbourhoods.colours import Star, closed
+from attacks.graph.neighbourhoods.colours import Star, closed, padded
+from attacks.graph.neighbourhoods.screening import Screen
 from attacks.graph.reading.spans import Pursuit, Span
 
+_SPARE_UNITS = 56  # that a quick look takes, beyond the span's dimensions
 _SKETCH = 24  # random directions that stand in for a subspace during a climb
 _INSIDE = 1e5  # a gain that only a row in the span has
 
@@ -22,6 +24,8 @@ class StarSearch:
 
     def __init__(self, climber: Climber, span: Span, tolerance: float = 0.0) -> None:
         self.climber, self._span, self._pursuit = climber, span, Pursuit(span, tolerance)
+        self._screen = Screen(climber.level, padded(climber.starts([], 48)))
+        self._is_quick = False
         self.found: dict[Star, None] = {}
         self._guessed: dict[Star, None] = {}
 
@@ -34,6 +38,7 @@ class StarSearch:
         while idle < patience and len(self._guessed) <= self._span.rank + patience:
             if not (thorough or self._pursuit.missing.rank) and self._explains(self.stars):
                 return
+            self._is_quick = forgets and idle < 3
             starts = climber.starts(self.found | self._guessed, CLIMBERS * min(1 + idle, 3))
             stars = self._completions() if (thorough or idle % 2 or not self._pursuit.missing.rank) else []
             stars += climber.climb(starts + stars[:CLIMBERS], self._score(), _INSIDE)
@@ -82,15 +87,19 @@ class StarSearch:
     def _score(self, *, plain: bool = False) -> Score:
         """A row's length in the missing part of the span, or 1 if `plain`, over its length outside the span."""
         missing, known, random = self._pursuit.missing.basis, self._pursuit.known, self.climber.random
-        outside = random.normal(size=(len(known), _SKETCH))
-        outside -= known @ (known.T @ outside) + missing @ (missing.T @ outside)
+        dimensions = known.shape[1] + missing.shape[1]
+        units, rows_of = self._screen.narrowed(dimensions + _SPARE_UNITS if self._is_quick else len(known))
+        both = np.column_stack([known, missing])
+        both = both if isinstance(units, slice) else np.linalg.qr(both[units])[0]
+        outside, missing = random.normal(size=(len(both), _SKETCH)), both[:, known.shape[1] :]
+        outside -= both @ (both.T @ outside)
         if missing.shape[1] > _SKETCH:
             missing = missing @ random.normal(size=(missing.shape[1], _SKETCH))
         lens = torch.from_numpy(outside if plain else np.column_stack([outside, missing])).float()
         sides = torch.eye(2)[(torch.arange(lens.shape[1]) >= _SKETCH).long()]
 
         def score(stars: np.ndarray) -> Tensor:
-            beyond, within = ((self.climber.level.rows_of(stars) @ lens).square_() @ sides).T
+            beyond, within = ((rows_of(stars) @ lens).square_() @ sides).T
             return (within if lens.shape[1] > _SKETCH else 1.0) / (beyond + 1e-9)
 
         return score
