@@ -140,7 +140,7 @@ def measure(data, name, options):
         if options.noise:
             size = sum(one.square().sum() for one in given.values()).sqrt()
             given = {key: one / size + options.noise * torch.randn_like(one) for key, one in given.items()}
-        steps = {"local_steps": options.local_steps, "lr": options.lr}
+        steps = {"local_steps": options.local_steps, "lr": options.lr, "graph_count": len(own)}
         found = grain(model, given, schema, time_limit=options.time_limit, prior=prior, **steps)
         seconds.append(time.process_time() - before)
         scores += [score for _, score in score_batch(own, found.graphs, schema)]

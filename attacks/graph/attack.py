@@ -23,7 +23,7 @@ from attacks.graph.reading.probing import Dropout
 from attacks.graph.reasons import explained
 from attacks.graph.rebuilding import Rebuilder
 from attacks.graph.reconstruction import Reconstruction
-from attacks.graph.replay import Replay
+from attacks.graph.replay import Client, Replay
 from attacks.graph.schema import FeatureSchema
 from privacy.errors import require_count, require_positive
 
@@ -38,6 +38,7 @@ def grain(
     prior: Prior | None = None,
     local_steps: int = 1,
     lr: float | None = None,
+    graph_count: int = 1,
 ) -> Reconstruction:
     """Recover the undirected graphs behind `gradients`, which map `model`'s parameter names to tensors.
 
@@ -51,18 +52,21 @@ def grain(
             the fewest connected parts.
         local_steps: with more than one, `gradients` is the weights that the client was sent less those it returned.
         lr: the learning rate of those steps. If they were plain SGD on a cross-entropy, it lets a graph be confirmed.
+        graph_count: how many graphs the client holds, as it reports in FedAvg. A plain gradient shows that itself. After
+            local steps or dropout it doesn't, and several graphs then give only their neighbourhoods.
     """
     started = time.perf_counter()
     limits = Limits(require_positive("time_limit", time_limit), require_positive("memory_limit", memory_limit))
     lr = None if lr is None else require_positive("lr", lr)
-    replay = Replay(model, gradients, schema, require_count("local_steps", local_steps), lr)
+    client = Client(require_count("local_steps", local_steps), lr, require_count("graph_count", graph_count))
+    replay = Replay(model, gradients, schema, client)
     attack = _Attack(replay, Gradients(replay.middle, gradients, local_steps), prior or Prior(), limits)
     try:
         with torch.no_grad():
             attack.run()
     except Stop as stop:
         attack.found.stopped = stop.reason
-    attack.found.reason = explained(attack.found, replay.middle, local_steps)
+    attack.found.reason = explained(attack.found, replay.middle, client)
     attack.found.seconds = time.perf_counter() - started
     return attack.found
 
@@ -126,7 +130,7 @@ class _Attack:
     # Each search returns whether the attack is over, or should go on with more candidates for nodes.
 
     def _by_span(self, climber: Climber) -> bool:
-        span, tolerance = self._seen.span(1), self._drift(climber) * P["tol"]
+        span, tolerance = self._seen.span(1), self._drift(climber) * P["tol" if self._rebuilder.can_count else 'many']
         search = StarSearch(climber, span, tolerance)
 
         def attempt(patience: int, *, thorough: bool = False) -> bool:
@@ -136,6 +140,9 @@ class _Attack:
                 self._rebuilder.note(climber.level, search.stars or list(search.found))
             return bool(search.stars) and self._rebuilder.rebuild(climber.level, search.stars)
 
+        if not self._rebuilder.can_count:
+            attempt(4)
+            return self._rebuilder.settle(bool(search.stars))
         if attempt(2 if tolerance else 8) or (not self._network.pooling and not tolerance and self._by_cover(climber)):
             return True
         if attempt(5 if tolerance else 14, thorough=True):
@@ -171,11 +178,10 @@ class _Attack:
                 rebuilder.note(climber.level, search.stars)
         if not is_best:
             return False
-        if (stars := closed(search.with_dependents())) and rebuilder.rebuild(climber.level, stars):
+        stars = closed(search.with_dependents())
+        if len(stars) >= 0.8 * len(search.stars) > 0 and rebuilder.rebuild(climber.level, stars):
             return True
-        if (search.is_exact or rebuilder.is_rough) and self.found.stopped == "no_fit":
-            self.found.stopped = "partial"
-        return search.is_exact or rebuilder.is_near
+        return rebuilder.settle(search.is_exact or (rebuilder.is_rough and bool(search.stars)))
 
     def _by_dropped_rows(self, climber: Climber) -> bool:
         search = DroppedSearch(climber, self._vectors)
@@ -194,4 +200,4 @@ class _Attack:
         return sparse_vectors(self._seen.span(1), self._limits)
 
 
-P = {"tol": 0.07}
+P = {"tol": 0.035, "many": .2}

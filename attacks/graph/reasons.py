@@ -3,6 +3,7 @@
 from attacks.graph.reading.network import Network
 from attacks.graph.reading.probing import Dropout
 from attacks.graph.reconstruction import Reconstruction
+from attacks.graph.replay import Client
 
 _STOPPED = {
     "uncounted": "How often each neighbourhood occurs doesn't show, so the graph is the smallest with them all.",
@@ -23,7 +24,7 @@ _DROPOUT = {
 }
 
 
-def explained(found: Reconstruction, network: Network, steps: int) -> str:
+def explained(found: Reconstruction, network: Network, client: Client) -> str:
     if found.unique:
         return ""
     sentences = [_STOPPED[found.stopped] if found.stopped != "solved" else _rivals(found, network)]
@@ -34,8 +35,9 @@ def explained(found: Reconstruction, network: Network, steps: int) -> str:
         sentences += [text for place, text in _DROPOUT.items() if place in network.dropout]
         if Dropout.POOLED in network.dropout and not sentences[1:]:
             sentences.append("Dropout after the pooling differs for each graph, so a batch can't be split.")
-        if steps > 1:
-            sentences.append("The weights moved between the local steps, so only a client with one graph is rebuilt.")
+        if client.steps > 1:
+            blurred = "the client's graphs can't be told apart" if client.graphs > 1 else "no fit is exact"
+            sentences.append(f"The weights moved between the local steps, so {blurred}.")
         if not network.pooling:
             sentences.append("If the loss is on only some nodes, those far from them add nothing to the gradient.")
     return " ".join(sentences)

@@ -1,6 +1,7 @@
 """From one-hop neighbourhoods to graphs: deepen them, count them, assemble them, and say how sure that is."""
 
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -47,6 +48,17 @@ class Rebuilder:
         """Whether there is a graph that more candidates for nodes are unlikely to improve on."""
         return self._found.stopped == "approximate"
 
+    @property
+    def can_count(self) -> bool:
+        """A rough fit can't tell several graphs' amounts apart, nor those of nodes with different labels."""
+        return not self.is_rough or (self._replay.client.graphs == 1 and self._network.pooling is not None)
+
+    def settle(self, is_settled: bool) -> bool:
+        """If so, the neighbourhoods that were noted are all that there is to find."""
+        if is_settled and self._found.stopped == "no_fit":
+            self._found.stopped = "partial"
+        return is_settled
+
     def note(self, level: Level, stars: list[Star]) -> None:
         """Until there are counts, the best guess is one node for each distinct row of x."""
         if stars and not self.is_near:
@@ -57,10 +69,10 @@ class Rebuilder:
 
     def rebuild(self, level: Level, stars: list[Star]) -> bool:
         network = self._network
-        if (deepest := self._deepened(level.above(stars))) is None:
+        if not self.can_count or (deepest := self._deepened(level.above(stars))) is None:
             return False
         if self.is_rough:
-            return bool(network.pooling) and self._estimate(deepest)
+            return self._estimate(deepest)
         fitted = self._fit(deepest)
         if not fitted.groups:
             return False
@@ -97,7 +109,7 @@ class Rebuilder:
 
     def _deepened(self, level: Level) -> Level | None:
         while level.depth < self._network.depth:
-            stars = level.extensions(self._limits)
+            stars = level.extensions(self._limits, most=MOST_CANDIDATES if self.is_rough else math.inf)
             if level.depth + 1 < self._network.depth and not self.is_rough:
                 stars = level.explaining(stars, self._seen.span(level.depth + 1), self._limits)
             if not stars:
@@ -158,8 +170,10 @@ class Rebuilder:
     def _estimate(self, level: Level) -> bool:
         """For one graph. Where the client's steps can be run on a guess, that confirms it or corrects the next."""
         if self._network.open:  # whose own gradient holds the weight that it gives each neighbourhood
-            level = level.above(level.extensions(self._limits))
-        if not 0 < len(level.stars) <= MOST_CANDIDATES:
+            if not (stars := level.extensions(self._limits, most=MOST_CANDIDATES)):
+                return False
+            level = level.above(stars)
+        if len(level.stars) > MOST_CANDIDATES:
             return False
         layer = self._network.convs[level.depth - 1].message
         path = [(level.under(network), self._seen.at_pooling(network)[:1]) for network in self._replay.path]
@@ -180,7 +194,7 @@ class Rebuilder:
                 if gap <= 1:
                     self._judge(level, [(one, tally)], has_size=False)
                 if gap <= 1 or sent is None:
-                    return gap <= 1
+                    return gap <= 1 or self._network.depth == 1
             if self._least_gap == before:
                 break
         return False

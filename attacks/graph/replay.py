@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -18,13 +19,21 @@ from attacks.graph.schema import FeatureSchema
 _MOST_POINTS = 5
 
 
-class Replay:
-    """`given` is a gradient or, after several `steps` of SGD at `lr`, the weights before them less those after."""
+@dataclass(frozen=True)
+class Client:
+    """What the server knows of the client: it takes `steps` of SGD at `lr`, and holds so many `graphs`."""
 
-    def __init__(
-        self, model: nn.Module, given: Mapping[str, Tensor], schema: FeatureSchema, steps: int, lr: float | None
-    ) -> None:
-        self._model, self._named, self._schema, self.steps, self._lr = model, given, schema, steps, lr
+    steps: int
+    lr: float | None
+    graphs: int
+
+
+class Replay:
+    """`given` is a gradient or, after several steps, the weights before them less those after."""
+
+    def __init__(self, model: nn.Module, given: Mapping[str, Tensor], schema: FeatureSchema, client: Client) -> None:
+        self._model, self._named, self._schema, self.client = model, given, schema, client
+        self.steps, self._lr = client.steps, client.lr
 
     @cached_property
     def _layers(self) -> Layers:

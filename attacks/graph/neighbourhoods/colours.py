@@ -107,14 +107,19 @@ class Level:
         members, until = torch.from_numpy(stars), self.network.inner_reader(self.depth + 1)
         return self.network.run(self.nodes, self.node[members[:, 0]], self.sums_of(members), until=until)
 
-    def extensions(self, limits: Limits, *, closing: bool = True) -> list[Star]:
-        """Every star of these candidates in which each neighbour agrees with the centre on what they share."""
+    def extensions(self, limits: Limits, *, closing: bool = True, most: float = math.inf) -> list[Star]:
+        """Every star of these candidates in which each neighbour agrees with the centre on what they share.
+
+        There are none if they would be more than `most`.
+        """
         listing = defaultdict(list)
         for number, star in enumerate(self.stars):
             for other in set(star[1:]):
                 listing[reverse(star[0], other)].append(number + other - other % KIND)
         slots = [[(listing[star[0], other], n) for other, n in Counter(star[1:]).items()] for star in self.stars]
         total = sum(math.prod(math.comb(len(options) + n - 1, n) for options, n in own) for own in slots)
+        if total > most:
+            return []
         limits.check(total * (self.network.row_bytes + 8 * self.members.shape[1]))
         found = []
         for number, own in enumerate(slots):
