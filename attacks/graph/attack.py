@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from attacks.graph.limits import Limits, Stop
 from attacks.graph.neighbourhoods.climbing import Climber
 from attacks.graph.neighbourhoods.colours import Level, closed, padded
 from attacks.graph.neighbourhoods.cover import SpanCover
-from attacks.graph.neighbourhoods.dropped import DroppedSearch, sparse_vectors
+from attacks.graph.neighbourhoods.dropped import DroppedSearch
 from attacks.graph.neighbourhoods.stars import StarSearch
 from attacks.graph.neighbourhoods.terms import TermRegression
 from attacks.graph.reading.gradients import Gradients
@@ -26,6 +25,8 @@ from attacks.graph.reconstruction import Reconstruction
 from attacks.graph.replay import Client, Replay
 from attacks.graph.schema import FeatureSchema
 from privacy.errors import require_count, require_positive
+
+_TOLERANCE = 0.04  # how far a true row may be from the span after local steps, as a share of how far it moved
 
 
 def grain(
@@ -92,12 +93,12 @@ class _Attack:
         is_narrow = span.saturated and network.depth > 1
         found.stopped = "too_narrow" if is_narrow else "noise" if found.noise else "no_fit"
         if network.depth == 1:
-            search = self._by_terms if network.acts_by_unit else None
+            search = self._by_terms if network.acts_by_unit and Dropout.ATTENTION not in network.dropout else None
         elif Dropout.HIDDEN in network.dropout and network.inner_reader(1) is None:
             search = self._by_dropped_rows
         else:
             search = self._by_span
-        if search is None or network.dropout & {Dropout.INPUTS, Dropout.INNER}:
+        if search is None or network.dropout.keys() & {Dropout.INPUTS, Dropout.INNER}:
             search, found.stopped = None, "partial" if span.rank and not found.noise else found.stopped
         for x in self._candidates():
             found.nodes = found.nodes if found.neighbourhoods else self._schema.standardised(torch.from_numpy(x))
@@ -130,7 +131,7 @@ class _Attack:
     # Each search returns whether the attack is over, or should go on with more candidates for nodes.
 
     def _by_span(self, climber: Climber) -> bool:
-        span, tolerance = self._seen.span(1), self._drift(climber) * P["tol" if self._rebuilder.can_count else 'many']
+        span, tolerance = self._seen.span(1), _TOLERANCE * self._drift(climber)
         search = StarSearch(climber, span, tolerance)
 
         def attempt(patience: int, *, thorough: bool = False) -> bool:
@@ -141,9 +142,10 @@ class _Attack:
             return bool(search.stars) and self._rebuilder.rebuild(climber.level, search.stars)
 
         if not self._rebuilder.can_count:
-            attempt(4)
+            attempt(8)
             return self._rebuilder.settle(bool(search.stars))
-        if attempt(2 if tolerance else 8) or (not self._network.pooling and not tolerance and self._by_cover(climber)):
+        is_hasty = bool(tolerance) and self._replay.is_possible  # since a wrong graph will be found out
+        if attempt(2 if is_hasty else 8) or (not self._network.pooling and self._by_cover(climber)):
             return True
         if attempt(5 if tolerance else 14, thorough=True):
             return True
@@ -170,6 +172,7 @@ class _Attack:
         seen, rebuilder = self._seen, self._rebuilder
         noise = max(seen.noise, seen.rounding(self._network.convs[0].message))
         search = TermRegression(climber, seen.last_convolution, seen.into_last_convolution, noise)
+        search.significance *= 4 if self._replay.steps > 1 else 1  # whose error isn't random, so false stars explain it
         try:
             search.run(3)
         finally:
@@ -184,20 +187,13 @@ class _Attack:
         return rebuilder.settle(search.is_exact or (rebuilder.is_rough and bool(search.stars)))
 
     def _by_dropped_rows(self, climber: Climber) -> bool:
-        search = DroppedSearch(climber, self._vectors)
+        search = DroppedSearch(climber, self._seen.span(1))
         try:
             search.run(3)
         finally:
             if is_best := search.left < self._least_left:
                 self._least_left, self.found.stopped = search.left, "partial"
                 self._rebuilder.note(climber.level, list(search.found))
-        if is_best and (stars := closed(search.found)):
-            self._rebuilder.rebuild_from_rows(climber.level, {star: search.found[star] for star in stars})
+        if is_best and search.left < 0.1:
+            self._rebuilder.rebuild_from_rows(climber.level, search.found, search.vectors)
         return search.left < 0.25
-
-    @cached_property
-    def _vectors(self) -> np.ndarray:
-        return sparse_vectors(self._seen.span(1), self._limits)
-
-
-P = {"tol": 0.035, "many": .2}

@@ -33,7 +33,7 @@ def explained(found: Reconstruction, network: Network, client: Client) -> str:
         sentences.append(f"No activation follows {last}, so the gradient holds little beyond one-hop neighbourhoods.")
     if found.stopped != "solved":
         sentences += [text for place, text in _DROPOUT.items() if place in network.dropout]
-        if Dropout.POOLED in network.dropout and not sentences[1:]:
+        if Dropout.POOLED in network.dropout and client.graphs > 1:
             sentences.append("Dropout after the pooling differs for each graph, so a batch can't be split.")
         if client.steps > 1:
             blurred = "the client's graphs can't be told apart" if client.graphs > 1 else "no fit is exact"

@@ -41,7 +41,8 @@ class Rebuilder:
         self._found, self._replay, self._seen, self._prior, self._limits = found, replay, seen, prior, limits
         self._network, self.is_dealt, self._least_gap = replay.middle, False, float("inf")
         self._most_built = 0
-        self.is_rough = replay.steps > 1 or bool(self._network.dropout - {Dropout.POOLED})
+        shown = {Dropout.POOLED} if replay.client.graphs == 1 else set()  # in the head's gradient
+        self.is_rough = replay.steps > 1 or bool(self._network.dropout.keys() - shown)
 
     @property
     def is_near(self) -> bool:
@@ -65,7 +66,9 @@ class Rebuilder:
             stars = self._name(level, stars)
             arcs = [(a, b) for a, *others in stars for b in others if a != b % KIND]
             kinds = {(min(a, b % KIND), max(a, b % KIND)): b - b % KIND for a, b in arcs}
-            self._found.graphs = [self._data(self._found.nodes, sorted((a, b + kind) for (a, b), kind in kinds.items()))]
+            self._found.graphs = [
+                self._data(self._found.nodes, sorted((a, b + kind) for (a, b), kind in kinds.items()))
+            ]
 
     def rebuild(self, level: Level, stars: list[Star]) -> bool:
         network = self._network
@@ -86,7 +89,7 @@ class Rebuilder:
 
     def rebuild_around_labels(self, level: Level, stars: list[Star]) -> bool:
         """`stars` cover the gradient of a loss on some nodes: they are those nodes' and their neighbours'."""
-        if self.rebuild(level, closed(stars)) if closed(stars) else False:
+        if (whole := closed(stars)) and self.rebuild(level, whole):
             return True
         near = level.above(stars)
         if self._network.depth == 2 and not self.is_rough and (wider := near.extensions(self._limits, closing=False)):
@@ -99,12 +102,24 @@ class Rebuilder:
         self._found.stopped = "partial"
         return True
 
-    def rebuild_from_rows(self, level: Level, rows: dict[Star, frozenset[int]]) -> bool:
-        """Each star is that of at least as many nodes as it has `rows`. Equal stars have the same ones."""
-        stars, groups = list(rows), defaultdict(list)
-        for number, own in enumerate(rows.values()):
-            groups[own].append(number)
-        totals = {tuple(group): max(len(own), 1) for own, group in groups.items()}
+    def rebuild_from_rows(self, level: Level, rows: dict[Star, frozenset[int]], vectors: np.ndarray) -> bool:
+        """Each star has its `rows` among `vectors`, which are single nodes' after dropout. Equal stars share them.
+
+        With every node's, it is known what dropout left of each, and the next convolution can be run as it was.
+        """
+        network, stars, seen = self._network, closed(rows), set[int]().union(*rows.values())
+        if not seen or seen != set[int]().union(*(rows[star] for star in stars)):
+            return False  # the stars that fit together are only a part of the graph
+        if self.can_count and len(seen) == self._seen.span(1).rank:
+            each, numbers = zip(*((star, number) for star in stars for number in rows[star]), strict=True)
+            kept = torch.from_numpy(vectors[list(numbers)] > 0) / (1 - network.dropout[Dropout.HIDDEN])
+            deepest = self._deepened(replace(level.above(list(each)), dropout=kept))
+            if deepest is not None and self._estimate(deepest, len(seen)):
+                return True
+        groups = defaultdict(list)
+        for number, star in enumerate(stars):
+            groups[rows[star] or number].append(number)
+        totals = {tuple(group): max(len(rows[stars[group[0]]]), 1) for group in groups.values()}
         return self._assemble_least(level.above(stars), totals)
 
     def _deepened(self, level: Level) -> Level | None:
@@ -151,7 +166,13 @@ class Rebuilder:
         multiples = [multiple] if multiple else _MULTIPLES
         found = [(tally.build(multiples, self._prior, self._limits), tally)]
         is_odd = not (one := found[0][0]) or one.multiple > 1 or len(one.colours) > 4 * len(tally.totals)
-        if is_odd and fitted.is_exact and self._network.pooling and (swaps := fitted.swaps()) is not None and swaps.size:
+        if (
+            is_odd
+            and fitted.is_exact
+            and self._network.pooling
+            and (swaps := fitted.swaps()) is not None
+            and swaps.size
+        ):
             other = replace(tally, swaps=swaps) if multiple else replace(tally, swaps=swaps).reduced()
             found.append((other.build(multiples, self._prior, self._limits), other))
         return sorted(((one, own) for one, own in found if one), key=lambda pair: len(pair[0].colours))[:1]
@@ -160,15 +181,18 @@ class Rebuilder:
         return fitted.is_exact and self._assemble_least(level, dict.fromkeys(map(tuple, fitted.groups), 1))
 
     def _assemble_least(self, level: Level, totals: dict[tuple[int, ...], int]) -> bool:
-        tally = Tally(level.stars, totals, at_least=True, with_others=not self._network.pooling)
+        tally = Tally(level.stars, totals, at_least=True, with_others=self.is_rough or not self._network.pooling)
         if not (one := tally.build(_MULTIPLES, self._prior, self._limits)):
             return False
         self._keep(level, [one])
         self._found.stopped = "uncounted"
         return True
 
-    def _estimate(self, level: Level) -> bool:
-        """For one graph. Where the client's steps can be run on a guess, that confirms it or corrects the next."""
+    def _estimate(self, level: Level, size: int | None = None) -> bool:
+        """For one graph, whose `size` may be known.
+
+        Where the client's steps can be run on a guess, that confirms it or corrects the next.
+        """
         if self._network.open:  # whose own gradient holds the weight that it gives each neighbourhood
             if not (stars := level.extensions(self._limits, most=MOST_CANDIDATES)):
                 return False
@@ -179,25 +203,32 @@ class Rebuilder:
         path = [(level.under(network), self._seen.at_pooling(network)[:1]) for network in self._replay.path]
         estimate, guess, tried = Estimate(path, self._seen.of(layer), self._limits), None, set[tuple[int, ...]]()
         for _ in range(_CORRECTIONS):
-            trials, before = [own for own in estimate.counts(guess) if tuple(own) not in tried], self._least_gap
+            trials, before = [own for own in estimate.counts(size, guess) if tuple(own) not in tried], self._least_gap
             for own in trials:
                 tried.add(tuple(own))
                 tally = Tally(level.stars, {(number,): int(own[number]) for number in np.flatnonzero(own).tolist()})
                 if not (one := tally.build(_MULTIPLES, self._prior, self._limits)):
                     continue
-                sent = self._replay.of(self._graph(level, one))
-                gap = 1e30 if sent is None else self._replay.gap(sent)
-                if gap < self._least_gap:
+                if not self._replay.is_possible:
+                    self._keep_guess(level, one)
+                    return True
+                if (gap := self._replay.gap(sent := self._replay.of(self._graph(level, one)))) <= 1:
                     self._keep(level, [one])
-                    self._least_gap, self._found.stopped = gap, "approximate" if gap > 1 else "solved"
-                    guess = None if sent is None else (own, sent[f"{self._network.names[layer]}.weight"].double().numpy())
-                if gap <= 1:
+                    self._found.stopped = "solved"
                     self._judge(level, [(one, tally)], has_size=False)
-                if gap <= 1 or sent is None:
-                    return gap <= 1 or self._network.depth == 1
+                    return True
+                if gap < self._least_gap and self.is_rough:
+                    self._keep_guess(level, one)
+                    self._least_gap, guess = gap, (own, sent[f"{self._network.names[layer]}.weight"].double().numpy())
             if self._least_gap == before:
                 break
         return False
+
+    def _keep_guess(self, level: Level, built: Built) -> None:
+        """A guess that holds few of the neighbourhoods that were found doesn't replace them."""
+        if 2 * len(set(_stars(level.node[built.colours].tolist(), built.edges))) > len(self._found.neighbourhoods):
+            self._keep(level, [built])
+        self._found.graphs, self._found.stopped = [self._graph(level, built)], "approximate"
 
     def _judge(self, level: Level, built: list[tuple[Built, Tally]], *, has_size: bool) -> None:
         """Sets `unique` and `likely`.

@@ -51,4 +51,6 @@ class Reconstruction:
         starts = itertools.accumulate((len(graph.x) for graph in self.graphs), initial=0)
         edges = [graph.edge_index + start for graph, start in zip(self.graphs, starts, strict=False)]
         edge_attr = None if self.graphs[0].edge_attr is None else torch.cat([one.edge_attr for one in self.graphs])
-        return Data(x=torch.cat([graph.x for graph in self.graphs]), edge_index=torch.cat(edges, 1), edge_attr=edge_attr)
+        return Data(
+            x=torch.cat([graph.x for graph in self.graphs]), edge_index=torch.cat(edges, 1), edge_attr=edge_attr
+        )

@@ -64,11 +64,14 @@ class Replay:
         shares = (np.arange(count) + 0.5) / count - 0.5 / self.steps
         return [self.middle.moved(self._given, share - (1 - 1 / self.steps) / 2) for share in shares]
 
+    @property
+    def is_possible(self) -> bool:
+        """Whether what the client sends follows from its graph."""
+        return not self.middle.dropout and (self.steps == 1 or self._lr is not None)
+
     @torch.enable_grad()
-    def of(self, graph: Data) -> dict[str, Tensor] | None:
-        """What a client with this one graph would have sent, or None if that can't be worked out."""
-        if self._layers.dropout or (self.steps > 1 and self._lr is None):
-            return None
+    def of(self, graph: Data) -> dict[str, Tensor]:
+        """What a client with this one graph would have sent."""
         parameters = {name: one for name, one in self._layers.model.named_parameters() if name in self._given}
         before = {name: one.requires_grad_().detach().clone() for name, one in parameters.items()}
 
@@ -101,7 +104,7 @@ class Replay:
     def gap(self, sent: dict[str, Tensor]) -> float:
         """How far `sent` is from what was given, as a multiple of what rounding could explain."""
         given, weights = _flat(tuple(self._given.values())), _flat(tuple(self._layers.model.parameters())).detach()
-        rounding = 2e-5 * given.norm() + (self.steps > 1) * WEIGHT_ROUNDING * self.steps**0.5 * weights.norm()
+        rounding = 2e-5 * given.norm() + (self.steps > 1) * 2 * WEIGHT_ROUNDING * self.steps**0.5 * weights.norm()
         return float((_flat(tuple(sent.values())) - given).norm() / rounding)
 
 

@@ -74,7 +74,10 @@ def score_graph(truth: Data, found: Data | None, schema: FeatureSchema) -> Graph
     names: dict[bytes, int] = {}
     features = [schema.unstandardised(graph.x.cpu().float()) for graph in (truth, found)]
     labels, edges = [_numbered(x, names) for x in features], [_edges(graph, schema) for graph in (truth, found)]
-    joined = [[(frozenset((own[a], own[b % KIND])), b // KIND) for a, b in pairs] for own, pairs in zip(labels, edges, strict=True)]
+    joined = [
+        [(frozenset((own[a], own[b % KIND])), b // KIND) for a, b in pairs]
+        for own, pairs in zip(labels, edges, strict=True)
+    ]
     overlaps = (*_overlap(*map(Counter, labels)), *_overlap(*map(Counter, joined)))
     if overlaps == (1, 1, 1, 1) and isomorphic(*map(labelled, labels, edges)):
         return GraphScore(True, *[1.0] * 7)

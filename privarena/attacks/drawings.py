@@ -10,14 +10,13 @@ from privarena.data.records import Source
 
 
 def drawing(graph: Data, source: Source) -> dict[str, Any]:
-    """Positions are from 0 to 100. Bond orders are in no model's input, so every bond is one line."""
+    """Positions are from 0 to 100. Every bond is one line, whatever its order."""
     assert source.schema is not None
     edges = [(a, b) for a, b in graph.edge_index.T.tolist() if a < b]
     labels, places = [""] * len(graph.x), None
     if source.elements:
-        elements, counts = (
-            graph.x[:, source.schema.columns[key]].argmax(1).tolist() for key in ("element", "hydrogens")
-        )
+        x = source.schema.unstandardised(graph.x)
+        elements, counts = (x[:, source.schema.columns[key]].argmax(1).tolist() for key in ("element", "hydrogens"))
         labels = [
             source.elements[one] + ("", "H", *(f"H{n}" for n in "₂₃₄₅"))[n]
             for one, n in zip(elements, counts, strict=True)

@@ -15,7 +15,7 @@ from privacy.accounting.events import Event
 from privacy.accounting.rounding import round_up
 from privacy.errors import require_choice, require_count, require_positive
 from privarena.api import Attack, AttackResult, Release, SharedGradient
-from privarena.attacks.federation import observed
+from privarena.attacks.federation import LocalTraining, client_model, observed
 from privarena.errors import NotApplicableError, UsageError
 from privarena.tasks.classification import ModelTask
 
@@ -39,7 +39,10 @@ class ServerView:
 
 @dataclass(frozen=True, kw_only=True)
 class _Inversion(Attack):
-    """Each of `clients` holds `batch` graphs, and answers `rounds` times at the "initial" or "trained" `weights`."""
+    """Each of `clients` holds `batch` graphs, and answers `rounds` times at the "initial" or "trained" `weights`.
+
+    `local_steps`, `local_lr`, `local_batch` and `labelled` are those of its `LocalTraining`.
+    """
 
     reads: ClassVar[str] = "gradient"
     clients: int
@@ -48,6 +51,14 @@ class _Inversion(Attack):
     weights: str
     time_limit: float
     delta: float
+    local_steps: int = 1
+    local_lr: float = 0.01
+    local_batch: int | None = None
+    labelled: float | None = None
+
+    @property
+    def _training(self) -> LocalTraining:
+        return LocalTraining(self.local_steps, self.local_lr, self.local_batch, self.labelled)
 
     def invert(self, view: ServerView, given: dict[str, Tensor], sizes: list[int]) -> "Reconstruction":
         raise NotImplementedError
@@ -64,40 +75,56 @@ class _Inversion(Attack):
                 f"attack.clients × attack.batch is {wanted}, and the clients share {len(task.data.test)} test graphs. "
                 "Lower one of them, or raise data.test_size."
             )
-        model = task.new_model().eval()
+        self._check_training()
+        model = client_model(task.new_model(), self._training)
         view = ServerView(model, task.source.schema, bool(task.source.elements), [])
         self.invert(view, {name: torch.zeros_like(one) for name, one in model.named_parameters()}, [1])
+
+    def _check_training(self) -> None:
+        require_count("attack.local_steps", self.local_steps)
+        require_positive("attack.local_lr", self.local_lr)
+        if self.labelled is not None and require_positive("attack.labelled", self.labelled) > 1:
+            raise UsageError(f"attack.labelled is a share of the nodes, 1 at most; got {self.labelled}.")
+        size = self.batch if self.local_batch is None else require_count("attack.local_batch", self.local_batch)
+        if not size <= self.batch <= size * self.local_steps:
+            raise UsageError(
+                f"A client's attack.batch={self.batch} graphs must fill one step of attack.local_batch={size}, and all "
+                f"be used within attack.local_steps={self.local_steps}. Change one of them."
+            )
 
     def side_knowledge(self, release: Release, task: ModelTask) -> ServerView:
         source: Any = task.source
         model = (task.new_model() if self.weights == "initial" else release.content.model).eval()
         shared, clients, noise = SharedGradient(model, release.content.make_private), [], 0.0
         for own in self._clients(task):
-            given, noise = observed(shared, own, self.rounds, task.device)
+            given, noise = observed(shared, own, self.rounds, task.device, self._training)
             clients.append((given, [len(graph.x) for graph in own.features]))
-        return ServerView(model, source.schema, bool(source.elements), clients, noise)
+        return ServerView(client_model(model, self._training), source.schema, bool(source.elements), clients, noise)
 
     def guess(self, release: Release, knowledge: ServerView) -> tuple[list["Reconstruction"], float]:
         return [self.invert(knowledge, *client) for client in knowledge.clients], knowledge.noise_multiplier
 
     def score(self, guesses: tuple[list["Reconstruction"], float], task: ModelTask) -> AttackResult:
-        from attacks.graph import score_batch
+        from attacks.graph import score_batch, score_leak
         from privarena.attacks.drawings import drawing
 
         assert task.source is not None and task.source.schema is not None  # noqa: PT018
         (recovered, noise), scores, leaks, gallery = guesses, list[dict[str, Any]](), [], list[dict[str, Any]]()
+        schema, parts = task.source.schema, list[dict[str, float]]()
         for own, reconstruction in zip(self._clients(task), recovered, strict=True):
             graphs: Any = own.features
-            present, named = torch.cat([graph.x for graph in graphs]).any(0), reconstruction.values
+            present, named = (
+                schema.unstandardised(torch.cat([graph.x for graph in graphs])).any(0),
+                reconstruction.values,
+            )
+            parts.append(asdict(score_leak(graphs, reconstruction, schema)))
             leaks.append(float(named[present].float().mean() - named[~present].float().mean().nan_to_num()))
-            for truth, (guess, score) in zip(
-                graphs, score_batch(graphs, reconstruction.graphs, task.source.schema), strict=True
-            ):
+            for truth, (guess, score) in zip(graphs, score_batch(graphs, reconstruction.graphs, schema), strict=True):
                 scores.append(asdict(score) | {"size": len(truth.x)})
                 if len(gallery) < _GALLERY:
                     pair = [graph and drawing(graph, task.source) for graph in (truth, guess)]
                     gallery.append({"true": pair[0], "found": pair[1], "exact": score.exact})
-        epsilon = accountant.epsilon([Event(1.0, noise, self.rounds)], self.delta).epsilon
+        epsilon = accountant.epsilon([Event(1.0, noise, self.rounds * self.local_steps)], self.delta).epsilon
         groups = {name: [one for one in scores if one["size"] in sizes] for name, sizes in _SIZES.items()}
         metrics = {
             **_summary(scores),
@@ -105,6 +132,9 @@ class _Inversion(Attack):
             "by_size": {name: _summary(own) for name, own in groups.items() if own},
             "stopped": dict(Counter(one.stopped for one in recovered)),
             "unique": float(np.mean([one.unique is True for one in recovered])),
+            "likely": float(np.mean([one.likely for one in recovered])),
+            "leaked": {key: float(np.mean([one[key] for one in parts])) for key in parts[0]},
+            "reasons": dict(Counter(one.reason for one in recovered if one.reason).most_common()),
             "seconds_per_client": round(float(np.mean([one.seconds for one in recovered])), 3),
             "update_epsilon": round_up(epsilon) if epsilon < math.inf else None,
             "gallery": gallery,
@@ -128,7 +158,8 @@ class Grain(_Inversion):
         from attacks.graph import MOLECULES, grain
 
         prior = MOLECULES if self.prior and view.are_molecules else None
-        return grain(view.model, given, view.schema, time_limit=self.time_limit, prior=prior)
+        client: dict[str, Any] = {"local_steps": self.local_steps, "lr": self.local_lr, "graph_count": len(sizes)}
+        return grain(view.model, given, view.schema, time_limit=self.time_limit, prior=prior, **client)
 
 
 @dataclass(frozen=True, kw_only=True)

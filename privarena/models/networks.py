@@ -249,7 +249,9 @@ def _check_edges(edge_dim: int | None, edge_attr: Tensor | None) -> None:
     if edge_attr is None and edge_dim is not None:
         raise UsageError("This model reads features of edges, and these have none. For molecules, set data.bonds=true.")
     if edge_attr is not None and (wanted := edge_attr.shape[1]) != edge_dim:
-        raise UsageError(f"Each edge has {wanted} features. Use model=gine2 or model=gat2, with model.edge_dim={wanted}.")
+        raise UsageError(
+            f"Each edge has {wanted} features. Use model=gine2 or model=gat2, with model.edge_dim={wanted}."
+        )
 
 
 def _pyg(shape: Shape) -> ModuleType:

@@ -61,7 +61,9 @@ class Tally:
         found = milp(np.ones(len(listed)), constraints=rules, integrality=1, options={"time_limit": 0.5}).x
         if found is None:
             return self
-        return replace(self, totals={(one,): round(count) for one, count in zip(listed, found, strict=True) if count > 0.5})
+        return replace(
+            self, totals={(one,): round(count) for one, count in zip(listed, found, strict=True) if count > 0.5}
+        )
 
     def has_rival(self, built: Built) -> bool | None:
         """Whether other counts are as good, or None if that isn't known. If so, random costs are least or most there."""

@@ -16,7 +16,6 @@ from attacks.graph.neighbourhoods.colours import Level, edge_ends
 
 MOST_CANDIDATES = 1500
 _MOST_NODES = 150
-P = {"ahead": 0.02, "back": 0.2, "power": 0.5}
 
 
 class Estimate:
@@ -26,7 +25,7 @@ class Estimate:
         level, self._limits = path[0][0], limits
         limits.check(len(level.stars) * (level.network.row_bytes + 32 * len(level.stars)))
         self._terms = terms = Terms.along(path)
-        self._ahead, self._back = _whitening(terms.inputs, P["ahead"]), _whitening(np.concatenate(terms.back), P["back"])
+        self._ahead, self._back = _whitening(terms.inputs, 0.01), _whitening(np.concatenate(terms.back), 0.2)
         self._factors = ahead, back = terms.ahead @ self._ahead, terms.back @ self._back
         self._gram = ((ahead @ ahead.mT) * (back @ back.mT)).sum(0)
         self._ends = edge_ends(level.stars)[0]
@@ -39,8 +38,11 @@ class Estimate:
         ahead, back = self._factors
         return ((back @ (self._back.T @ self._terms.target(gradient) @ self._ahead)) * ahead).sum((0, 2))
 
-    def counts(self, guess: tuple[np.ndarray, np.ndarray] | None = None) -> list[np.ndarray]:
-        """The likeliest few. A `guess` holds counts and the gradient that they really give, whose misfit is taken off."""
+    def counts(self, size: int | None, guess: tuple[np.ndarray, np.ndarray] | None = None) -> list[np.ndarray]:
+        """The likeliest few, for a graph of `size` nodes or of any.
+
+        A `guess` holds counts and the gradient that they really give. What the terms miss of that is taken off.
+        """
         matches = self._matches(self._gradient)
         sign = np.sign(matches.sum())
         if guess is not None:
@@ -53,10 +55,10 @@ class Estimate:
             return []
         if not amounts.any():
             return []
-        sizes = np.arange(1, _MOST_NODES + 1)
+        sizes = np.arange(1, _MOST_NODES + 1) if size is None else np.array([size])
         trials = np.outer(sizes, amounts / amounts.sum())
         misses = np.linalg.norm(trials - trials.round(), axis=1) / np.sqrt(np.maximum((trials > 0.5).sum(1), 1))
-        misses = misses * sizes ** P["power"] + (abs(trials.round().sum(1) - sizes) > 0.2 * sizes) * 1e3
+        misses = misses * sizes**0.5 + (abs(trials.round().sum(1) - sizes) > 0.2 * sizes) * 1e3
         found = (self._balanced(trials[best]) for best in np.argsort(misses, kind="stable")[:3])
         distinct = {tuple(own // np.gcd.reduce(own)): None for own in found if own.any()}
         return [np.array(own) for own in distinct]

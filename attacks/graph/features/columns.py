@@ -21,7 +21,6 @@ from attacks.graph.schema import UnattackableError
 class Columns:
     present: np.ndarray  # whether some node has each value
     span: Span  # holds every node's zeros and ones, unless the adjacency matrix is singular
-    is_known: bool = True  # if not, no column was seen to be absent, and `present` names them all
 
     @classmethod
     def of(cls, network: Network, seen: Gradients) -> "Columns":
@@ -39,22 +38,22 @@ class Columns:
         gradient = np.concatenate([seen.of(one.module)[:, one.columns] for one in readers])
         rounding, scale = max(seen.rounding(one.module) for one in readers), lead.scale.double().numpy()
         offsets = first.prepare(lead.shift[None], torch.zeros(1)).inputs if is_mixed else lead.shift[None]
-        offsets, is_known = offsets[offsets.any(1)].double().numpy(), True
+        offsets = offsets[offsets.any(1)].double().numpy()
         if len(offsets) and gradient.any():
-            gradient, is_known = _without(offsets, gradient, max(rounding, seen.noise))
+            gradient = _without(offsets, gradient, max(rounding, seen.noise))
         span = Span.of(gradient, zeros_count=True, rounding=rounding)
         present = occurring(gradient, span)
         if is_mixed:  # each kind of edge scales the columns in its own way, so any combination of values may be a node
-            return cls(present, Span(np.eye(len(present))[:, present], np.ones(present.sum()), 1e-9), is_known)
+            return cls(present, Span(np.eye(len(present))[:, present], np.ones(present.sum()), 1e-9))
         if (scale != 1).any():
             scaled = gradient / scale
             rounding *= 2 * abs(present / scale).max()
             span = span.scaled(present / scale) if span.noise else Span.of(scaled, zeros_count=True, rounding=rounding)
-        return cls(present, span, is_known)
+        return cls(present, span)
 
 
-def _without(offsets: np.ndarray, gradient: np.ndarray, noise: float) -> tuple[np.ndarray, bool]:
-    """Fits the y_k to as many columns as can be. If too few agree, the offsets join the span instead."""
+def _without(offsets: np.ndarray, gradient: np.ndarray, noise: float) -> np.ndarray:
+    """Fits the y_k to as many columns as can be. If too few agree, the offsets join the span, and all values pass."""
     sizes = np.linalg.norm(gradient, axis=0)
     floors = 3e-6 * sizes + 2 * noise * len(gradient) ** 0.5 + 1e-12 * sizes.max()
     used = offsets.any(0)
@@ -71,5 +70,5 @@ def _without(offsets: np.ndarray, gradient: np.ndarray, noise: float) -> tuple[n
         left = rest(1 / misses(left))
     is_absent = np.linalg.norm(left, axis=0) <= 2 * floors
     if (is_absent & used).sum() <= np.linalg.matrix_rank(offsets):
-        return np.concatenate([gradient, offsets * sizes.max() / abs(offsets).max()]), False
-    return rest(is_absent / floors) * ~is_absent, True
+        return np.concatenate([gradient, offsets * sizes.max() / abs(offsets).max()])
+    return rest(is_absent / floors) * ~is_absent

@@ -33,7 +33,11 @@ def combinations(span: Span, present: np.ndarray, schema: FeatureSchema, limits:
         places = np.arange(len(seen) - len(values), len(seen))
         missed = _lengths(np.eye(len(seen)) - left @ left.T, rows, places)
         excess = missed - span.floor * _lengths(left / strengths, rows, places) - 1e-5
-        most, fill = (min(MOST, max(4096, _MOST_ENTRIES // schema.width)), least) if number + 1 == len(fields) else (_FRONTIER, frontier)
+        most, fill = (
+            (min(MOST, max(4096, _MOST_ENTRIES // schema.width)), least)
+            if number + 1 == len(fields)
+            else (_FRONTIER, frontier)
+        )
         kept = np.argsort(excess, axis=None, kind="stable")[: min(most, max(fill, int((excess <= 0).sum())))]
         rows = np.column_stack([rows[kept // len(values)], places[kept % len(values)]])
     limits.check(12 * len(rows) * schema.width)

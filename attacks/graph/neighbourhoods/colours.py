@@ -66,6 +66,7 @@ class Level:
     degrees: Tensor
     stars: list[Star]
     below: "Level | None" = None
+    dropout: Tensor | None = None  # what each candidate's row was multiplied by, where that is known
 
     @classmethod
     def of_nodes(cls, network: Network, nodes: np.ndarray, degrees: np.ndarray) -> "Level":
@@ -95,6 +96,7 @@ class Level:
     @cached_property
     def senders(self) -> Senders:
         inputs = self.network.run(self.nodes, self.node, [one.clone() for one in self.sums])
+        inputs = inputs if self.dropout is None else inputs * self.dropout
         return self.network.convs[self.depth].prepare(inputs, self.degrees)
 
     def sums_of(self, members: Tensor) -> list[Tensor]:

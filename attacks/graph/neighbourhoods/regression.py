@@ -67,7 +67,9 @@ class StarRegression:
             gram = self._regressors(self.stars + near)[0]
             own = len(self.stars) * self.width
             inside = (gram[:own, own:] * np.linalg.lstsq(gram[:own, :own], gram[:own, own:], rcond=1e-13)[0]).sum(0)
-            outside, lengths = (one.reshape(-1, self.width).sum(1) for one in (gram.diagonal()[own:] - inside, gram.diagonal()[own:]))
+            outside, lengths = (
+                one.reshape(-1, self.width).sum(1) for one in (gram.diagonal()[own:] - inside, gram.diagonal()[own:])
+            )
             if not (more := list(itertools.compress(near, outside <= 1e-9 * lengths))):
                 break
             stars = list(dict.fromkeys(stars + self.climber.with_equals(more)))

@@ -34,7 +34,12 @@ class StarSearch:
 
         `thorough` keeps every guess, and looks on for stars even if the span is explained.
         """
-        idle, tried, forgets, climber = 0, set[Star](), not (thorough or self._span.noise or self._pursuit.tolerance), self.climber
+        idle, tried, forgets, climber = (
+            0,
+            set[Star](),
+            not (thorough or self._span.noise or self._pursuit.tolerance),
+            self.climber,
+        )
         while idle < patience and len(self._guessed) <= self._span.rank + patience:
             if not (thorough or self._pursuit.missing.rank) and self._explains(self.stars):
                 return

@@ -14,7 +14,7 @@ from attacks.graph.neighbourhoods.colours import Star, padded
 from attacks.graph.neighbourhoods.regression import EXACT, StarRegression
 from attacks.graph.reading.spans import ROUNDING
 
-WEAKEST = 0.03
+_WEAKEST = 0.03  # a direction of x that is weaker than this share of the strongest isn't raised any further
 
 
 class TermRegression(StarRegression):
@@ -38,7 +38,7 @@ class TermRegression(StarRegression):
         target = self._without_sides(target.unflatten(0, (heads, -1)))
         rank = inputs.norm(dim=1) > 1e-6 * inputs.norm()
         _, values, turn = torch.linalg.svd(target.flatten(0, 1), full_matrices=False)
-        whitening = turn.T / torch.hypot(values, WEAKEST * values[0])
+        whitening = turn.T / torch.hypot(values, _WEAKEST * values[0])
         self._target = self._missing = (target @ whitening) / (length := (target @ whitening).norm())
         self._inputs = (inputs.T @ whitening).contiguous()
         expected = (noise**2 + ROUNDING**2 * np.square(gradient).mean()) * np.square(scales).sum()

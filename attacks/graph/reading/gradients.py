@@ -15,7 +15,7 @@ from attacks.graph.reading.probing import Dropout, Layers
 from attacks.graph.reading.spans import Span
 from attacks.graph.schema import UnattackableError
 
-WEIGHT_ROUNDING = 6e-8  # of one float32 step, relative to the weights
+WEIGHT_ROUNDING = 3.5e-8  # of one float32 step, relative to the weights
 
 
 def checked(layers: Layers, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:

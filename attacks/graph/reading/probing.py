@@ -68,15 +68,15 @@ def caller(model: nn.Module) -> Callable[..., Tensor]:
 
 
 class _Watch(TorchFunctionMode):
-    """Hands `note` each tensor that dropout is applied to."""
+    """Hands `note` each tensor that dropout is applied to, and the rate."""
 
-    def __init__(self, note: Callable[[Tensor], None]) -> None:
+    def __init__(self, note: Callable[[Tensor, float], None]) -> None:
         super().__init__()
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.dropout and kwargs["training"] and kwargs["p"]:
-            self._note(args[0])
+            self._note(args[0], kwargs["p"])
         return func(*args, **kwargs or {})
 
 
@@ -85,6 +85,7 @@ class Layers:
 
     Attributes:
         bits, probe: the probe's features as zeros and ones, and as the model is given them.
+        dropout: the rate at each place that has it.
         edge_kinds: the rows of `edge_attr` that are thought possible.
         edge_readers: the linear maps that read `edge_attr` as it is.
     """
@@ -108,7 +109,7 @@ class Layers:
         self.bits = (torch.rand(len(BATCH), schema.width, generator=torch.Generator().manual_seed(0)) < 0.5).float()
         self.bits[0] = self.bits[0].where((self.bits != self.bits[0]).any(0), 1 - self.bits[0])  # so each column varies
         self.probe, self.edge_kinds = schema.standardised(self.bits), schema.edge_kinds
-        self.dropout: set[Dropout] = set()
+        self.dropout: dict[Dropout, float] = {}
         calls, self.output = self._trace(list(read), linears)
         self.calls = [call for call in calls if not (schema.edge_fields and len(call.input) == EDGES.shape[1])]
         self.linears = [call.module for call in self.calls if call.module not in read]
@@ -167,13 +168,13 @@ class Layers:
         """Notes where there is dropout, switches it off, and returns the output. Norms stay in the mode they had."""
         steps: list[None] = []  # one as each convolution starts, and one as it ends
 
-        def note(dropped: Tensor) -> None:
+        def note(dropped: Tensor, rate: float) -> None:
+            place = {0: Dropout.INPUTS, 1: Dropout.INNER, 2: Dropout.HIDDEN}.get(len(steps), Dropout.DEEP)
             if len(dropped) == BATCH.max() + 1:
-                self.dropout.add(Dropout.POOLED)
-            elif len(steps) == 1:
-                self.dropout.add(Dropout.INNER if len(dropped) == len(BATCH) else Dropout.ATTENTION)
-            else:
-                self.dropout.add({0: Dropout.INPUTS, 2: Dropout.HIDDEN}.get(len(steps), Dropout.DEEP))
+                place = Dropout.POOLED
+            elif place is Dropout.INNER and len(dropped) != len(BATCH):
+                place = Dropout.ATTENTION
+            self.dropout[place] = 1 - (1 - rate) * (1 - self.dropout.get(place, 0))
 
         with ExitStack() as hooks:
             for conv in convs:
@@ -202,7 +203,9 @@ class Layers:
             raise UnattackableError("No convolution reads edge_attr, so leave edge_fields out of the schema.")
         if self.convs[0].edges is None:
             raise UnattackableError("The first convolution reads no edge_attr, and a later one does.")
-        readers = [conv.edge_map for conv in self.convs if conv.edges is not None and close(conv.edges, self.edge_kinds)]
+        readers = [
+            conv.edge_map for conv in self.convs if conv.edges is not None and close(conv.edges, self.edge_kinds)
+        ]
         return [*filter(None, readers), *(call.module for call in calls if close(call.input, edge_attr))]
 
     def keep_edge_kinds(self, kept: Tensor) -> None:

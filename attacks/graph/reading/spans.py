@@ -28,10 +28,9 @@ class Span:
         outputs, inputs = (np.asarray(gradient.any(axis)) for axis in (1, 0))
         if not inputs.any():
             return cls(np.zeros((len(inputs), 0)), np.zeros(0), 0.0)
-        if outputs.sum() > 2 * _SKETCH and inputs.sum() > _SKETCH:  # far quicker, and as good if the rank is low
+        if outputs.sum() > 2 * _SKETCH and inputs.sum() > _SKETCH and not rounding:  # far quicker, if the rank is low
             mix = np.random.default_rng(0).normal(size=(_SKETCH, len(gradient))) / _SKETCH**0.5
-            quick = cls.of(mix @ gradient, zeros_count=zeros_count, rounding=rounding * (len(mix.T) / _SKETCH) ** 0.5)
-            if quick.rank < _SKETCH / 2 and not quick.noise:
+            if (quick := cls.of(mix @ gradient, zeros_count=zeros_count)).rank < _SKETCH / 2 and not quick.noise:
                 return quick
         left, values, _ = np.linalg.svd(gradient[outputs][:, inputs].T, full_matrices=False)
         sides = (int(outputs.sum()), len(inputs) if zeros_count else int(inputs.sum()))

@@ -26,7 +26,12 @@ class Inversion(Kind):
             "Exact, recall and feature leakage",
             "The share of clients' graphs that were recovered whole; of their nodes and edges; and of the feature "
             "values that were seen to occur, less the share wrongly named. Success is the higher of the first and the "
-            "last. Bond orders are no part of a graph, so they aren't drawn.",
+            "last. Bond orders aren't drawn.",
+        ),
+        (
+            "Neighbourhoods",
+            "The share of the clients' distinct nodes, each with its neighbours, that the attack named. They can leak "
+            "where no whole graph does.",
         ),
     )
 
@@ -44,13 +49,19 @@ class Inversion(Kind):
             key.replace("_", " "): number(row.metrics[key], ".0%")
             for key in ("node_recall", "edge_recall", "feature_leakage")
         }
+        if leaked := row.metrics.get("leaked"):
+            shares["neighbourhoods"] = number(leaked["neighbourhood_recall"], ".0%")
         return {"exact": f"{row.metrics['exact'] * row.metrics['graphs']:.0f} of {row.metrics['graphs']}"} | shares
 
     def notes(self, row: Row) -> list[str]:
         cut = sum(row.metrics["stopped"].get(reason, 0) for reason in _LIMITS)
-        return [f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more."] * bool(
+        notes = [f"{row.title}: the attack hit its limit on {cut} of the clients, and may do better with more."] * bool(
             cut
         )
+        if row.metrics["exact"] < 0.5 and (reasons := row.metrics.get("reasons")):
+            reason, count = max(reasons.items(), key=lambda pair: pair[1])
+            notes.append(f"{row.title}, for {count} of the clients: {reason}")
+        return notes
 
     def closing_notes(self, rows: list[Row]) -> list[str]:
         failed = any(not row.metrics["exact"] for row in rows)
