@@ -1,4 +1,4 @@
-"""GRAIN (Drencheva et al., ICLR 2025, arXiv 2503.01838): a client's graph from the gradient or the update that it shares."""
+"""GRAIN (Drencheva et al., ICLR 2025, arXiv 2503.01838): a client's graph from what it shares."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -53,8 +53,8 @@ def grain(
             the fewest connected parts.
         local_steps: with more than one, `gradients` is the weights that the client was sent less those it returned.
         lr: the learning rate of those steps. If they were plain SGD on a cross-entropy, it lets a graph be confirmed.
-        graph_count: how many graphs the client holds, as it reports in FedAvg. A plain gradient shows that itself. After
-            local steps or dropout it doesn't, and several graphs then give only their neighbourhoods.
+        graph_count: how many graphs the client holds, as it reports in FedAvg. A plain gradient shows that itself.
+            After local steps or dropout it doesn't, and several graphs then give only their neighbourhoods.
     """
     started = time.perf_counter()
     limits = Limits(require_positive("time_limit", time_limit), require_positive("memory_limit", memory_limit))
@@ -145,7 +145,7 @@ class _Attack:
             attempt(8)
             return self._rebuilder.settle(bool(search.stars))
         is_hasty = bool(tolerance) and self._replay.is_possible  # since a wrong graph will be found out
-        if attempt(2 if is_hasty else 8) or (not self._network.pooling and self._by_cover(climber)):
+        if attempt(2 if is_hasty else 8) or (not tolerance and not span.noise and self._by_cover(search)):
             return True
         if attempt(5 if tolerance else 14, thorough=True):
             return True
@@ -163,10 +163,16 @@ class _Attack:
         first, last = (climber.level.under(network).rows_of(stars) for network in (path[0], path[-1]))
         return float((last - first).norm() / (first.norm() + 1e-30))
 
-    def _by_cover(self, climber: Climber) -> bool:
-        cover = SpanCover(climber, self._seen.span(1))
-        cover.run(3)
-        return cover.is_exact and self._rebuilder.rebuild_around_labels(climber.level, cover.with_dependents())
+    def _by_cover(self, search: StarSearch) -> bool:
+        """For rows that are only in the span as sums: the adjacency matrix is singular, or few nodes have a loss."""
+        cover, level = SpanCover(search.climber, self._seen.span(1)), search.climber.level
+        cover.run(3, list(search.found)[:600])
+        if not cover.is_exact:
+            return False
+        stars = list(dict.fromkeys([*cover.with_dependents(), *search.found]))
+        if (whole := closed(stars)) and self._rebuilder.rebuild(level, whole):
+            return True
+        return not self._network.pooling and self._rebuilder.rebuild_around_labels(level, stars)
 
     def _by_terms(self, climber: Climber) -> bool:
         seen, rebuilder = self._seen, self._rebuilder

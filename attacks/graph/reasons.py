@@ -49,5 +49,7 @@ def _rivals(found: Reconstruction, network: Network) -> str:
     if not found.likely:
         return "It gives the gradient, but whether another graph with as many nodes does too isn't known."
     if not network.pooling:
-        return "It gives the gradient, but so may a larger graph with a loss on only some of its nodes."
-    return "No other graph with as many nodes was found, but one may exist, or a larger one whose rings go round twice."
+        return "No other graph with as many nodes was found, but a larger one with unlabelled nodes may fit too."
+    if network.pooling == "mean":
+        return "No other graph with as many nodes was found, but a mean hides the size: two copies look like one."
+    return "No other graph with as many nodes was found, but that can't be ruled out."

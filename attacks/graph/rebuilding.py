@@ -5,13 +5,12 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from attacks.graph.assembling.ambiguity import labelled, may_hide_features, rewired, swaps_reach_all
+from attacks.graph.assembling.ambiguity import may_hide_features, rewired, swaps_reach_all
 from attacks.graph.assembling.assembly import Edges, Prior
 from attacks.graph.assembling.tally import Built, Tally
 from attacks.graph.counting import counts
@@ -89,8 +88,6 @@ class Rebuilder:
 
     def rebuild_around_labels(self, level: Level, stars: list[Star]) -> bool:
         """`stars` cover the gradient of a loss on some nodes: they are those nodes' and their neighbours'."""
-        if (whole := closed(stars)) and self.rebuild(level, whole):
-            return True
         near = level.above(stars)
         if self._network.depth == 2 and not self.is_rough and (wider := near.extensions(self._limits, closing=False)):
             if not (fitted := self._fit(near.above(wider))).is_exact:
@@ -231,11 +228,7 @@ class Rebuilder:
         self._found.graphs, self._found.stopped = [self._graph(level, built)], "approximate"
 
     def _judge(self, level: Level, built: list[tuple[Built, Tally]], *, has_size: bool) -> None:
-        """Sets `unique` and `likely`.
-
-        Under a mean, a graph with a ring has the gradient of a connected one in which that ring goes round twice. One
-        with no ring has none: k times its nodes and edges make at least k times its parts.
-        """
+        """Sets `unique` and `likely`. Only a sum shows a graph's size: under a mean, two copies look like one."""
         found, rivals = self._found, list[bool | None]()
         try:
             for one, tally in built:
@@ -247,8 +240,7 @@ class Rebuilder:
         except Stop:
             return
         found.likely = not any(may_hide_features(self._network, graph) for graph in found.graphs)
-        is_plain = len(built) == 1 and self._network.pooling and not found.noise and None not in rivals
-        if found.likely and is_plain and (has_size or nx.is_forest(labelled(labels, one.edges))):
+        if found.likely and has_size and len(built) == 1 and not found.noise and None not in rivals:
             found.unique = True
 
     def _keep(self, level: Level, built: list[Built]) -> None:

@@ -23,8 +23,8 @@ class Reconstruction:
         nodes: distinct rows of x. Before any neighbourhood is found they are candidates, and many may be false.
         neighbourhoods: each a node and then its neighbours, as row numbers in `nodes`.
         graphs: one for each graph in the client's batch. Unless solved, they are guesses.
-        unique: False if other graphs with as many nodes give the same gradient. True if every other graph that gives it
-            has more connected parts, as two copies of this one have. None if neither is known.
+        unique: False if other graphs with as many nodes give the same gradient. True if no other graph of any size was
+            found to, which takes one graph, a sum over its nodes, and no noise. None otherwise.
         noise: the estimated noise in one entry of the gradient.
         likely: whether it is solved, and no other graph with as many nodes was found to give the same gradient.
         reason: why the graphs may not be the client's. It is empty if they are `unique`.

@@ -41,7 +41,7 @@ class GraphScore:
 
 @dataclass(frozen=True)
 class LeakScore:
-    """Over distinct nodes, and distinct one-hop neighbourhoods: the share of those named that occur, and the reverse."""
+    """Over distinct nodes and one-hop neighbourhoods: the share of those named that occur, and the reverse."""
 
     node_precision: float = 0.0
     node_recall: float = 0.0

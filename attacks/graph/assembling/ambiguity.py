@@ -71,7 +71,7 @@ def rewired(stars: list[Star], labels: list[int], edges: Edges, limits: Limits) 
 
 
 def swaps_reach_all(stars: list[Star], edges: Edges) -> bool:
-    """What `rewired` relies on may fail where edges of two kinds join alike nodes, as one can block the other's swap."""
+    """What `rewired` relies on may fail where edges of two kinds join alike nodes, and block each other's swaps."""
     kinds = {(*sorted((stars[a][0], stars[b % KIND][0])), b // KIND) for a, b in edges}
     return len(kinds) == len({one[:2] for one in kinds})
 

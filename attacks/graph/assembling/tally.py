@@ -66,7 +66,7 @@ class Tally:
         )
 
     def has_rival(self, built: Built) -> bool | None:
-        """Whether other counts are as good, or None if that isn't known. If so, random costs are least or most there."""
+        """Whether other counts are as good, or None if that isn't known. Random costs tell any two apart."""
         listed = self._listed()[0]
         pairs = edge_ends([self.stars[one] for one in listed])[0]
         if np.linalg.matrix_rank(np.vstack([pairs, self._seen(listed)]), 1e-3) == len(listed):

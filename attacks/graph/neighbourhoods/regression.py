@@ -5,6 +5,7 @@ best join the regression, and those that later ones have made needless leave it.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -48,9 +49,11 @@ class StarRegression:
     def is_exact(self) -> bool:
         return self.left <= self.floor
 
-    def run(self, patience: int) -> None:
+    def run(self, patience: int, likely: Sequence[Star] = ()) -> None:
         """Until nothing but noise is left, or `patience` rounds in a row explain little more."""
         idle, climber = 0, self.climber
+        if likely:
+            self._select(list(likely), len(likely))
         while idle < patience and not self.is_exact and len(self._active) < self._most:
             score, before = self._score(), self.left
             completions = climber.best(climber.completions(set(self.stars)), score, 2 * CLIMBERS)
@@ -60,7 +63,7 @@ class StarRegression:
             idle = 0 if self.left < (1 - 2 * self.significance) * before else idle + 1
 
     def with_dependents(self) -> list[Star]:
-        """`stars`, and others that could stand in for them: with no bias, for one, a row can be a multiple of another."""
+        """`stars`, and others that could stand in for them. With no bias, a row can be a multiple of another."""
         stars = self.climber.with_equals(self.stars) if self.stars else []
         for _ in range(2 if stars else 0):
             near = self.climber.best(self.climber.completions(set(stars)), self._nearness(), 2 * CLIMBERS)
@@ -85,10 +88,10 @@ class StarRegression:
 
         return score
 
-    def _select(self, pool: list[Star]) -> None:
+    def _select(self, pool: list[Star], most: int = 16) -> None:
         gram, matches = self._regressors(pool)
         names = [(star, part) for star in pool for part in range(self.width)]
-        chosen = _forward(gram, matches, [n for n, name in enumerate(names) if name in self._active], 16 * self.width)
+        chosen = _forward(gram, matches, [n for n, name in enumerate(names) if name in self._active], most * self.width)
         chosen, coefficients, self.left = _backward(gram, matches, chosen, self.significance, self.floor)
         self._active = {names[number] for number in chosen}
         self.stars = list(dict.fromkeys(names[number][0] for number in chosen))

@@ -41,7 +41,7 @@ class Screen:
         return network.run(self._level.nodes, nodes, [far], until=network.inner_reader(1)) - _FAR
 
     def narrowed(self, count: int) -> tuple[np.ndarray | slice, Callable[[np.ndarray], Tensor]]:
-        """About `count` units, and what gives the rows of padded stars there. It is all of them if none can be spared."""
+        """About `count` units, and what gives the rows of padded stars there. It is all, if few can be spared."""
         level, activation, heads = self._level, self._activation, self._conv.heads
         if activation is None or count > 0.7 * self._order.numel():
             return slice(None), level.rows_of

@@ -40,7 +40,7 @@ class StarSearch:
             not (thorough or self._span.noise or self._pursuit.tolerance),
             self.climber,
         )
-        while idle < patience and len(self._guessed) <= self._span.rank + patience:
+        while idle < patience and len(self._guessed) <= (self._span.rank + patience) * (10 if forgets else 1):
             if not (thorough or self._pursuit.missing.rank) and self._explains(self.stars):
                 return
             self._is_quick = forgets and idle < 3

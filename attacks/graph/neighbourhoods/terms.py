@@ -36,7 +36,6 @@ class TermRegression(StarRegression):
         basis, inputs = torch.linalg.qr(level.senders.inputs[:, level.senders.inputs.any(0)].double().T)
         target = torch.from_numpy(gradient * scales[:, None])[:, level.senders.inputs.any(0)] @ basis
         target = self._without_sides(target.unflatten(0, (heads, -1)))
-        rank = inputs.norm(dim=1) > 1e-6 * inputs.norm()
         _, values, turn = torch.linalg.svd(target.flatten(0, 1), full_matrices=False)
         whitening = turn.T / torch.hypot(values, _WEAKEST * values[0])
         self._target = self._missing = (target @ whitening) / (length := (target @ whitening).norm())
