@@ -170,9 +170,9 @@ class _Attack:
         if not cover.is_exact:
             return False
         stars = list(dict.fromkeys([*cover.with_dependents(), *search.found]))
-        if (whole := closed(stars)) and self._rebuilder.rebuild(level, whole):
-            return True
-        return not self._network.pooling and self._rebuilder.rebuild_around_labels(level, stars)
+        if not self._network.pooling:
+            return self._rebuilder.rebuild_around_labels(level, stars, cover.likeliest(stars))
+        return bool(whole := closed(stars)) and self._rebuilder.rebuild(level, whole)
 
     def _by_terms(self, climber: Climber) -> bool:
         seen, rebuilder = self._seen, self._rebuilder
@@ -185,12 +185,12 @@ class _Attack:
             if is_best := search.left < 0.9 * self._least_left:
                 self._least_left = search.left
                 rebuilder.note(climber.level, search.stars)
-        if not is_best:
+        if not (is_best and search.stars):
             return False
-        stars = closed(search.with_dependents())
-        if len(stars) >= 0.8 * len(search.stars) > 0 and rebuilder.rebuild(climber.level, stars):
+        rebuilder.note(climber.level, search.likeliest(stars := search.with_dependents()))
+        if len(stars := closed(stars)) >= 0.8 * len(search.stars) and rebuilder.rebuild(climber.level, stars):
             return True
-        return rebuilder.settle(search.is_exact or (rebuilder.is_rough and bool(search.stars)))
+        return rebuilder.settle(search.is_exact or rebuilder.is_rough)
 
     def _by_dropped_rows(self, climber: Climber) -> bool:
         search = DroppedSearch(climber, self._seen.span(1))

@@ -86,16 +86,15 @@ class Rebuilder:
             self._estimate(deepest)
         return True
 
-    def rebuild_around_labels(self, level: Level, stars: list[Star]) -> bool:
-        """`stars` cover the gradient of a loss on some nodes: they are those nodes' and their neighbours'."""
-        near = level.above(stars)
-        if self._network.depth == 2 and not self.is_rough and (wider := near.extensions(self._limits, closing=False)):
-            if not (fitted := self._fit(near.above(wider))).is_exact:
-                return False
-            if self._assemble_uncounted(near.above(wider), fitted):
+    def rebuild_around_labels(self, level: Level, stars: list[Star], likeliest: list[Star]) -> bool:
+        """`stars` cover the gradient of a loss on some nodes: they are those nodes' own, and their neighbours'.
+
+        Stars with parallel rows can fit together by chance, so a graph is guessed only if the `likeliest` of each do.
+        """
+        if (whole := closed(stars)) and self.rebuild(level, whole):
+            if self._found.stopped == "solved" or closed(likeliest) == likeliest:
                 return True
-            stars = list({stars[one % KIND] for group in fitted.groups for one in wider[group[0]]})
-        self.note(level, stars)
+        self.note(level, likeliest)
         self._found.stopped = "partial"
         return True
 
@@ -145,9 +144,14 @@ class Rebuilder:
         seen, network = self._seen, self._network
         shows_size = network.pooling == "sum" and seen.head_bias is not None and not network.dropout
         known, built = counts.multiples(counted, seen.head_bias) if shows_size else None, []
+        oddness = _oddness(level, fitted.groups) if network.schema.edge_fields else 0.0
         for number, own in enumerate(counted.graphs):
             totals = {tuple(group): int(count) for group, count in zip(fitted.groups, own, strict=True) if count}
-            built += self._build(Tally(level.stars, totals), fitted, known[number] if known else None) if totals else []
+            built += (
+                self._build(Tally(level.stars, totals, oddness=oddness), fitted, known[number] if known else None)
+                if totals
+                else []
+            )
         is_solved = fitted.is_exact and counted.is_exact and len(built) == len(counted.graphs)
         if is_solved or len(built) > self._most_built:
             self._most_built = len(built)
@@ -175,7 +179,7 @@ class Rebuilder:
         return sorted(((one, own) for one, own in found if one), key=lambda pair: len(pair[0].colours))[:1]
 
     def _assemble_uncounted(self, level: Level, fitted: Fit) -> bool:
-        return fitted.is_exact and self._assemble_least(level, dict.fromkeys(map(tuple, fitted.groups), 1))
+        return fitted.is_exact and self._assemble_least(level, dict.fromkeys(map(tuple, fitted.parallels), 1))
 
     def _assemble_least(self, level: Level, totals: dict[tuple[int, ...], int]) -> bool:
         tally = Tally(level.stars, totals, at_least=True, with_others=self.is_rough or not self._network.pooling)
@@ -264,6 +268,15 @@ class Rebuilder:
         pairs = torch.tensor(edges, dtype=torch.long).view(-1, 2).T
         pairs, kinds = pairs % KIND, (pairs[1] // KIND).repeat(2)
         return Data(x=x, edge_index=torch.cat([pairs, pairs.flip(0)], 1), edge_attr=self._network.edge_attr(kinds))
+
+
+def _oddness(level: Level, groups: list[list[int]]) -> np.ndarray:
+    """Attention can be blind to an edge's kind. Then the likeliest is one that surely occurs at such a node."""
+    kinds = [
+        {(node, one // KIND) for one in star[1:]} for node, star in zip(level.node.tolist(), level.stars, strict=True)
+    ]
+    sure = set[tuple[int, int]]().union(*(set.intersection(*(kinds[one] for one in group)) for group in groups))
+    return np.array([0.1 * len(own - sure) + 0.01 * len(own) + 1e-3 * sum(kind for _, kind in own) for own in kinds])
 
 
 def _stars(labels: list[int], edges: Edges) -> list[Star]:

@@ -80,7 +80,19 @@ def test_it_says_when_another_graph_has_the_same_gradient():
     assert gap(model, one, other) < 1e-5
     assert not same(one, other)
     assert attack(model, one).unique is False
-    assert attack(model, molecule("CC(=O)NCS")).unique is True
+    assert "Other graphs" in attack(model, one).reason
+
+
+@pytest.mark.parametrize("smiles", ["CC(=O)NCS", "CC(=O)NCS.CC(=O)NCS", "C1COCCOCCOCCOCCOCCO1"])
+def test_a_mean_hides_the_size_so_only_a_sum_makes_a_graph_unique(smiles):
+    truth = molecule(smiles)
+    under_mean, under_sum = (attack(gcn(pool=pool), truth) for pool in (pyg.global_mean_pool, pyg.global_add_pool))
+    assert (under_mean.stopped, under_mean.unique is True) == ("solved", False)
+    assert len(under_sum.graph.x) == len(truth.x)
+    assert not under_sum.unique or same(under_sum.graph, truth)
+    if smiles == "CC(=O)NCS":
+        assert (under_mean.likely, under_sum.unique, under_sum.reason) == (True, True, "")
+        assert "a mean hides the size" in under_mean.reason
 
 
 def test_the_prior_only_chooses_among_graphs_with_the_same_gradient():
@@ -204,9 +216,8 @@ def test_a_narrow_layer_is_named():
         (lambda: Stack(pair(pyg.GCNConv, cached=True), nn.Linear(128, 2)), "cached=True"),
         (lambda: gcn(pool=pyg.global_max_pool), "mean or a sum"),
         (lambda: gcn(between=nn.BatchNorm1d(128)), r"mixes nodes.*between \(BatchNorm1d\)"),
-        (lambda: gcn(between=nn.Dropout()), "dropout"),
+        (lambda: gcn(between=nn.AlphaDropout()), "random in another way"),
         (lambda: TwoHeads(pair(pyg.GCNConv), nn.Linear(128, 2), between=nn.Linear(128, 2)), "another way"),
-        (lambda: gcn(last=False), "linear maps"),
         (lambda: Stack([pyg.GCNConv(W, 128)], nn.Linear(128, 2)), "one convolution"),
         (lambda: Stack([pyg.GCNConv(W, 128), pyg.GCNConv(128, 4)], nn.Linear(4, 2)), "4 outputs"),
     ],

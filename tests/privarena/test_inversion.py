@@ -1,3 +1,4 @@
+import copy
 import json
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from support.graphs import ASPIRIN, CAFFEINE, NICOTINE, gcn, gradient, molecule
 
 from privacy import DiSK, PrivacyEngine
 from privarena.api import SharedGradient
-from privarena.attacks.federation import observed
+from privarena.attacks.federation import LocalTraining, observed
 from privarena.data.records import Records
 from privarena.defenses.compression import Clip, Prune, Quantize
 
@@ -57,6 +58,45 @@ def test_every_update_counts_and_the_filter_is_undone(denoiser):
     assert (seen(model, make, rounds=9) - clipped).std() == pytest.approx(1e-3 * 0.01 / 2 / 3, rel=0.05)
 
 
+def test_local_steps_are_those_of_plain_sgd_and_each_round_starts_afresh():
+    model, graphs = gcn(width=32), [molecule(ASPIRIN), molecule(NICOTINE)]
+    client = copy.deepcopy(model)
+    for step in range(4):
+        own = gradient(client, graphs[step % 2], labels=torch.tensor([step % 2]))
+        client.load_state_dict({name: one - 0.1 * own[name] for name, one in client.state_dict().items()})
+    records, training = Records(graphs, torch.tensor([0, 1])), LocalTraining(steps=4, lr=0.1, batch=1)
+    sent = observed(SharedGradient(model, None), records, 2, torch.device("cpu"), training)[0]
+    assert torch.allclose(flat(sent), flat(model.state_dict()) - flat(client.state_dict()), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("words", "stopped"),
+    [
+        ("defense=none attack.local_steps=3 data.standardise=true", "solved"),
+        ("defense=dp_sgd noise_multiplier=1e-8 data.bonds=true model=gine2", "solved"),
+        ("defense=none model=pyg_gcn model.dropout=0.1", "approximate"),
+        ("defense=dp_sgd noise_multiplier=1e-8 attack.labelled=0.1", "partial"),
+    ],
+)
+def test_real_clients_in_a_run(cli, words, stopped):
+    Path("données (1).smi").write_text("\n".join(["CC(=O)NCS"] * 6))
+    common = ["attack=grain", "attack.clients=1", "attack.time_limit=60", "baseline=false", "out=o"]
+    done = cli("run", *SMALL, *words.split(), *common)
+    assert done.status == 0, done.err
+    found = json.loads(Path("o/result.json").read_text())["attack"]
+    assert (found["stopped"], found["exact"]) == ({stopped: 1}, stopped != "partial")
+    assert found["leaked"]["neighbourhood_precision"] == 1
+    assert ("only some nodes" in "".join(found["reasons"])) == (stopped == "partial")
+
+
+def test_every_local_step_counts_towards_the_updates_epsilon(cli):
+    Path("données (1).smi").write_text("\n".join(SMILES))
+    words = ["defense=dp_sgd", "noise_multiplier=0.1", "attack=grain", "attack.clients=1", "attack.local_steps=4"]
+    assert cli("run", *SMALL, *words, "attack.time_limit=0.2", "baseline=false", "out=o").status == 0
+    found = json.loads(Path("o/result.json").read_text())["attack"]
+    assert found["update_epsilon"] == pytest.approx(284.4, abs=0.1)  # μ = √4 / 0.1, in closed form
+
+
 def test_a_sweep_shows_that_grain_fails_before_the_gradient_is_private(cli):
     Path("données (1).smi").write_text("\n".join([*SMILES, "<script>"]))
     noises = "noise_multiplier=1e-7,0.05"
@@ -81,6 +121,7 @@ def test_a_sweep_shows_that_grain_fails_before_the_gradient_is_private(cli):
     page = Path("o/report.html").read_text()
     for words in ("fails long before the gradient is private", "recovered exactly", "noise multiplier σ of disk"):
         assert words in page
+    assert "Noise hides the rarer neighbourhoods" in page
     assert "<script" not in page
 
 
@@ -100,6 +141,11 @@ def test_the_baseline_and_the_canary_run_against_compression(cli):
         (["attack=grain"], "needs a data set of them"),
         ([*SMALL, "attack=grain"], "the clients share 2 test graphs"),
         ([*SMALL, "attack=grain", "attack.clients=1", "model.layers=1"], "says nothing about what the gradient leaks"),
+        ([*SMALL, "attack=grain", "attack.clients=1", "attack.labelled=2"], "a share of the nodes"),
+        ([*SMALL, "attack=grain", "attack.clients=1", "attack.batch=2", "attack.local_batch=1"], "local_steps=1"),
+        ([*SMALL, "data.bonds=true"], "model.edge_dim=7"),
+        ([*SMALL, "model=gine2"], "data.bonds=true"),
+        ([*SMALL, "model.dropout=1"], "model.dropout"),
         (["data=molecules"], "data.file=FILE"),
         (["data=tox21", "offline=true", "data.root=none"], "offline=true"),
         (["defense=quantize", "defense.bits=1"], "defense.bits"),

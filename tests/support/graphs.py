@@ -81,8 +81,8 @@ MODELS = {
 }
 
 
-def molecule(smiles):
-    return graph_of(parsed(smiles))
+def molecule(smiles, bonds=False):
+    return graph_of(parsed(smiles), bonds=bonds)
 
 
 def coloured(graph, seed=0, schema=PLAIN):
@@ -101,8 +101,9 @@ def coloured(graph, seed=0, schema=PLAIN):
 
 
 def gradient(model, *graphs, labels=None):
-    batch = Batch.from_data_list([Data(x=graph.x, edge_index=graph.edge_index) for graph in graphs])
-    logits = model(batch.x, batch.edge_index, batch.batch)
+    batch = Batch.from_data_list([Data(graph.x, graph.edge_index, graph.edge_attr) for graph in graphs])
+    edges = {} if batch.edge_attr is None else {"edge_attr": batch.edge_attr}
+    logits = model(batch.x, batch.edge_index, batch=batch.batch, **edges)
     loss = F.cross_entropy(logits, torch.arange(len(logits)) % 2 if labels is None else labels)
     return dict(zip(dict(model.named_parameters()), torch.autograd.grad(loss, list(model.parameters())), strict=True))
 
@@ -113,5 +114,8 @@ def same(one, other):
     for data in (one, other):
         graphs.append(graph := nx.Graph())
         graph.add_nodes_from((node, {"x": row.tolist()}) for node, row in enumerate(data.x))
-        graph.add_edges_from(data.edge_index.T.tolist())
-    return nx.is_isomorphic(*graphs, node_match=dict.__eq__)
+        kinds = [None] * data.num_edges if data.edge_attr is None else data.edge_attr.tolist()
+        graph.add_edges_from(
+            (*ends, {"kind": kind}) for ends, kind in zip(data.edge_index.T.tolist(), kinds, strict=True)
+        )
+    return nx.is_isomorphic(*graphs, node_match=dict.__eq__, edge_match=dict.__eq__)

@@ -10,7 +10,6 @@ from scipy.optimize import LinearConstraint, milp
 from attacks.graph.assembling.assembly import Assembly, Edges, Prior, is_balanced
 from attacks.graph.limits import Limits
 from attacks.graph.neighbourhoods.colours import Star, edge_ends
-from attacks.graph.reading.convolutions import KIND
 
 MOST_NODES = 2000
 _LARGER = 0.15  # the cost of a larger multiple of the counts than is needed; few large graphs are so symmetric
@@ -32,6 +31,7 @@ class Tally:
     swaps: np.ndarray | None = None
     at_least: bool = False  # the totals are only the least that there may be
     with_others: bool = False  # stars in no group may occur too
+    oddness: np.ndarray | float = 0.0  # of each star's kinds of edge, well below 1
 
     def build(self, multiples: Iterable[int], prior: Prior, limits: Limits) -> Built | None:
         best, lowest, smallest, size = None, float("inf"), 0, sum(self.totals.values())
@@ -78,10 +78,9 @@ class Tally:
     def dealt(self, multiple: int, costs: np.ndarray | None = None) -> list[int] | None:
         """Each node's star, chosen so that all the ends of edges pair up, at the least sum of the stars' `costs`.
 
-        By default, those favour few nodes, and then the first kinds of edge.
+        By default, those favour few nodes, and then the likeliest kinds of edge.
         """
-        if costs is None:
-            costs = np.array([self.at_least + 1e-3 * sum(one // KIND for one in star) for star in self.stars])
+        costs = np.zeros(len(self.stars)) + self.at_least + self.oddness if costs is None else costs
         listed, start = self._listed()
         counts = start * multiple
         if (self.swaps is not None and self.swaps.size) or len(listed) > len(self.totals) or self.at_least:

@@ -124,6 +124,9 @@ def of_nodes(fit: Fit, directions: np.ndarray) -> Counts:
 
 def multiples(counts: Counts, bias: np.ndarray) -> list[int] | None:
     """Under a sum, the head's bias gradient is the sum of the true units, which fixes each graph's size."""
+    if len(counts.units) == 1:
+        ratio = float(counts.units[0] @ bias / (bias @ bias + 1e-300))
+        return [round(ratio)] if ratio > 0.5 and abs(ratio - round(ratio)) < 0.1 else None
     if len(counts.units) > 5:
         return None
     trials = np.array(list(itertools.product(range(1, 9), repeat=len(counts.units))))

@@ -8,7 +8,7 @@ So the c_t come from one sparse linear regression, with no label and no graph.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -30,6 +30,7 @@ class Fit:
     outputs: np.ndarray  # [groups, width], what is pooled
     is_exact: bool  # nothing but noise is left over
     swaps: Callable[[], np.ndarray | None] = lambda: None  # [T, k]: changes to the counts that change no gradient
+    parallels: list[list[int]] = field(default_factory=list)  # each group, with those that add a multiple of its term
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,10 @@ def fit(level: Level, gradient: np.ndarray, directions: np.ndarray, noise: float
     leaders = [one for one, total in summed.items() if np.linalg.norm(total) > 3 * spread[one]]
     groups, spreads = [sorted(members[one]) for one in leaders], np.array([spread[one] for one in leaders])
     totals = np.array([summed[one] for one in leaders])
-    return Fit(groups, totals, spreads * width**0.5, terms.outputs[leaders], is_exact, cache(terms.swaps))
+    is_parallel = (factor[:, basis].T @ factor) ** 2 > (1 - 1e-9) * np.outer(terms.lengths[basis], terms.lengths)
+    alike = (np.flatnonzero(is_parallel[np.isin(basis % count, group)].any(0)) % count for group in groups)
+    parallels = [np.union1d(group, own).astype(int).tolist() for group, own in zip(groups, alike, strict=True)]
+    return Fit(groups, totals, spreads * width**0.5, terms.outputs[leaders], is_exact, cache(terms.swaps), parallels)
 
 
 def _select(terms: _Regressors, most: int, least: float, limits: Limits) -> tuple[np.ndarray, np.ndarray]:

@@ -66,8 +66,8 @@ def _without(offsets: np.ndarray, gradient: np.ndarray, noise: float) -> np.ndar
 
     starts = [1 / floors, *(np.eye(len(used))[used] if len(offsets) == 1 and used.sum() <= 200 else ())]
     left = min(map(rest, starts), key=lambda one: np.log(misses(one)[used]).sum())
-    for _ in range(25):
-        left = rest(1 / misses(left))
+    for power in [0.5] * 15 * (len(offsets) > 1) + [1.0] * 15:  # the least sum of misses first, which is convex
+        left = rest(misses(left) ** -power)
     is_absent = np.linalg.norm(left, axis=0) <= 2 * floors
     if (is_absent & used).sum() <= np.linalg.matrix_rank(offsets):
         return np.concatenate([gradient, offsets * sizes.max() / abs(offsets).max()])

@@ -109,7 +109,7 @@ class Level:
         members, until = torch.from_numpy(stars), self.network.inner_reader(self.depth + 1)
         return self.network.run(self.nodes, self.node[members[:, 0]], self.sums_of(members), until=until)
 
-    def extensions(self, limits: Limits, *, closing: bool = True, most: float = math.inf) -> list[Star]:
+    def extensions(self, limits: Limits, *, most: float = math.inf) -> list[Star]:
         """Every star of these candidates in which each neighbour agrees with the centre on what they share.
 
         There are none if they would be more than `most`.
@@ -128,7 +128,7 @@ class Level:
             choices = itertools.product(*itertools.starmap(itertools.combinations_with_replacement, own))
             found += [(number, *sorted(itertools.chain(*choice))) for choice in choices]
             limits.check()
-        return closed(found) if closing else found
+        return closed(found)
 
     def explaining(self, stars: list[Star], span: Span, limits: Limits) -> list[Star]:
         """Those of `stars` that are needed to explain `span`, or lie within it."""

@@ -13,7 +13,7 @@ from scipy.linalg import cho_solve, solve_triangular
 from torch import Tensor
 
 from attacks.graph.neighbourhoods.climbing import CLIMBERS, Climber, Score
-from attacks.graph.neighbourhoods.colours import Star
+from attacks.graph.neighbourhoods.colours import Star, reverse
 
 EXACT = 1e-9  # the share of a squared length that rounding may leave
 
@@ -77,6 +77,22 @@ class StarRegression:
                 break
             stars = list(dict.fromkeys(stars + self.climber.with_equals(more)))
         return stars
+
+    def likeliest(self, stars: list[Star]) -> list[Star]:
+        """For each of its own, the one among `stars` with a parallel row whose edges other rows' stars confirm best."""
+        own, rows = (
+            one / (np.linalg.norm(one, axis=1, keepdims=True) + 1e-300)
+            for one in map(self.climber.rows, (self.stars, stars))
+        )
+        found = []
+        for is_parallel, chosen in zip(own @ rows.T >= 1 - 1e-9, self.stars, strict=True):
+            arcs = {reverse(star[0], one) for star in itertools.compress(stars, ~is_parallel) for one in star[1:]}
+            doubts = {
+                star: (sum((star[0], one) not in arcs and one != star[0] for one in star[1:]), len(star))
+                for star in itertools.compress(stars, is_parallel)
+            }
+            found.append(min(doubts, key=doubts.__getitem__, default=chosen))
+        return list(dict.fromkeys(found))
 
     def _nearness(self) -> Score:
         """How near each star's row is to the span of the rows of `stars`."""
