@@ -12,7 +12,7 @@ from attacks.graph.features import nodes, words
 from attacks.graph.features.columns import Columns
 from attacks.graph.limits import Limits, Stop
 from attacks.graph.neighbourhoods.climbing import Climber
-from attacks.graph.neighbourhoods.colours import Level, closed, padded
+from attacks.graph.neighbourhoods.colours import Level, Star, closed, padded
 from attacks.graph.neighbourhoods.cover import SpanCover
 from attacks.graph.neighbourhoods.dropped import DroppedSearch
 from attacks.graph.neighbourhoods.stars import StarSearch
@@ -95,7 +95,7 @@ class _Attack:
         if network.depth == 1:
             search = self._by_terms if network.acts_by_unit and Dropout.ATTENTION not in network.dropout else None
         elif Dropout.HIDDEN in network.dropout and network.inner_reader(1) is None:
-            search = self._by_dropped_rows
+            search = self._by_dropped_rows if self._replay.steps == 1 else None
         else:
             search = self._by_span
         if search is None or network.dropout.keys() & {Dropout.INPUTS, Dropout.INNER}:
@@ -145,7 +145,10 @@ class _Attack:
             attempt(8)
             return self._rebuilder.settle(bool(search.stars))
         is_hasty = bool(tolerance) and self._replay.is_possible  # since a wrong graph will be found out
-        if attempt(2 if is_hasty else 8) or (not tolerance and not span.noise and self._by_cover(search)):
+        is_built = attempt(2 if is_hasty else 8)
+        is_unsure = not is_built or (self.found.stopped == "uncounted" and not self._network.open)
+        may_cover = not self._network.pooling or not (tolerance or span.noise)
+        if (is_unsure and may_cover and self._by_cover(search)) or is_built:
             return True
         if attempt(5 if tolerance else 14, thorough=True):
             return True
@@ -175,18 +178,22 @@ class _Attack:
         return bool(whole := closed(stars)) and self._rebuilder.rebuild(level, whole)
 
     def _by_terms(self, climber: Climber) -> bool:
-        seen, rebuilder = self._seen, self._rebuilder
+        """Under attention, the search starts with the main directions, which hold nearly all of the gradient."""
+        seen, rebuilder, stars = self._seen, self._rebuilder, list[Star]()
         noise = max(seen.noise, seen.rounding(self._network.convs[0].message))
-        search = TermRegression(climber, seen.last_convolution, seen.into_last_convolution, noise)
-        search.significance *= 4 if self._replay.steps > 1 else 1  # whose error isn't random, so false stars explain it
-        try:
-            search.run(3)
-        finally:
-            if is_best := search.left < 0.9 * self._least_left:
-                self._least_left = search.left
-                rebuilder.note(climber.level, search.stars)
-        if not (is_best and search.stars):
+        for main in [True] * self._network.convs[1].attends + [False]:
+            search = TermRegression(climber, seen.last_convolution, seen.into_last_convolution(main=main), noise)
+            if main or self._replay.steps > 1:  # what is left isn't random, and false stars would explain some of it
+                search.significance *= 4
+            search.run(2 if main else 3, stars)
+            stars = search.stars
+            if not self.found.neighbourhoods and not search.is_saturated:
+                rebuilder.note(climber.level, stars)
+        if search.is_saturated and self._least_left == 1:
+            self.found.stopped = "too_narrow"
+        if not stars or search.is_saturated or search.left > 0.9 * self._least_left:
             return False
+        self._least_left, self.found.stopped = search.left, "noise" if seen.noise else "no_fit"
         rebuilder.note(climber.level, search.likeliest(stars := search.with_dependents()))
         if len(stars := closed(stars)) >= 0.8 * len(search.stars) and rebuilder.rebuild(climber.level, stars):
             return True

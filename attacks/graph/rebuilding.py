@@ -91,9 +91,9 @@ class Rebuilder:
 
         Stars with parallel rows can fit together by chance, so a graph is guessed only if the `likeliest` of each do.
         """
-        if (whole := closed(stars)) and self.rebuild(level, whole):
-            if self._found.stopped == "solved" or closed(likeliest) == likeliest:
-                return True
+        is_built = bool(whole := closed(stars)) and self.rebuild(level, whole)
+        if is_built and (self._found.stopped == "solved" or closed(likeliest) == likeliest):
+            return True
         self.note(level, likeliest)
         self._found.stopped = "partial"
         return True
@@ -142,8 +142,8 @@ class Rebuilder:
 
     def _assemble_counts(self, level: Level, fitted: Fit, counted: counts.Counts) -> bool:
         seen, network = self._seen, self._network
-        shows_size = network.pooling == "sum" and seen.head_bias is not None and not network.dropout
-        known, built = counts.multiples(counted, seen.head_bias) if shows_size else None, []
+        bias = seen.head_bias if network.pooling == "sum" and not network.dropout else None
+        known, built = None if bias is None else counts.multiples(counted, bias), []
         oddness = _oddness(level, fitted.groups) if network.schema.edge_fields else 0.0
         for number, own in enumerate(counted.graphs):
             totals = {tuple(group): int(count) for group, count in zip(fitted.groups, own, strict=True) if count}

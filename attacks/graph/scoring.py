@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -111,7 +112,7 @@ def _edges(graph: Data, schema: FeatureSchema) -> list[tuple[int, int]]:
     return sorted({(min(ends), max(ends) + KIND * kind) for ends, kind in pairs})
 
 
-def _overlap(true: Counter[object], found: Counter[object]) -> tuple[float, float]:
+def _overlap(true: Counter[Any], found: Counter[Any]) -> tuple[float, float]:
     if not (true and found):
         return (1.0, 1.0) if true == found else (0.0, 0.0)
     shared = (true & found).total()

@@ -37,8 +37,8 @@ class Columns:
         readers = [one for one in readers if one.scale.equal(lead.scale) and one.shift.equal(lead.shift)]
         gradient = np.concatenate([seen.of(one.module)[:, one.columns] for one in readers])
         rounding, scale = max(seen.rounding(one.module) for one in readers), lead.scale.double().numpy()
-        offsets = first.prepare(lead.shift[None], torch.zeros(1)).inputs if is_mixed else lead.shift[None]
-        offsets = offsets[offsets.any(1)].double().numpy()
+        shifts = first.prepare(lead.shift[None], torch.zeros(1)).inputs if is_mixed else lead.shift[None]
+        offsets = shifts[shifts.any(1)].double().numpy()
         if len(offsets) and gradient.any():
             gradient = _without(offsets, gradient, max(rounding, seen.noise))
         span = Span.of(gradient, zeros_count=True, rounding=rounding)
@@ -56,7 +56,7 @@ def _without(offsets: np.ndarray, gradient: np.ndarray, noise: float) -> np.ndar
     """Fits the y_k to as many columns as can be. If too few agree, the offsets join the span, and all values pass."""
     sizes = np.linalg.norm(gradient, axis=0)
     floors = 3e-6 * sizes + 2 * noise * len(gradient) ** 0.5 + 1e-12 * sizes.max()
-    used = offsets.any(0)
+    used = np.asarray(offsets.any(0))
 
     def rest(weights: np.ndarray) -> np.ndarray:
         return gradient - gradient @ (np.linalg.pinv(offsets * weights, rcond=1e-9) * weights[:, None]) @ offsets

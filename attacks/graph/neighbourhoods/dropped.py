@@ -37,7 +37,7 @@ class DroppedSearch:
         whole = self._shares > _WHOLE
         is_proved = whole.any(1) | (self._shares[:, ~whole.any(0)] > _PROOF).any(1)
         rows = (frozenset(np.flatnonzero(own).tolist()) for own in whole)
-        return dict(itertools.compress(zip(self._stars, rows, strict=True), is_proved))
+        return dict(itertools.compress(zip(self._stars, rows, strict=True), np.asarray(is_proved)))
 
     @property
     def left(self) -> float:

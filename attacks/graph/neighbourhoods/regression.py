@@ -47,14 +47,19 @@ class StarRegression:
 
     @property
     def is_exact(self) -> bool:
-        return self.left <= self.floor
+        return self.left <= self.floor and not self.is_saturated
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether there are so many regressors that a fit means nothing."""
+        return len(self._active) >= self._most
 
     def run(self, patience: int, likely: Sequence[Star] = ()) -> None:
         """Until nothing but noise is left, or `patience` rounds in a row explain little more."""
         idle, climber = 0, self.climber
         if likely:
             self._select(list(likely), len(likely))
-        while idle < patience and not self.is_exact and len(self._active) < self._most:
+        while idle < patience and not self.is_exact and not self.is_saturated:
             score, before = self._score(), self.left
             completions = climber.best(climber.completions(set(self.stars)), score, 2 * CLIMBERS)
             own = [self.stars[one] for one in climber.random.permutation(len(self.stars))[: CLIMBERS // 2]]
@@ -84,15 +89,17 @@ class StarRegression:
             one / (np.linalg.norm(one, axis=1, keepdims=True) + 1e-300)
             for one in map(self.climber.rows, (self.stars, stars))
         )
-        found = []
-        for is_parallel, chosen in zip(own @ rows.T >= 1 - 1e-9, self.stars, strict=True):
-            arcs = {reverse(star[0], one) for star in itertools.compress(stars, ~is_parallel) for one in star[1:]}
-            doubts = {
-                star: (sum((star[0], one) not in arcs and one != star[0] for one in star[1:]), len(star))
-                for star in itertools.compress(stars, is_parallel)
-            }
-            found.append(min(doubts, key=doubts.__getitem__, default=chosen))
-        return list(dict.fromkeys(found))
+        options = [
+            list(itertools.compress(stars, one)) or [star]
+            for one, star in zip(own @ rows.T >= 1 - 1e-9, self.stars, strict=True)
+        ]
+        for _ in range(3):  # a choice that is settled can settle its neighbours'
+            for number, alike in enumerate(options):
+                others = itertools.chain(*options[:number], *options[number + 1 :])
+                arcs = {reverse(star[0], one) for star in others for one in star[1:]}
+                doubts = [(sum((s[0], one) not in arcs and one != s[0] for one in s[1:]), len(s)) for s in alike]
+                options[number] = [star for star, own in zip(alike, doubts, strict=True) if own == min(doubts)]
+        return list(dict.fromkeys(alike[0] for alike in options))
 
     def _nearness(self) -> Score:
         """How near each star's row is to the span of the rows of `stars`."""

@@ -23,8 +23,8 @@ class TermRegression(StarRegression):
     significance = 0.01
 
     def __init__(self, climber: Climber, gradient: np.ndarray, directions: np.ndarray, noise: float) -> None:
-        super().__init__(climber, 600)
         level = climber.level
+        super().__init__(climber, 0)
         self._conv = conv = level.network.convs[0]
         self.width, heads = len(directions), conv.heads
         sizes = np.linalg.norm(directions, axis=0)
@@ -37,6 +37,7 @@ class TermRegression(StarRegression):
         target = torch.from_numpy(gradient * scales[:, None])[:, level.senders.inputs.any(0)] @ basis
         target = self._without_sides(target.unflatten(0, (heads, -1)))
         _, values, turn = torch.linalg.svd(target.flatten(0, 1), full_matrices=False)
+        self._most = min(600, len(gradient) * int((values > 1e-5 * values[0]).sum()) // 4)  # or anything would fit
         whitening = turn.T / torch.hypot(values, _WEAKEST * values[0])
         self._target = self._missing = (target @ whitening) / (length := (target @ whitening).norm())
         self._inputs = (inputs.T @ whitening).contiguous()

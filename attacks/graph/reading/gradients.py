@@ -19,13 +19,16 @@ WEIGHT_ROUNDING = 3.5e-8  # of one float32 step, relative to the weights
 
 
 def checked(layers: Layers, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
-    """By parameter, in float64. Parameters with no gradient are left out."""
+    """By parameter, in float64. Parameters with no gradient are left out, and so are a state dict's buffers."""
     if not isinstance(gradients, Mapping):
         raise TypeError(
             "gradients must map parameter names to tensors: {n: p.grad for n, p in model.named_parameters()}."
         )
     parameters, found = dict(layers.model.named_parameters()), dict[Tensor, Tensor]()
+    buffers = dict(layers.model.named_buffers())
     for name, gradient in gradients.items():
+        if name in buffers:
+            continue
         if name not in parameters:
             raise ValueError(f"The model has no parameter {name!r}. It has {', '.join(parameters)}.")
         if gradient is None:
@@ -126,11 +129,13 @@ class Gradients:
     @property
     def directions(self) -> np.ndarray:
         """Those gradients, carried back to what is pooled, or to what an open convolution reads."""
-        return self.into_last_convolution if self._network.open else self.at_pooling(self._network)
+        return self.into_last_convolution() if self._network.open else self.at_pooling(self._network)
 
-    @property
-    def into_last_convolution(self) -> np.ndarray:
-        """An orthonormal basis for the loss's gradients at the input of a convolution that only linear maps follow."""
+    def into_last_convolution(self, *, main: bool = False) -> np.ndarray:
+        """An orthonormal basis for the loss's gradients at the input of a convolution that only linear maps follow.
+
+        The `main` ones are those that there would be if attention were even, and fixed.
+        """
         network, conv = self._network, self._network.convs[-1]
         rows = np.concatenate([one.weight.double().numpy() for one in (conv.message, conv.root) if one is not None])
         if network.pooling or network.depth == 1:
@@ -141,6 +146,7 @@ class Gradients:
                 np.vstack([own, side.numpy().T]) @ weight
                 for own, side, weight in zip(each, conv.side_channels(), heads, strict=True)
             ]
+            parts = [sum(part[: len(outputs)] for part in parts)] if main else parts
             rows = np.concatenate(parts + ([] if conv.root is None else [outputs @ conv.root.weight.double().numpy()]))
         return orth(rows.T, rcond=1e-6).T
 

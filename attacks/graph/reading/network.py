@@ -72,7 +72,7 @@ class Network(Layers):
         for number, conv in enumerate(self.convs):
             conv.module.forward = partial(self._convolve, number)
         for module in filter(None, [*self.linears, *(one for conv in self.convs for one in (conv.root, conv.inner))]):
-            module.forward = partial(self._apply, module, module.forward)  # type: ignore[method-assign]
+            module.forward = partial(self._apply, module, module.forward)
         self.folded: Convolution | None = None
         self.open: Convolution | None = None
         self.pooling, ends_linearly = self._verify()
@@ -240,7 +240,9 @@ class Network(Layers):
                 )
         each = run(sums)
         pooling = self._pooling(each, calls[self.head].input if self.head else None)
-        shift = 30 * max(sums[-1].std(), 1) * torch.randn(sums[-1].shape, generator=torch.Generator().manual_seed(0))
+        shift = (
+            30 * sums[-1].std().clamp(min=1) * torch.randn(sums[-1].shape, generator=torch.Generator().manual_seed(0))
+        )
         far = [run([*sums[:-1], sums[-1] + sign * shift]) for sign in (-1, 1)]
         return pooling, bool(((far[0] + far[1]) / 2 - each).norm() <= 1e-4 * each.norm() + 1e-6 * far[0].norm())
 
