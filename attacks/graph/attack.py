@@ -183,7 +183,7 @@ class _Attack:
         noise = max(seen.noise, seen.rounding(self._network.convs[0].message))
         for main in [True] * self._network.convs[1].attends + [False]:
             search = TermRegression(climber, seen.last_convolution, seen.into_last_convolution(main=main), noise)
-            if main or self._replay.steps > 1:  # what is left isn't random, and false stars would explain some of it
+            if main or self._replay.steps > 1:  # what is left is not random, and false stars would explain some of it
                 search.significance *= 4
             search.run(2 if main else 3, stars)
             stars = search.stars

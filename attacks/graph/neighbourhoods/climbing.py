@@ -96,7 +96,7 @@ class Climber:
             for star, source in front.items():
                 self.limits.check()
                 if len(trials) < most + len(known):
-                    trials |= {one: source for one in self._trades(star) if one not in found and one not in known}
+                    trials |= {one: source for one in self.trades(star) if one not in found and one not in known}
             if not (listed := list(trials)):
                 break
             wanted = rows[[trials[star] for star in listed]]
@@ -104,7 +104,8 @@ class Climber:
             front = {star: trials[star] for star in itertools.compress(listed, same)}
         return list(found)
 
-    def _trades(self, star: Star) -> list[Star]:
+    def trades(self, star: Star) -> list[Star]:
+        """Stars with the same sum of features, or with other kinds of edge. No climb takes these steps."""
         found, nodes = [], [one % KIND for one in star]
         for one, other in itertools.combinations(range(len(star)), 2):
             for first, second in self._splits(nodes[one], nodes[other]):

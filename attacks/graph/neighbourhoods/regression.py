@@ -64,7 +64,8 @@ class StarRegression:
             completions = climber.best(climber.completions(set(self.stars)), score, 2 * CLIMBERS)
             own = [self.stars[one] for one in climber.random.permutation(len(self.stars))[: CLIMBERS // 2]]
             starts = climber.starts(self.stars, CLIMBERS * (1 + bool(idle))) + own + completions[: CLIMBERS // 2]
-            self._select(list(dict.fromkeys(self.stars + climber.climb(starts, score) + completions)))
+            trades = climber.best([one for star in self.stars for one in climber.trades(star)], score, 2 * CLIMBERS)
+            self._select(list(dict.fromkeys(self.stars + climber.climb(starts, score) + completions + trades)))
             idle = 0 if self.left < (1 - 2 * self.significance) * before else idle + 1
 
     def with_dependents(self) -> list[Star]:
