@@ -1,6 +1,7 @@
 """Recovering a client's graph from its gradient, and scoring what was recovered. Needs the `graph` extra.
 
 GRAIN (`attack.py`) goes through `reading`, `features`, `neighbourhoods`, `counting` and `assembling`, in that order.
+`rebuilding.py` drives the last two, and `replay.py` runs the client's steps on a guess.
 """
 
 from attacks.graph import _moved as _moved

@@ -178,12 +178,12 @@ class _Attack:
         return bool(whole := closed(stars)) and self._rebuilder.rebuild(level, whole)
 
     def _by_terms(self, climber: Climber) -> bool:
-        """Under attention, the search starts with the main directions, which hold nearly all of the gradient."""
+        """Under attention, the search starts with the main directions, which hold most of the gradient."""
         seen, rebuilder, stars = self._seen, self._rebuilder, list[Star]()
         noise = max(seen.noise, seen.rounding(self._network.convs[0].message))
         for main in [True] * self._network.convs[1].attends + [False]:
             search = TermRegression(climber, seen.last_convolution, seen.into_last_convolution(main=main), noise)
-            if main or self._replay.steps > 1:  # what is left is not random, and false stars would explain some of it
+            if main or self._replay.steps > 1:  # what is left isn't random, and false stars would explain some of it
                 search.significance *= 4
             search.run(2 if main else 3, stars)
             stars = search.stars

@@ -31,6 +31,8 @@ def explained(found: Reconstruction, network: Network, client: Client) -> str:
     if network.depth == 1:
         last = network.names[network.convs[-1].module]
         sentences.append(f"No activation follows {last}, so the gradient holds little beyond one-hop neighbourhoods.")
+        if not network.acts_by_unit:
+            sentences.append("Something mixes the units between the two convolutions, so only the nodes show.")
     if found.stopped != "solved":
         sentences += [text for place, text in _DROPOUT.items() if place in network.dropout]
         if Dropout.POOLED in network.dropout and client.graphs > 1:
