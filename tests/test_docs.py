@@ -110,8 +110,8 @@ def test_the_steps_pages_code_stops_early_and_is_charged_in_full():
 
 
 def test_the_graph_pages_code_recovers_its_graph(capsys):
-    exec(first_snippet("docs/graphs.md").replace("time_limit=10", "time_limit=120"), {})
-    assert capsys.readouterr().out == "solved True\n"
+    exec("".join(snippets("docs/graphs.md")).replace("time_limit=10", "time_limit=120"), {})
+    assert capsys.readouterr().out == "solved True\n" * 2
 
 
 def test_the_synthetic_pages_code_draws_fair_rows(tmp_path, monkeypatch):
