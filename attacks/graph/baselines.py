@@ -66,8 +66,10 @@ def dlg(
         for own in torch.arange(len(x)).split(list(sizes))
     ]
     stopped = "time_limit" if limits.expired else "no_fit"
-    nodes = schema.standardised(x.unique(dim=0))
-    return Reconstruction(stopped, x.any(0), nodes, graphs=graphs, seconds=time.perf_counter() - started)
+    nodes, labels = x.unique(dim=0, return_inverse=True)
+    stars = {(int(own), *labels[near > 0.5].sort().values.tolist()) for own, near in zip(labels, links, strict=True)}
+    seconds = time.perf_counter() - started
+    return Reconstruction(stopped, x.any(0), schema.standardised(nodes), sorted(stars), graphs, seconds=seconds)
 
 
 class _Relaxed:

@@ -13,6 +13,7 @@ from privarena.api import SharedGradient
 from privarena.attacks.federation import LocalTraining, observed
 from privarena.data.records import Records
 from privarena.defenses.compression import Clip, Prune, Quantize
+from privarena.models import GCN, GINE
 
 SMILES = [ASPIRIN, CAFFEINE, NICOTINE, "CC(=O)NCS", "CCC(N)C(=O)O", "Clc1ccccc1", "CC(C)CCO", "OCC(O)CN"]
 SMALL = [
@@ -56,6 +57,15 @@ def test_every_update_counts_and_the_filter_is_undone(denoiser):
     clipped = sum(one / one.norm() * 0.01 for one in each) / 2
     make = partial(PrivacyEngine().make_private, noise_multiplier=1e-3, max_grad_norm=0.01, denoiser=denoiser)
     assert (seen(model, make, rounds=9) - clipped).std() == pytest.approx(1e-3 * 0.01 / 2 / 3, rel=0.05)
+
+
+@pytest.mark.parametrize("make", [partial(GINE, edge_dim=7), partial(GCN, heads=2, edge_dim=7)])
+def test_a_model_that_reads_bonds_has_each_graphs_gradient_clipped(make):
+    model, graphs = make((None, 155), 2, 16, 2), [molecule(one, bonds=True) for one in (ASPIRIN, NICOTINE)]
+    each = [flat(gradient(model, one, labels=torch.tensor([n]))) for n, one in enumerate(graphs)]
+    private = partial(PrivacyEngine().make_private, noise_multiplier=1e-6, max_grad_norm=0.01)
+    sent = observed(SharedGradient(model, private), Records(graphs, torch.tensor([0, 1])), 1, torch.device("cpu"))[0]
+    assert torch.allclose(flat(sent), sum(one / one.norm() * 0.01 for one in each) / 2, atol=1e-7)
 
 
 def test_local_steps_are_those_of_plain_sgd_and_each_round_starts_afresh():
