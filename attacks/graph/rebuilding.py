@@ -26,6 +26,7 @@ from attacks.graph.replay import Replay
 
 _MULTIPLES = range(1, 9)
 _CORRECTIONS = 3
+_MOST_GAP = 50  # a thousandth of the gradient
 
 
 class Rebuilder:
@@ -156,11 +157,20 @@ class Rebuilder:
         if is_solved or len(built) > self._most_built:
             self._most_built = len(built)
             self._keep(level, [one for one, _ in built])
-        if is_solved:
+        if is_solved and self._is_refuted():
+            self._found.stopped = "approximate"
+        elif is_solved:
             self._found.stopped = "solved"
             swapped = [(one, replace(tally, swaps=fitted.swaps())) for one, tally in built]
             self._judge(level, swapped, has_size=bool(known))
         return is_solved
+
+    def _is_refuted(self) -> bool:
+        """The fit reads one layer's gradient, which may miss a node: with no edge, it sends no message."""
+        found = self._found
+        if len(found.graphs) > 1 or found.noise or not (self._network.pooling and self._replay.is_possible):
+            return False
+        return self._replay.gap(self._replay.of(found.graphs[0])) > _MOST_GAP
 
     def _build(self, tally: Tally, fitted: Fit, multiple: int | None) -> list[tuple[Built, Tally]]:
         """The graph, if there is one. Where it is oddly large, other counts with the same gradient are tried."""
@@ -244,7 +254,8 @@ class Rebuilder:
         except Stop:
             return
         found.likely = not any(may_hide_features(self._network, graph) for graph in found.graphs)
-        if found.likely and has_size and len(built) == 1 and not found.noise and None not in rivals:
+        is_alone = len(built) == self._replay.client.graphs == 1
+        if found.likely and has_size and is_alone and not found.noise and None not in rivals:
             found.unique = True
 
     def _keep(self, level: Level, built: list[Built]) -> None:

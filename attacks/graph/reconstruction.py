@@ -15,10 +15,11 @@ class Reconstruction:
 
     Attributes:
         stopped: "solved". "approximate", where a graph fits as well as local steps or dropout allow, and can't be
-            checked. "uncounted", where the neighbourhoods are known but not how often each occurs, and the graph is the
-            smallest with them all. "partial", where some nodes or neighbourhoods leak and they make up no whole graph.
-            "no_fit", where the search ran out, or "noise" if the gradient was noisy. "too_narrow", where a layer has
-            fewer units than the client has distinct neighbourhoods. "time_limit" or "memory_limit".
+            checked, or fits only one layer's gradient. "uncounted", where the neighbourhoods are known but not how
+            often each occurs, and the graph is the smallest with them all. "partial", where some nodes or
+            neighbourhoods leak and they make up no whole graph. "no_fit", where the search ran out, or "noise" if the
+            gradient was noisy. "too_narrow", where a layer has fewer units than the client has distinct neighbourhoods.
+            "time_limit" or "memory_limit".
         values: for each column of x, whether some node has it.
         nodes: distinct rows of x. Before any neighbourhood is found they are candidates, and many may be false.
         neighbourhoods: each a node and then its neighbours, as row numbers in `nodes`.

@@ -9,7 +9,21 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.graphs import ASPIRIN, CAFFEINE, NICOTINE, PLAIN, SCHEMA, W, coloured, gcn, gradient, molecule, same
+from support.graphs import (
+    ASPIRIN,
+    CAFFEINE,
+    NICOTINE,
+    PLAIN,
+    SCHEMA,
+    Stack,
+    W,
+    coloured,
+    gcn,
+    gradient,
+    molecule,
+    pair,
+    same,
+)
 from torch import nn
 from torch_geometric import nn as pyg
 from torch_geometric.data import Data
@@ -25,6 +39,8 @@ from attacks.graph import (
     score_graph,
     score_leak,
 )
+from attacks.graph.assembling.ambiguity import may_hide_features
+from attacks.graph.reading.network import Network
 from privarena.data.molecules import BOND_FIELDS
 from privarena.models import GCN, GINE, StockGNN
 
@@ -244,3 +260,31 @@ def test_bad_input_names_its_cause():
     ]:
         with pytest.raises(UnattackableError, match=cause):
             call()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_graph_that_lacks_a_lone_node_is_not_called_solved(last):
+    model = Stack(pair(pyg.SAGEConv), nn.Linear(128, 2), pyg.global_add_pool, last=last)
+    assert attack(model, gradient(model, molecule(SMALL))).stopped == "solved"
+    found = attack(model, gradient(model, salt := molecule(SMALL + ".[Na+]")))
+    assert same(found.graph, salt) or (found.stopped, found.likely, found.unique) == ("approximate", False, None)
+
+
+def test_one_graph_is_not_unique_for_a_client_that_holds_two():
+    model = gcn(pool=pyg.global_add_pool)
+    given = gradient(model, molecule(SMALL), molecule(SMALL), labels=torch.tensor([0, 0]))
+    assert (attack(model, given).unique, attack(model, given, graph_count=2).unique) == (True, None)
+
+
+def test_a_linear_encoder_leaves_features_as_hidden_as_without_it():
+    """Nodes 0 and 1 have the same neighbours and each other, so a GCN only ever sums their features."""
+    body = Stack(pair(pyg.GCNConv, 64, 64), nn.Linear(64, 2), pyg.global_add_pool)
+    layers = [(nn.Linear(PLAIN.width, 64), "x -> x"), (body, "x, edge_index, batch -> x")]
+    model = pyg.Sequential("x, edge_index, batch", layers)
+    one = coloured(nx.Graph([(0, 1), (0, 2), (1, 2), (2, 3)]))
+    one.x[:2, :11] = torch.eye(11)[[0, 1]] + torch.eye(11)[[6, 7]]
+    other = one.clone()
+    other.x[:2, :6] = one.x[[1, 0], :6]
+    assert not same(one, other)
+    torch.testing.assert_close(gradient(model, one), gradient(model, other))
+    assert may_hide_features(Network(model, PLAIN), one)

@@ -77,9 +77,12 @@ def swaps_reach_all(stars: list[Star], edges: Edges) -> bool:
 
 
 def may_hide_features(network: Network, graph: Data) -> bool:
-    """If x is read only as Âx and Â is singular, a column of x might move along its null space unseen."""
+    """If x is read only as Âx and Â is singular, a column of x might move along its null space unseen.
+
+    An encoder before the convolution may be linear, and is then no help.
+    """
     conv, count = network.convs[0], len(graph.x)
-    if conv.attends or conv.mixes_edges or [one.module for one in network.feature_readers()] != [conv.message]:
+    if conv.attends or conv.mixes_edges or conv.root is not None or len(network.feature_readers()) != 1:
         return False
     present = torch.zeros(count, 1 + count, dtype=torch.float64)
     present[:, 0] = present[graph.edge_index[0], 1 + graph.edge_index[1]] = 1
