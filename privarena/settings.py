@@ -16,7 +16,7 @@ _IDLE = [("average", 0), ("bands", 1), ("standardise", False), ("gains", None), 
 _IDLE += [("automatic", False), ("automatic", None), ("keep_step_length", None)]
 _IDLE += [("file_encoding", None), ("schema_share", "auto"), ("calibrate", True), ("class_weight", None)]
 _IDLE += [("task", name) for name in (None, "classification", "language_model", "text")]
-_IDLE_CLIENT = [("local_steps", 1), ("local_lr", 0.01), ("local_batch", None), ("labelled", None)]
+_IDLE_CLIENT = [("local_steps", 1), ("local_lr", 0.01), ("local_batch", None), ("labelled", None), ("dropout", None)]
 _IDLE_IN: dict[str, list[Any]] = {  # under names that a user's own part may well have too
     "privarena.models.GCN": [("dropout", 0), ("edge_dim", None)],
     "privarena.data.molecules.load": [("bonds", False)],

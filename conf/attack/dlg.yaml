@@ -7,6 +7,7 @@ local_steps: 1 # with more, a client takes that many steps of SGD and sends the 
 local_lr: 0.01 # their learning rate
 local_batch: null # graphs in each of those steps; null is all that the client holds
 labelled: null # a share of the nodes: the client classifies nodes, with a loss on only those
+dropout: null # whether the client's model is in training mode; null is true for Privarena's models, and false for yours
 weights: initial # or trained
 time_limit: 60 # seconds for each client
 delta: ${delta}

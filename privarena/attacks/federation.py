@@ -20,13 +20,15 @@ from privarena.errors import UsageError
 class LocalTraining:
     """What a client does in one round: `steps` of SGD at `lr`, on `batch` of its records at a time or on all.
 
-    With a share of `labelled` nodes, it classifies nodes and has a loss on only those.
+    With a share of `labelled` nodes, it classifies nodes and has a loss on only those. With `dropout`, its model is in
+    training mode. By default only Privarena's own models are, whose rate of dropout is a setting of the run.
     """
 
     steps: int = 1
     lr: float = 0.01
     batch: int | None = None
     labelled: float | None = None
+    dropout: bool | None = None
 
 
 class _EachNode(nn.Module):
@@ -35,10 +37,11 @@ class _EachNode(nn.Module):
 
 
 def client_model(model: nn.Module, training: LocalTraining) -> nn.Module:
-    """A copy as the client runs it: with its dropout on, and with any norms on their running statistics."""
-    model = copy.deepcopy(model)
-    for module in model.modules():
-        module.training = not hasattr(module, "running_mean")
+    """A copy as the client runs it: with its dropout on or off, and with any norms on their running statistics."""
+    model, is_ours = copy.deepcopy(model).eval(), type(model).__module__.startswith("privarena.models.")
+    if training.dropout or (training.dropout is None and is_ours):
+        for module in model.modules():
+            module.training = not hasattr(module, "running_mean")
     if training.labelled is not None:
         if not isinstance(getattr(model, "pool", None), nn.Module):
             raise UsageError("attack.labelled leaves out the model's pooling, so that must be a module named `pool`.")

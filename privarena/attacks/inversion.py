@@ -41,7 +41,7 @@ class ServerView:
 class _Inversion(Attack):
     """Each of `clients` holds `batch` graphs, and answers `rounds` times at the "initial" or "trained" `weights`.
 
-    `local_steps`, `local_lr`, `local_batch` and `labelled` are those of its `LocalTraining`.
+    `local_steps`, `local_lr`, `local_batch`, `labelled` and `dropout` are those of its `LocalTraining`.
     """
 
     reads: ClassVar[str] = "gradient"
@@ -55,10 +55,11 @@ class _Inversion(Attack):
     local_lr: float = 0.01
     local_batch: int | None = None
     labelled: float | None = None
+    dropout: bool | None = None
 
     @property
     def _training(self) -> LocalTraining:
-        return LocalTraining(self.local_steps, self.local_lr, self.local_batch, self.labelled)
+        return LocalTraining(self.local_steps, self.local_lr, self.local_batch, self.labelled, self.dropout)
 
     def invert(self, view: ServerView, given: dict[str, Tensor], sizes: list[int]) -> "Reconstruction":
         raise NotImplementedError
@@ -85,6 +86,8 @@ class _Inversion(Attack):
         require_positive("attack.local_lr", self.local_lr)
         if self.labelled is not None and require_positive("attack.labelled", self.labelled) > 1:
             raise UsageError(f"attack.labelled is a share of the nodes, 1 at most; got {self.labelled}.")
+        if not isinstance(self.dropout, bool | None):
+            raise UsageError(f"attack.dropout must be true, false or null; got {self.dropout!r}.")
         size = self.batch if self.local_batch is None else require_count("attack.local_batch", self.local_batch)
         if not size <= self.batch <= size * self.local_steps:
             raise UsageError(

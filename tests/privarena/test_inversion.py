@@ -14,6 +14,8 @@ from privarena.attacks.federation import LocalTraining, observed
 from privarena.data.records import Records
 from privarena.defenses.compression import Clip, Prune, Quantize
 from privarena.models import GCN, GINE
+from privarena.reports.rows import cells_of, rows_of
+from privarena.results import read
 
 SMILES = [ASPIRIN, CAFFEINE, NICOTINE, "CC(=O)NCS", "CCC(N)C(=O)O", "Clc1ccccc1", "CC(C)CCO", "OCC(O)CN"]
 SMALL = [
@@ -68,6 +70,15 @@ def test_a_model_that_reads_bonds_has_each_graphs_gradient_clipped(make):
     assert torch.allclose(flat(sent), sum(one / one.norm() * 0.01 for one in each) / 2, atol=1e-7)
 
 
+@pytest.mark.parametrize("random", [torch.nn.Dropout, torch.nn.AlphaDropout])
+def test_a_users_model_is_random_at_the_client_only_if_that_is_asked_for(random):
+    model, records = gcn(width=32, between=random()), Records([molecule(ASPIRIN)], torch.tensor([0]))
+    plain = flat(gradient(copy.deepcopy(model).eval(), molecule(ASPIRIN)))
+    for dropout in (None, True):
+        sent = observed(SharedGradient(model, None), records, 1, torch.device("cpu"), LocalTraining(dropout=dropout))
+        assert torch.allclose(flat(sent[0]), plain, atol=1e-7) == (dropout is None)
+
+
 def test_local_steps_are_those_of_plain_sgd_and_each_round_starts_afresh():
     model, graphs = gcn(width=32), [molecule(ASPIRIN), molecule(NICOTINE)]
     client = copy.deepcopy(model)
@@ -102,9 +113,12 @@ def test_real_clients_in_a_run(cli, words, stopped):
 def test_every_local_step_counts_towards_the_updates_epsilon(cli):
     Path("données (1).smi").write_text("\n".join(SMILES))
     words = ["defense=dp_sgd", "noise_multiplier=0.1", "attack=grain", "attack.clients=1", "attack.local_steps=4"]
-    assert cli("run", *SMALL, *words, "attack.time_limit=0.2", "baseline=false", "out=o").status == 0
+    done = cli("run", *SMALL, *words, "attack.time_limit=0.2", "baseline=false", "out=o")
+    assert done.status == 0
     found = json.loads(Path("o/result.json").read_text())["attack"]
     assert found["update_epsilon"] == pytest.approx(284.4, abs=0.1)  # μ = √4 / 0.1, in closed form
+    (cells,) = cells_of(rows_of([read(Path("o/result.json"))]))
+    assert (float(cells["update ε"]), cells["AUC bound"]) == (found["update_epsilon"], "–")  # training's doesn't apply
 
 
 def test_a_sweep_shows_that_grain_fails_before_the_gradient_is_private(cli):

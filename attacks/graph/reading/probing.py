@@ -160,7 +160,8 @@ class Layers:
             raise UnattackableError("The model's output is not finite.")
         if not is_repeatable:
             raise UnattackableError(
-                "The model is random in another way than by dropout that follows self.training, such as dropped edges."
+                "The model is random in another way than by dropout that follows self.training, such as dropped edges. "
+                "If the client had that off, call model.eval(); in a run, set attack.dropout=false."
             )
         return calls, output[:, None] if output.ndim == 1 else output
 

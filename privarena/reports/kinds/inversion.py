@@ -33,10 +33,19 @@ class Inversion(Kind):
             "The share of the clients' distinct nodes, each with its neighbours, that the attack named. They can leak "
             "where no whole graph does.",
         ),
+        (
+            "Update ε",
+            "The ε, for each of a client's graphs, of all that the attack saw of that client: every round and every "
+            "local step, with no gain from sampling. The run's ε is that of training, and doesn't cover it.",
+        ),
     )
 
     def success(self, row: Row) -> float:
         return float(max(row.metrics["exact"], row.metrics["feature_leakage"]))
+
+    def is_bounded(self, row: Row) -> bool:
+        """The run's ε covers training, and not the updates that this attack sees."""
+        return False
 
     def verdict(self, row: Row) -> str:
         metrics = row.metrics
@@ -51,6 +60,8 @@ class Inversion(Kind):
         }
         if leaked := row.metrics.get("leaked"):
             shares["neighbourhoods"] = number(leaked["neighbourhood_recall"], ".0%")
+        if (epsilon := row.metrics.get("update_epsilon")) is not None:
+            shares["update ε"] = str(epsilon) if epsilon < 1e4 else "> 10,000"
         return {"exact": f"{row.metrics['exact'] * row.metrics['graphs']:.0f} of {row.metrics['graphs']}"} | shares
 
     def notes(self, row: Row) -> list[str]:
