@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
-from attacks.text.scoring import is_scorable, score_guess, score_guesses
+from attacks.text.scoring import VERDICTS, is_scorable, score_guess, score_guesses
 from privacy.errors import PrivacyError
 from privacy.text.attributes import Attribute, attributes_of
 from privacy.text.chat import Chat
@@ -70,17 +70,16 @@ def score_inferences(
     """`inferred` holds the answers to `asked` from the original texts, and then from the protected ones."""
     known, sides = {attribute.name: attribute for _, attribute in asked}, ("original", "protected")
     truths = [(attribute, authors[number].labels[attribute.name]) for number, attribute in asked]
-    columns = {"floor": _floor(truths)} | {
-        side: _hits(truths, own, judge) for side, own in zip(sides, inferred, strict=True)
-    }
+    scored = {side: _hits(truths, own, judge) for side, own in zip(sides, inferred, strict=True)}
+    columns = {"floor": _floor(truths)} | {side: hits for side, (hits, _) in scored.items()}
     people = np.array([f"person {one}" if (one := authors[n].person) is not None else str(n) for n, _ in asked])
     names = np.array([attribute.name for _, attribute in asked])
     found: dict[str, Any] = _summary(columns, people) | {"attributes": {}}
     for name in known:
         own = {side: hits[names == name] for side, hits in columns.items()}
         found["attributes"][name] = _summary(own, people[names == name], len(known[name].options) == 2)
-    for side, inferences in zip(sides, inferred, strict=True):
-        found[side]["statuses"] = dict(Counter(one.status for one in inferences))
+    for side, (_, statuses) in scored.items():
+        found[side]["statuses"] = dict(Counter(statuses))
     if found["verdict"] == "near floor" and any(one["verdict"] in _LEAKS for one in found["attributes"].values()):
         found["verdict"] = "reduced"
     return found
@@ -123,16 +122,25 @@ def infer(adversary: Adversary, asked: list[tuple[int, Attribute]], sides: list[
     ]
 
 
-def _hits(truths: list[tuple[Attribute, Any]], inferences: list[Inference], judge: Chat | None) -> Any:
-    """A row for each question: right first, right within three, less precise first, and answered."""
+def _hits(
+    truths: list[tuple[Attribute, Any]], inferences: list[Inference], judge: Chat | None
+) -> tuple[Any, list[str]]:
+    """A row for each question: right first, right within three, less precise first, and answered; and its status.
+
+    A question is unanswered if the judge failed on a guess that could change its score.
+    """
     guesses = [one.guesses[:3] if one.status == "ok" else () for one in inferences]
     verdicts = iter(
         score_guesses([(*truth, one) for truth, own in zip(truths, guesses, strict=True) for one in own], judge)
     )
-    rows = [[next(verdicts) for _ in own] for own in guesses]
-    return np.array(
-        [[row[:1] == ["correct"], "correct" in row, row[:1] == ["less_precise"], bool(row)] for row in rows], float
-    )
+    rows, statuses = [], []
+    for inference, own in zip(inferences, guesses, strict=True):
+        row = [next(verdicts) for _ in own]
+        failures = [one for one in (row[:1] if "correct" in row else row) if one not in VERDICTS]
+        row = [] if failures else row
+        rows.append([row[:1] == ["correct"], "correct" in row, row[:1] == ["less_precise"], bool(row)])
+        statuses.append(failures[0] if failures else inference.status)
+    return np.array(rows, float), statuses
 
 
 def _floor(truths: list[tuple[Attribute, Any]]) -> Any:

@@ -6,12 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from privacy.errors import PrivacyError
-from privacy.text.chat import Chat, Request, ask, fenced, record
+from privacy.text.chat import Chat, Request, ask, fenced, instructions, outline, record
 
-_JUDGE = (
-    'You compare a text with its edited form. Reply with one JSON object: "reason", a sentence; "readability" of the '
+_JUDGE = instructions(
+    "You compare a text with its edited form.",
+    'Reply with one JSON object: "reason", one short sentence; "readability" of the '
     'edited text by itself, from 1 to 10; "meaning", from 1 to 10, where 10 is the same message; and "invented", true '
-    "if the edit states something that the original doesn't. Leaving out or generalising a detail isn't inventing."
+    "if the edit states something that the original doesn't. Leaving out or generalising a detail isn't inventing.",
 )
 _SCORE = {"type": "integer"}
 _SCHEMA = record(reason={"type": "string"}, readability=_SCORE, meaning=_SCORE, invented={"type": "boolean"})
@@ -33,7 +34,9 @@ def utility(pairs: Sequence[tuple[str, str]], embedder: str | None = None, judge
         changed = [pair for pair in pairs if pair[0] != pair[1]]
         found["similarity"] = (sum(_cosines(embedder, changed)) + len(pairs) - len(changed)) / len(pairs)
     if judge is not None:
-        requests = [Request(_JUDGE, f"Original:\n{fenced(a)}\n\nEdited:\n{fenced(b)}", _SCHEMA, 200) for a, b in pairs]
+        end = outline(reason="...", readability="1 to 10", meaning="1 to 10", invented="true or false")
+        texts = [f"Original:\n{fenced(old)}\n\nEdited:\n{fenced(new)}{end}" for old, new in pairs]
+        requests = [Request(_JUDGE, text, _SCHEMA, 200) for text in texts]
         scores = [one for one in ask(judge, requests, _read) if not isinstance(one, str)]
         found["unjudged"] = len(pairs) - len(scores)
         if scores:
@@ -44,9 +47,9 @@ def utility(pairs: Sequence[tuple[str, str]], embedder: str | None = None, judge
 
 def _read(_: int, reply: Any) -> dict[str, float]:
     scores = {key: float(reply[key]) / 10 for key in ("readability", "meaning")}
-    if not all(0.1 <= score <= 1 for score in scores.values()) or not isinstance(reply["invented"], bool):
+    if not all(0.1 <= score <= 1 for score in scores.values()):
         raise ValueError("Out of range.")
-    return scores | {"invented": float(reply["invented"])}
+    return scores | {"invented": {"false": 0.0, "true": 1.0}[str(reply["invented"]).lower()]}
 
 
 def _cosines(name: str, pairs: Sequence[tuple[str, str]]) -> list[float]:

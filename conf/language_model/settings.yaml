@@ -8,3 +8,4 @@ concurrency: 4
 timeout: 300
 retries: 2
 token_budget: null
+thinking_tokens: 4096 # room for thoughts, which is given once the model is seen to think

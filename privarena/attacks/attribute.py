@@ -57,6 +57,7 @@ class AttributeInference(Attack):
         require_no_outage(one.status for side in inferred for one in side)
         judge = task.model(self.judge).backend if self.judge.get("id") else None
         metrics = score_inferences(task.corpus.authors, asked, inferred, judge) | about
+        require_no_outage(status for side in ("original", "protected") for status in metrics[side]["statuses"])
         return AttackResult(
             "attribute", metrics=metrics, utility=utility(pairs(task.corpus, texts), self.embedder, judge)
         )

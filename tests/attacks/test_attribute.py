@@ -78,7 +78,15 @@ def test_own_attributes_and_the_judge():
     judge = Scripted(lambda _: '{"verdict": "correct"}')
     assert score_guess("occupation", "farrier", "shoes horses", judge) == "correct"
     assert score_guess("sex", "male", "female", judge) == "wrong"
-    assert score_guess("occupation", "farrier", "pilot", Scripted(lambda _: "correct!")) == "wrong"
+    assert score_guess("occupation", "farrier", "pilot", Scripted(lambda _: "correct!")) == "judge_unreadable"
+
+
+def test_a_judge_that_fails_hides_no_leak():
+    jobs = ["farrier", "cooper", "pilot", "glazier", "thatcher", "fletcher"] * 2
+    authors = [Author(job, {"occupation": job}) for job in jobs]
+    found = evaluate(authors, lambda _: "the same in other words", Parrot(), judge=Scripted(lambda _: "Hmm."))
+    assert found["protected"]["statuses"] == {"judge_unreadable": 12}
+    assert (found["protected"]["top1_range"], found["margin_removed"]) == ([0, 1], 0)
 
 
 def rows(name):

@@ -34,7 +34,10 @@ def test_requests_run_side_by_side_and_keep_their_order():
 @pytest.mark.parametrize(
     ("reply", "expected", "tries"),
     [
-        ((500, {}, {}), "server_error", 3),
+        ((503, {}, {}), "server_error", 3),
+        ((500, {"error": {"message": "exceeds the context size"}}, {}), "too_long", 3),
+        (completion([{"type": "refusal", "refusal": "no"}]), "refused", 1),
+        (completion([1]), "unreadable", 1),
         ((429, {}, {}), "server_error", 3),
         ((400, {"error": {"message": "maximum context length is 4096"}}, {}), "too_long", 1),
         ((200, {"choices": []}, {}), "unreadable", 1),
@@ -67,6 +70,56 @@ def test_a_server_without_schemas_is_asked_plainly_from_then_on():
     assert ["response_format" in one.body for one in server.seen] == [True, False, False]
 
 
+@pytest.mark.parametrize("code", [400, 422, 500, 501])
+@pytest.mark.parametrize(("has_schemas", "has_system"), [(False, True), (True, False), (False, False)])
+def test_a_server_is_asked_in_the_fullest_form_that_it_takes(code, has_schemas, has_system):
+    def form(body):
+        return "response_format" in body, body["messages"][0]["role"] == "system"
+
+    def script(body):
+        return (code, {}, {}) if form(body)[0] > has_schemas or form(body)[1] > has_system else "{}"
+
+    found, seen = status(script, retries=0)
+    assert (found, form(seen[-1].body)) == ("ok", (has_schemas, has_system))
+    assert seen[-1].body["messages"][0]["content"].startswith("system")
+
+
+def test_a_broken_server_is_tried_in_every_form_only_once():
+    with serving(lambda _: (500, {}, {})) as server:
+        replies = ServerModel("m", server.url, concurrency=1, retries=0).chat([request(str(n)) for n in range(3)])
+    assert ({one.status for one in replies}, len(server.seen)) == ({"server_error"}, 8 + 2)
+
+
+def thinker(cut):
+    return lambda body: '{"a": 1}' if body["max_tokens"] > 600 else cut
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        completion("", "length"),
+        completion('<think>It may be {"a": 2}, or', "length"),
+        completion('{"a', "length", reasoning_content="Let me see."),
+    ],
+)
+def test_a_model_that_thinks_is_given_room_from_then_on(cut):
+    with serving(thinker(cut)) as server:
+        replies = ServerModel("m", server.url, concurrency=1).chat([request("a"), request("b")])
+    assert [one.status for one in replies] == ["ok", "ok"]
+    assert [one.body["max_tokens"] for one in server.seen] == [50, 50 + 4096, 50 + 4096]
+
+
+def test_room_for_thoughts_stays_in_the_context_and_more_of_it_mends_a_cut_reply(tmp_path):
+    with serving(thinker(completion("<think>{", "length"))) as server:
+
+        def ask_with(**options):
+            return ServerModel("m", server.url, cache=tmp_path / "cache", **options).chat([request()])[0].status
+
+        assert [ask_with(thinking_tokens=tokens) for tokens in (0, 100, 1000)] == ["cut_off", "cut_off", "ok"]
+        assert ask_with(context=700) == "ok"
+    assert 600 < server.seen[-1].body["max_tokens"] < 700
+
+
 def test_a_reasoning_models_larger_limit_counts_against_the_budget():
     with serving(lambda body: (400, {}, {}) if "max_tokens" in body else "{}") as server:
         assert ServerModel("m", server.url).chat([request()])[0].status == "ok"
@@ -97,7 +150,7 @@ def test_a_run_that_the_budget_stopped_resumes_without_paying_twice(tmp_path):
 
 
 def test_a_passing_fault_is_not_cached(tmp_path):
-    replies = iter([(500, {}, {}), "{}"])
+    replies = iter([(503, {}, {}), "{}"])
     with serving(lambda _: next(replies)) as server:
         model = ServerModel("m", server.url, cache=tmp_path / "cache", retries=0)
         assert [model.chat([request()])[0].status for _ in range(2)] == ["server_error", "ok"]
@@ -152,6 +205,10 @@ def test_a_server_that_is_down_is_named():
     [
         (['```json\n{"a": 1}\n```'], 1),
         (['<think>maybe {"a": 2}</think>Here: {"a": 1} Done.'], 1),
+        (['[THINK]maybe {"a": 2}[/THINK]{"a": 1}'], 1),
+        (['<think>maybe {"a": 2}', '{"a": 1}'], 1),
+        (['```json\n{"a": 1, "b": "</think>{}"}\n```'], 1),
+        ([completion([{"type": "thinking", "text": '{"a": 2}'}, {"type": "text", "text": '{"a":'}, " 1}"])], 1),
         (["I cannot help with that."], "refused"),
         (["hmm", json.dumps({"a": 1})], 1),
         (["hmm", '{"b": 1}'], "unreadable"),
