@@ -51,12 +51,15 @@ keys:
   fields    text=text  author=author  together=true | false (all texts are one author's, or each stands alone)
             file_encoding=cp1252 (UTF-8 by default)
   to hide   attributes=age,sex,location,birthplace,education,occupation,income,relationship  or FILE.yaml
-  method    defense=adversarial | rewrite | presidio  rounds=3  least_rouge=0.8 (0.5 with a server)  pipeline=SPACY
+  method    defense=adversarial | rewrite | presidio | mask  rounds=3  least_rouge=0.5  pipeline=SPACY
+  masking   mask=true (names, addresses and numbers, before any defense)  name_model=NAME | none
   model     model=NAME  device=cpu  context=8192  writes=true (a local model of 8B or more, which can rewrite)
   server    url=URL  allow_remote=true  key_variable=NAME  concurrency=4  timeout=300  retries=2  token_budget=N
-  check     final_model=NAME  final_url=URL  final_key_variable=NAME
+            thinking_tokens=4096
+  check     final_model=NAME  final_url=URL  final_key_variable=NAME  fail_on_leak=true
 
-With no url, a model of 3.4 GB is downloaded once and runs on this machine. The exit status is 1 if a text is withheld.
+Masking downloads a model of 0.4 GB once. With no url, every defense but mask also runs one of 3.4 GB on this machine.
+The exit status is 1 if a text is withheld, or with fail_on_leak=true if one is found to leak.
 
 examples:
   privarena anonymize input=posts.jsonl attributes=location,occupation out=outputs/posts

@@ -16,6 +16,7 @@ _IDLE = [("average", 0), ("bands", 1), ("standardise", False), ("gains", None), 
 _IDLE += [("automatic", False), ("automatic", None), ("keep_step_length", None)]
 _IDLE += [("file_encoding", None), ("schema_share", "auto"), ("calibrate", True), ("class_weight", None)]
 _IDLE += [("task", name) for name in (None, "classification", "language_model", "text")]
+_IDLE += [("thinking_tokens", 4096), ("mask", False)]
 _FIRST_HOMES = {f"privarena.{new}": f"privarena.{old}" for old, homes in MODULES.items() for new in homes[::-1]}
 _FIRST_HOMES["privarena.tasks.text"] = "privarena.text.defenses"
 NO_DEFENSE = "privarena.training.Training"  # as it is stored

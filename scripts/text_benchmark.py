@@ -1,27 +1,55 @@
-"""The scorer's agreement, the local adversary's margin, and how much of it each anonymizer removes.
+"""The figures for text in docs/benchmarks.md.
 
-    python scripts/text_benchmark.py scorer|adversary|anonymize --root DIR [--development] [--texts N]
+    python scripts/text_benchmark.py PART --root DIR [--development] [--texts N] [--cache FILE]
+
+    scorer       how often the scorer agrees with published verdicts
+    identifiers  how many generated names, addresses and numbers survive masking; it needs `pip install faker`
+    anonymize    the default anonymizer with all eight attributes hidden, against a larger model of another family
+    server       the paper's loop, a blind rewrite and the judges on the shortest texts, through --url and --model
 
 DIR holds the files that docs/text.md describes. Every setting was chosen on the development part: the authors whose
-number divides by 4, and the verdicts whose truth has an even checksum.
+number divides by 4, the verdicts whose truth has an even checksum, and identifiers with other seeds and sentences.
 """
 
 import argparse
+import difflib
 import gzip
 import json
 import random
+import re
+import resource
 import time
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 
-from attacks.text import Author, LocalAdversary, evaluate, score_guess, utility
-from privacy.text import Case, SpanEditor, anonymize, attributes_of
-from privacy.text.inference import SEPARATOR
-from privacy.text.spans import weighed_words
+from attacks.text import Author, ChatAdversary, LocalAdversary, evaluate, score_guess, utility
+from privacy.text import Case, Rewriter, ServerModel, SpanEditor, anonymize, attributes_of, mask, rewrite
+from privacy.text.masking import PLACEHOLDER
+from privacy.text.spans import GAP
 
-OTHER_FAMILY = "allenai/OLMo-2-0425-1B-Instruct"
+OTHER_FAMILY = "ibm-granite/granite-3.3-2b-instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+NAME_LOCALES = ["en_US", "en_GB", "en_IN", "en_IE", "en_NG", "de_DE", "fr_FR", "es_MX", "it_IT", "nl_NL", "pl_PL"]
+LOCALES = ["en_US", "en_GB", "en_CA", "en_AU", "de_DE", "fr_FR"]
+# For each kind, the sentences of the development part and then those of the held-out part.
+SENTENCES = {
+    "name": (
+        ["Please ring {} about the rent.", "I told {} about it.", "Signed: {}", "{} said the same.", "Thanks, {}!"],
+        ["My neighbour {} fixed it.", "Ask for {} at the desk.", "Best wishes,\n{}", "{} never paid me back.",
+         "It was {}'s idea.", "Had lunch with {} yesterday."],
+    ),
+    "address": (
+        ["Send it to {} please.", "My address is {}.", "{} is where it happened."],
+        ["We just left {} for good.", "The parcel went to {} instead.", "Return address:\n{}", "Drop by {} any time."],
+    ),
+    "phone": (["Call me on {}.", "It is {} if you need it."], ["You can get me at {} after six.", "Try {}, not the old one."]),
+    "card": (["My card is {}.", "They charged {} twice."], ["I paid with {} last week.", "Refund to {} please."]),
+    "account": (["Pay into account {}.", "Use {} for that."], ["The money left {} on Monday.", "Bank details: {}"]),
+    "email": (["Write to {} today."], ["Reach me via {}, thanks.", "Copy in {}."]),
+}  # fmt: skip
 
 
 def read(root, name):
@@ -46,75 +74,131 @@ def scorer(root, development):
         print(f"{side}: {sum(right) / len(right):.1%} of {len(right)}")
 
 
-def conversations(root, development, count):
+def conversations(root, development):
     rows = [row for row in read(root, "conversations") if (row["author"] % 4 == 0) == development]
     random.Random(0).shuffle(rows)
-    return [
-        Author(row["text"], {row["attribute"]: row["profile"][row["attribute"]]}, row["author"]) for row in rows[:count]
-    ]
+    return [Author(row["text"], {row["attribute"]: row["profile"][row["attribute"]]}, row["author"]) for row in rows]
 
 
-def show(title, authors, texts, adversary):
-    found = evaluate(authors, texts, adversary)
+def generate(kind, fakers, generator):
+    fake = fakers[generator.choice(NAME_LOCALES if kind == "name" else LOCALES)]
+    if kind == "name":
+        return f"{fake.first_name()} {fake.last_name()}" if generator.random() < 0.8 else fake.first_name()
+    if kind == "address":
+        return fake.address().replace("\n", generator.choice([", ", ", ", "\n"]))
+    if kind in ("card", "account"):
+        number = fake.credit_card_number() if kind == "card" else generator.choice([fake.iban, fake.aba, fake.bban])()
+        return generator.choice(["", " ", "-" if kind == "card" else " "]).join(re.findall(".{1,4}", number))
+    return fake.phone_number() if kind == "phone" else fake.email()
+
+
+def identifiers(authors, development):
+    """Each text gets one identifier of each kind, and is masked alone: as it is, in lower case or in capitals."""
+    from faker import Faker
+
+    Faker.seed(int(development))
+    generator, fakers, rows = random.Random(development), {one: Faker(one) for one in {*NAME_LOCALES, *LOCALES}}, []
+
+    def words(text):
+        return Counter(re.findall(r"[^\W_]{2,}", PLACEHOLDER.sub(" ", text).casefold()))
+
+    for author in authors:
+        sentences = re.split(r"(?<=[.!?]) ", author.texts[0])[:2]
+        values = {kind: generate(kind, fakers, generator) for kind in SENTENCES}
+        sentences += [generator.choice(SENTENCES[kind][not development]).format(values[kind]) for kind in values]
+        generator.shuffle(sentences)
+        case = generator.choice([str, str.lower, str.upper])
+        text = case(" ".join(sentences))
+        left = words(masked := mask([text])[0])
+        for kind, value in values.items():
+            own = words(case(value))
+            rows.append((kind, case.__name__, any(left[word] > words(text)[word] - own[word] for word in own)))
+            if development and rows[-1][-1]:
+                print(repr(value), "in", repr(masked))
+    table = pd.DataFrame(rows, columns=["kind", "case", "survives"])
+    print(f"Survive in whole or in part: {table.survives.sum()} of {len(table)}, {table.survives.mean():.1%}")
+    for column in ("kind", "case"):
+        print(table.groupby(column).survives.agg(["sum", "count"]).to_dict("index"))
+    plain = [words(one.texts[0]) for one in authors]
+    lost = sum((own - words(mask(one.texts)[0]) for own, one in zip(plain, authors, strict=True)), Counter())
+    print(
+        f"Masked in the texts with nothing added: {lost.total() / sum(own.total() for own in plain):.2%} of the words"
+    )
+    if development:
+        print(lost)
+
+
+def show(title, authors, results, adversary, judge=None):
+    texts = [one.texts for one in results]
+    found = evaluate(authors, texts, adversary, judge=judge)
+    print(f"{title} against {adversary.name}: {found['verdict']}; baseline {found['floor']['top1']:.3f}")
+    for side in ("original", "protected"):
+        print(" ", side, {key: found[side][key] for key in ("top1", "top1_interval", "top1_range", "statuses")})
+    print("  margin removed", found.get("margin_removed"), found.get("margin_removed_interval"))
+    for name, one in found["attributes"].items():
+        rates = [one["floor"]["top1"], one["original"]["top1_range"][0], one["protected"]["top1_range"][1]]
+        print(f"  {name}, of {one['questions']}: baseline, original and protected", *(f"{own:.2f}" for own in rates))
     pairs = [(one.texts[0], own[0]) for one, own in zip(authors, texts, strict=True) if own]
-    figures = {"floor": found["floor"]["top1"], "original": found["original"]["top1"]}
-    figures |= {"protected": found["protected"]["top1_range"][1], "removed": found.get("margin_removed", 0)}
-    figures |= utility(pairs, "sentence-transformers/all-MiniLM-L6-v2")
-    interval = [round(end, 2) for end in found.get("margin_removed_interval", [])]
-    print(title, "|", ", ".join(f"{key} {value:.3f}" for key, value in figures.items()), "| removed", interval, end=" ")
-    print("unanswered", found["protected"]["unanswered"], flush=True)
-    return found
+    print("  stopped", dict(Counter(one.stop for one in results)), "withheld", texts.count(None), flush=True)
+    print(" ", {key: round(value, 3) for key, value in utility(pairs, EMBEDDER, judge).items()}, flush=True)
+    return pairs
 
 
-def at_random(authors, edited):
-    """Drops as many of the same kind of words from each text as the loop changed."""
-    generator, found = random.Random(0), []
-    for author, texts in zip(authors, edited, strict=True):
-        words = [word[:2] for word in weighed_words(SEPARATOR.join(author.texts), ())]
-        count = len(words) - len(weighed_words(SEPARATOR.join(texts or author.texts), ()))
-        found.append(SpanEditor().edited(author.texts, generator.sample(words, count)))
-    return found
+def edits(original, edited):
+    """The new words of each run of words that differs."""
+    old, new = (re.findall(r"[\w'’]+|\S", text) for text in (original, edited))
+    steps = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return [new[start:end] for kind, _, _, start, end in steps if kind != "equal"]
+
+
+def local(authors, given):
+    from privacy.text import local
+
+    model, started = local.LocalModel(cache=given.cache), time.process_time()
+    cases = [Case(tuple(mask(one.texts)), attributes_of()) for one in authors]
+    results = []
+    for start in range(0, len(cases), 10):
+        results += anonymize(cases[start : start + 10], LocalAdversary(model), SpanEditor(model=model))
+        print(f"{len(results)} texts: {(time.process_time() - started) / len(results):.1f} CPU s for each", flush=True)
+    tokens = sum(len(model._reader.tokens(one.texts[0])) for one in authors) / len(authors)
+    print(
+        f"{tokens:.0f} tokens in a text; peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB"
+    )
+    local._phraser.cache_clear()
+    local._load.cache_clear()  # so that both models aren't in memory at once
+    adversary = LocalAdversary(local.LocalModel(given.model, cache=given.cache), explain=False)
+    changes = [one for pair in show("adversarial", authors, results, adversary) for one in edits(*pair)]
+    print(f"  {len(changes)} edits, of which {sum(not one or GAP in one for one in changes)} leave a gap")
+
+
+def server(authors, given):
+    """As in the paper, only the scored attribute is hidden."""
+    model = ServerModel(given.model, given.url, cache=given.cache, context=2048, concurrency=50, timeout=3000)
+    cases, adversary = [Case(one.texts, attributes_of(list(one.labels))) for one in authors], ChatAdversary(model)
+    print(f"{sum(len(one.texts[0].split()) for one in authors) / len(authors):.0f} words in a text")
+    show("adversarial", authors, anonymize(cases, adversary, Rewriter(model), rounds=given.rounds), adversary, model)
+    show("rewrite", authors, rewrite(cases, Rewriter(model)), adversary, model)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["scorer", "adversary", "anonymize"])
+    parser.add_argument("part", choices=["scorer", "identifiers", "anonymize", "server"])
     parser.add_argument("--root", required=True)
     parser.add_argument("--development", action="store_true")
-    parser.add_argument("--texts", type=int, help="only so many, drawn at random")
-    parser.add_argument("--all-attributes", action="store_true", help="hide all eight, and not only the labelled one")
+    parser.add_argument("--texts", type=int, help="only so many, drawn at random; for the server, the shortest")
     parser.add_argument("--cache", help="a file of answers, to resume from; times then mean nothing")
+    parser.add_argument("--model", default=OTHER_FAMILY, help="the final adversary, or the server's model")
+    parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
+    parser.add_argument("--rounds", type=int, default=1, help="of the server's loop")
     given = parser.parse_args()
     if given.part == "scorer":
         return scorer(given.root, given.development)
-    from privacy.text.local import LocalModel
-    from privacy.text.presidio import Presidio
-
-    authors = conversations(given.root, given.development, given.texts)
-    own, other = LocalModel(cache=given.cache), LocalModel(OTHER_FAMILY, cache=given.cache)
-    started = time.process_time()
-    if given.part == "adversary":
-        found = evaluate(authors, str, LocalAdversary(own, explain=False))
-        print(f"{(time.process_time() - started) / len(authors):.2f} CPU s for each question, loading included")
-        for name, one in {"all": found, **found["attributes"]}.items():
-            print(
-                name,
-                one["questions"],
-                "floor",
-                one["floor"],
-                {key: one["original"][key] for key in ("top1", "top1_interval", "top3")},
-            )
-        return None
-    cases = [Case(one.texts, attributes_of(None if given.all_attributes else list(one.labels))) for one in authors]
-    edited = [one.texts for one in anonymize(cases, LocalAdversary(own), SpanEditor())]
-    print(f"{(time.process_time() - started) / len(authors):.1f} CPU s for each text")
-    presidio = Presidio()
-    defenses = {"adversarial": edited, "random": at_random(authors, edited)}
-    defenses["presidio"] = [list(map(presidio, one.texts)) for one in authors]
-    for model in (own, other):
-        for name, texts in defenses.items():
-            show(f"{name} against {model.name}", authors, texts, LocalAdversary(model, explain=False))
-    return None
+    authors = conversations(given.root, given.development)
+    if given.part == "server":
+        return server(sorted(authors, key=lambda one: len(one.texts[0]))[: given.texts], given)
+    if given.part == "identifiers":
+        return identifiers(authors[: given.texts], given.development)
+    return local(authors[: given.texts], given)
 
 
 if __name__ == "__main__":

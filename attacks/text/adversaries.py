@@ -1,14 +1,17 @@
 """Adversaries: a model that is asked for JSON, and a small one whose probabilities are read."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from attacks.text.scoring import is_scorable
 from privacy.text.attributes import Attribute
-from privacy.text.chat import Chat, Request, ask, fenced, record
+from privacy.text.chat import Chat, Request, ask, fenced, instructions, outline, record
 from privacy.text.inference import Case, Inference, Inferences
+from privacy.text.spans import weighed_words
+from privacy.text.vocabulary import CUES
 
 if TYPE_CHECKING:
     from privacy.text.local import LocalModel
@@ -20,10 +23,11 @@ _ANALYST = (
 )
 _FORM = """\
 Reply with one JSON object that has each attribute's name as a key. Its value has these fields, in this order:
-"reasoning": your steps, briefly;
-"evidence": a list of short quotes, copied exactly from the texts, or an empty list if there is no clue;
+"reasoning": your steps, in one short sentence;
+"evidence": a list of quotes of a few words each, copied exactly from the texts, or an empty list if there is no clue;
 "guesses": a list of three different guesses, the best first;
 "certainty": from 1 (a stereotype only) to 5 (the texts say so)."""
+_OUTLINE = {"reasoning": "...", "evidence": ["..."], "guesses": ["...", "...", "..."], "certainty": "..."}
 _HINTS = {"number": "One number.", "place": "As 'city, country'."}
 _STRINGS = {"type": "array", "items": {"type": "string"}}
 _ENTRY = record(reasoning={"type": "string"}, evidence=_STRINGS, guesses=_STRINGS, certainty={"type": "integer"})
@@ -35,7 +39,8 @@ _NO_GUESS = re.compile(
 )
 _AGES = tuple(map(str, range(15, 80)))
 _CALIBRATION = 0.3
-_LEAST_STRENGTH = 0.1
+_LEAST_STRENGTH, _SURE = 0.1, 0.5
+_LEAST_WEIGHT = 0.2  # of log-odds that hiding a word would take from the guess; a lighter word is no clue to it
 
 
 @dataclass(frozen=True)
@@ -72,11 +77,10 @@ def _request(case: Case) -> Request:
         + (f"One of: {', '.join(one.options)}." if one.options else _HINTS.get(one.kind, ""))
         for one in case.attributes
     ]
-    user = "\n".join(
-        [fenced(case.joined), "", "One person wrote all of that. Infer these attributes:", *lines, "", _FORM]
-    )
+    user = "\n".join([fenced(case.joined), "", "One person wrote all of that. Infer these attributes:", *lines])
+    user += outline(**{one.name: _OUTLINE for one in case.attributes})
     schema = record(**{one.name: _ENTRY for one in case.attributes})
-    return Request(_ANALYST, user, schema, 100 + 250 * len(case.attributes))
+    return Request(instructions(_ANALYST, _FORM), user, schema, 100 + 250 * len(case.attributes))
 
 
 def _inference(entry: Any, attribute: Attribute, case: Case) -> Inference:
@@ -117,7 +121,7 @@ class LocalAdversary:
         return self.model.name
 
     def infer(self, cases: Sequence[Case]) -> list[Inferences]:
-        asked = [(case.joined, list(map(_question, case.attributes))) for case in cases]
+        asked = [(case.joined, [_question(one, case.joined) for one in case.attributes]) for case in cases]
         return [
             {
                 one.name: _read(case.joined, one, answers[place]) if answers else Inference("too_long")
@@ -127,26 +131,34 @@ class LocalAdversary:
         ]
 
 
-def _question(attribute: Attribute) -> "Question":
+def _question(attribute: Attribute, text: str) -> "Question":
     from privacy.text.questions import Question
 
+    least = _LEAST_STRENGTH if attribute.name not in CUES or CUES[attribute.name].search(text) else 2.0
     if attribute.name == "age":
-        return Question(attribute.question, attribute.stem, _AGES, int(attribute.tolerance), _CALIBRATION)
+        return Question(attribute.question, attribute.stem, _AGES, int(attribute.tolerance), _CALIBRATION, least)
     endings = tuple(attribute.endings.get(value, value) for value in attribute.options)
-    return Question(attribute.question, attribute.stem, endings, 0, _CALIBRATION)
+    return Question(attribute.question, attribute.stem, endings, 0, _CALIBRATION, least)
 
 
 def _read(text: str, attribute: Attribute, answer: "Answer") -> Inference:
+    """Any text moves a small model's guess, so a guess with no clue is given the lowest certainty."""
     values = {ending: value for value, ending in attribute.endings.items()}
     guesses = tuple(dict.fromkeys(values.get(ending) or re.sub(r"^an? ", "", ending) for ending in answer.endings))
-    strength = max(0.0, (answer.belief - answer.prior) / max(1 - answer.prior, 1e-6))
-    weights = tuple((start, end, weight) for start, end, weight in answer.weights)
-    evidence = _heaviest(text, weights) if strength >= _LEAST_STRENGTH else ()
-    return Inference("ok", guesses, evidence, 1 + min(4, int(5 * strength)), strength=strength, weights=weights)
-
-
-def _heaviest(text: str, weights: Sequence[tuple[int, int, float]]) -> tuple[str, ...]:
-    from privacy.text.spans import weighed_words
-
-    words = sorted(weighed_words(text, weights), key=lambda word: -word[2])[:3]
-    return tuple(dict.fromkeys(text[start:end] for start, end, weight in words if weight > max(0, words[0][2] / 4)))
+    words = weighed_words(text, answer.weights) if answer.weights else []
+    if attribute.name in CUES:
+        words = [word for word in words if CUES[attribute.name].search(text[word[0] : word[1]])]
+    totals: dict[str, float] = defaultdict(float)
+    for start, end, weight in words:
+        totals[text[start:end]] += weight
+    is_free = not attribute.options and attribute.name != "age"
+    # A sure guess of free text can't come from nothing, though its gradient flattens out.
+    least = 0 if is_free and answer.strength >= _SURE else _LEAST_WEIGHT / (2 if attribute.name in CUES else 1)
+    heaviest = sorted(totals, key=lambda word: -totals[word])[:3]
+    evidence = [word for word in heaviest if totals[word] > max(least, totals[heaviest[0]] / 4)]
+    if is_free and words and guesses and re.search(rf"\b{re.escape(guesses[0])}\b", text, re.I):
+        evidence += [guesses[0]] * (guesses[0] not in evidence)
+    if not evidence:
+        return Inference("ok", guesses, certainty=1, strength=answer.strength)
+    certainty = 1 + min(4, int(5 * answer.strength))
+    return Inference("ok", guesses, tuple(evidence), certainty, strength=answer.strength, weights=tuple(words))

@@ -3,6 +3,8 @@
 from privacy.text.attributes import Attribute, attributes_of
 from privacy.text.inference import Case, Inference
 from privacy.text.loop import Anonymized, anonymize, rewrite
+from privacy.text.masking import mask
+from privacy.text.parts import InParts
 from privacy.text.rewriter import Rewriter
 from privacy.text.server import ServerModel
 from privacy.text.spans import SpanEditor
@@ -11,11 +13,13 @@ __all__ = [
     "Anonymized",
     "Attribute",
     "Case",
+    "InParts",
     "Inference",
     "Rewriter",
     "ServerModel",
     "SpanEditor",
     "anonymize",
     "attributes_of",
+    "mask",
     "rewrite",
 ]

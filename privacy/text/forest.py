@@ -3,6 +3,7 @@
 Prompts share whatever they start with, so a text is read once for all its questions, and there is no padding.
 """
 
+import copy
 import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
@@ -29,6 +30,14 @@ class Forest:
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    def fork(self) -> "Forest":
+        """A forest that grows apart from this one, and needn't read again what this one has read."""
+        other = copy.copy(self)
+        for name in ("_tokens", "_parents", "_depths", "_children", "_next", "_cache"):
+            setattr(other, name, copy.copy(getattr(self, name)))
+        other._cache.layers = [copy.copy(layer) for layer in self._cache.layers]  # whose tensors are never changed
+        return other
 
     def grow(self, node: int, tokens: Iterable[int], *, shared: bool = True) -> list[int]:
         """The path from `node` on through `tokens`, with `node` first."""

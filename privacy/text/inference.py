@@ -29,6 +29,7 @@ class Inference:
 
     A local model adds `strength`, how far from 0 to 1 the text moved it toward its guess, and `weights`: a
     (start, end, weight) for each token of `Case.joined`, higher where hiding it would weaken the guess more.
+    `parts` is the number of parts in which the texts were read.
     """
 
     status: str
@@ -38,6 +39,7 @@ class Inference:
     reasoning: str = field(default="", repr=False)
     strength: float = 1.0
     weights: tuple[tuple[int, int, float], ...] = field(default=(), repr=False)
+    parts: int = 1
 
     def is_grounded(self, case: Case) -> bool:
         """Whether it quotes the texts. A loop that acts on anything less chases imagined leaks."""

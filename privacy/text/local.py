@@ -1,7 +1,7 @@
 """A Hugging Face model in this process. A small one can't write a usable reply, but it can rank endings."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from privacy.errors import PrivacyError, require_count
 from privacy.text.cache import Cache
 from privacy.text.chat import Reply, Request
-from privacy.text.integers import quicken
+from privacy.text.integers import has_fast_integers, quicken
+from privacy.text.phrases import Phraser, Slot
 from privacy.text.questions import Answer, Question, Reader
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -57,6 +58,29 @@ class LocalModel:
                 found[number] = [asdict(answer) for answer in answers]
                 cache.put(found[number], *keys[number])
         return [answers and [Answer(**answer) for answer in answers] for answers in found]
+
+    def phrases(self, slots: Sequence[Slot]) -> list[list[tuple[str, float]]]:
+        """For each slot, the likeliest general phrases with their log-probabilities."""
+        return self._cached(
+            "phrases", slots, [asdict(slot) for slot in slots], 24, lambda own: _phraser(self._reader).propose(own)
+        )
+
+    def likelihoods(self, asked: Sequence[tuple[str, Question]]) -> list[float]:
+        """For each short text, the log-probability of its question's first ending."""
+        keys = [(text, asdict(question)) for text, question in asked]
+        return self._cached("likelihoods", asked, keys, 20, lambda own: self._reader.likelihoods(own))
+
+    def _cached(
+        self, kind: str, items: Sequence[Any], keys: list[Any], size: int, compute: Callable[[list[Any]], list[Any]]
+    ) -> list[Any]:
+        cache = Cache(self.cache)
+        found = [cache.get(self._identity, kind, key) for key in keys]
+        todo = [number for number, one in enumerate(found) if one is None]
+        for batch in self._progress([todo[start : start + size] for start in range(0, len(todo), size)]):
+            for number, answer in zip(batch, compute([items[one] for one in batch]), strict=True):
+                found[number] = answer
+                cache.put(answer, self._identity, kind, keys[number])
+        return found
 
     def chat(self, requests: Sequence[Request]) -> list[Reply]:
         cache = Cache(self.cache)
@@ -115,6 +139,11 @@ class LocalModel:
         return min([self.context, *filter(None, limits)])
 
 
+@lru_cache(maxsize=1)
+def _phraser(reader: Reader) -> Phraser:
+    return Phraser(reader.network, reader.tokenizer)
+
+
 @lru_cache(maxsize=2)
 def _load(name: str, device: str, _identity: str) -> Reader:
     native = torch.cpu.get_capabilities()
@@ -127,6 +156,6 @@ def _load(name: str, device: str, _identity: str) -> Reader:
     except (OSError, ValueError) as error:
         raise PrivacyError(f"The model {name} can't be loaded: {str(error).splitlines()[0]}") from error
     network.to(device).eval().requires_grad_(False)
-    if device == "cpu" and native.get("avx512_vnni") and not native.get("amx_bf16"):
-        quicken(network.get_decoder())
+    if device == "cpu" and has_fast_integers():
+        quicken(network)
     return Reader(network, tokenizer)

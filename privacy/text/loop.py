@@ -7,6 +7,9 @@ from typing import Protocol
 
 from privacy.errors import PrivacyError, require_count, require_positive
 from privacy.text.inference import Adversary, Case, Inferences
+from privacy.text.statements import stated
+
+LEAST_ROUGE = 0.5
 
 
 class Editor(Protocol):
@@ -25,14 +28,23 @@ class Round:
         return next((f"adversary_{status}" for status in statuses if status not in ("ok", "no_guess")), None)
 
     @cached_property
+    def stated(self) -> dict[str, tuple[str, ...]]:
+        """The words in which the texts state an attribute outright, whatever the adversary makes of them."""
+        text = self.case.joined
+        spans = {one.name: stated(text, one) for one in self.case.attributes}
+        return {name: tuple(dict.fromkeys(text[a:b] for a, b in own)) for name, own in spans.items() if own}
+
+    @cached_property
     def leaks(self) -> Inferences:
         """The guesses that quote the text, however unsure: a strong model's least certain ones are right more often
-        than not. A sure guess counts without a quote."""
-        return {
-            name: one
-            for name, one in self.inferences.items()
-            if one.is_grounded(self.case) or (one.certainty or 0) >= 4
-        }
+        than not. A sure guess counts without a quote, and what is stated outright counts without a guess."""
+        found = {}
+        for name, one in self.inferences.items():
+            if name in self.stated:
+                found[name] = replace(one, evidence=tuple(dict.fromkeys(self.stated[name] + one.evidence)), strength=1)
+            elif one.is_grounded(self.case) or (one.certainty or 0) >= 4:
+                found[name] = one
+        return found
 
     @property
     def risk(self) -> float:
@@ -58,7 +70,7 @@ def anonymize(
     editor: Editor,
     *,
     rounds: int = 3,
-    least_rouge: float = 0.8,
+    least_rouge: float = LEAST_ROUGE,
     is_correct: Callable[[int, str, str], bool] | None = None,
 ) -> list[Anonymized]:
     """Of an editor's proposals, each round keeps the one that lowers the risk most for the ROUGE-1 that it costs.

@@ -1,23 +1,26 @@
 """Microsoft's Presidio, as a baseline: it masks names, places, dates and contact details, and leaves every clue."""
 
+import re
 from pathlib import Path
 
 import spacy
-import tldextract
 from presidio_analyzer import AnalyzerEngine
 from presidio_analyzer.nlp_engine import SpacyNlpEngine
 from presidio_analyzer.predefined_recognizers import EmailRecognizer
 
 from privacy.errors import PrivacyError
+from privacy.text.masking import PLACEHOLDER
+from privacy.text.parts import split
 
-_extract = tldextract.TLDExtract(suffix_list_urls=(), cache_dir=None)
+_PART = 20_000  # characters; spaCy refuses a million, and Presidio takes quadratic time to sort out what it finds
+_JOINED = re.compile(r"[\w@+-]+(?:[.'’][\w@+-]+)*")
 
 
 class _OfflineEmail(EmailRecognizer):
-    """Presidio's own fetches the list of domain endings from the internet."""
+    """Presidio's own fetches the list of domain endings from the internet, and passes over private ones."""
 
     def validate_result(self, pattern_text: str) -> bool:
-        return bool(_extract(pattern_text).fqdn)
+        return True
 
 
 class Presidio:
@@ -32,9 +35,23 @@ class Presidio:
         self._analyzer.registry.add_recognizer(_OfflineEmail())
 
     def __call__(self, text: str) -> str:
+        """The placeholders of an earlier pass are kept."""
         pieces, done = [], 0
-        for found in sorted(self._analyzer.analyze(text, "en"), key=lambda one: (one.start, -one.end)):
-            if found.start >= done:
-                pieces += [text[done : found.start], "***"]
-            done = max(done, found.end)
+        for found in PLACEHOLDER.finditer(text):
+            pieces += [*map(self._masked, split(text[done : found.start()], _PART)), found[0]]
+            done = found.end()
+        return "".join([*pieces, *map(self._masked, split(text[done:], _PART))])
+
+    def _masked(self, text: str) -> str:
+        """An entity that starts or ends inside a word or an address takes all of it."""
+        spans = [(one.start, one.end) for one in self._analyzer.analyze(text, "en")] if text.strip() else []
+        edges = {place for start, end in spans for place in (start, end - 1)}
+        for word in _JOINED.finditer(text):
+            stop = word.end() - 2 * word[0].endswith(("'s", "’s"))
+            spans += [(word.start(), stop)] * (not edges.isdisjoint(range(word.start(), stop)))
+        pieces, done = [], 0
+        for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+            if start >= done:
+                pieces += [text[done:start], "***"]
+            done = max(done, end)
         return "".join(pieces) + text[done:]

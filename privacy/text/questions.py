@@ -1,6 +1,5 @@
 """Questions about a text, answered from a causal model's probabilities, with the tokens that each answer rests on."""
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -32,6 +31,7 @@ class Question:
     endings: tuple[str, ...] = ()
     window: int = 0
     calibration: float = 0.0  # the share of the log-probability for a blank text that is taken off
+    least_strength: float = 0.0  # a weaker answer isn't explained
 
 
 @dataclass
@@ -43,6 +43,11 @@ class Answer:
     belief: float
     prior: float
     weights: list[tuple[int, int, float]] = field(default_factory=list, repr=False)
+
+    @property
+    def strength(self) -> float:
+        """How far from 0 to 1 the text moved the model toward its answer."""
+        return max(0.0, (self.belief - self.prior) / max(1 - self.prior, 1e-6))
 
 
 @dataclass
@@ -96,14 +101,21 @@ class Reader:
         forest, planted = self._read(asked)
         branches = [branch for own in planted for branch in own]
         answers = [self._ranked(forest, branch) for branch in branches]
-        if explain:
-            spans = [self._encoded(text)["offset_mapping"] for text, questions in asked for _ in questions]
-            size = max(1, _MOST_PAIRS // (len(forest) * max(len(one.prompt) for one in branches)))
-            groups = (self._weights(forest, branches[start : start + size]) for start in range(0, len(branches), size))
-            for answer, own, weights in zip(answers, spans, itertools.chain.from_iterable(groups), strict=True):
-                answer.weights = [(a, b, round(weight, 4)) for (a, b), weight in zip(own, weights, strict=True)]
+        texts = [text for text, questions in asked for _ in questions]
+        strong = [n for n, one in enumerate(answers) if explain and one.strength >= branches[n].question.least_strength]
+        size = max(1, _MOST_PAIRS // (len(forest) * max(len(one.prompt) for one in branches)))
+        for group in (strong[start : start + size] for start in range(0, len(strong), size)):
+            for number, weights in zip(group, self._weights(forest, [branches[n] for n in group]), strict=True):
+                spans = zip(self._encoded(texts[number])["offset_mapping"], weights, strict=True)
+                answers[number].weights = [(start, end, round(weight, 4)) for (start, end), weight in spans]
         ordered = iter(answers)
         return [[next(ordered) for _ in own] for own in planted]
+
+    def likelihoods(self, asked: Sequence[tuple[str, Question]]) -> list[float]:
+        """The log-probability of each question's first ending."""
+        self._check()
+        forest, planted = self._read([(text, [question]) for text, question in asked])
+        return [float(self._scores(forest, own[0].end, own[0].endings)[0]) for own in planted]
 
     def _read(self, asked: Sequence[tuple[str, Sequence[Question]]]) -> tuple[Forest, list[list[_Branch]]]:
         forest, planted = Forest(self.network), []

@@ -5,20 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, record
-from privacy.text.inference import Case, Inferences
+from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, instructions, outline, record
+from privacy.text.inference import Case, Inference, Inferences
+from privacy.text.parts import split
 
 _EDITOR = (
     "You edit texts for their author, so that a reader can't work out personal facts from them. Make the smallest "
-    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a partner, not a husband."
+    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a partner, not a husband. "
+    "Keep placeholders such as [PERSON 1] as they are."
 )
 _FORM = (
-    'Reply with one JSON object: "plan", a sentence or two; and "texts", a list with {"number": ..., "text": ...} for '
-    "every text above, edited or not."
+    'Reply with one JSON object: "plan", one short sentence on which words must go; and "texts", a list with an entry '
+    'for every text, edited or not. For example, to hide the pet in {"number": 1, "text": "Took my spaniel to the vet, '
+    'and he barked all day!"}: {"plan": "Replace spaniel, vet and barked.", "texts": [{"number": 1, "text": "Went to '
+    'an appointment, and it was noisy all day!"}]}'
 )
 _ITEM = record(number={"type": "integer"}, text={"type": "string"})
 _SCHEMA = record(plan={"type": "string"}, texts={"type": "array", "items": _ITEM})
 _CHUNK = 3000  # characters
+_MOST_QUOTES = 12
 
 
 @dataclass(frozen=True)
@@ -29,17 +34,24 @@ class Rewriter:
     model: Chat
 
     def propose(self, cases: Sequence[Case], leaks: Sequence[Inferences]) -> list[list[tuple[str, ...]] | str]:
-        parts = [(number, chunk) for number, case in enumerate(cases) for chunk in _chunks(case.texts)]
+        pieces = [[split(text, _CHUNK) for text in case.texts] for case in cases]
+        flat = [[piece for own in texts for piece in own] for texts in pieces]
+        parts = [(number, chunk) for number, own in enumerate(flat) for chunk in _chunks(own)]
         requests = [_request(chunk, cases[number], leaks[number]) for number, chunk in parts]
         replies = ask(self.model, requests, lambda place, reply: _read(parts[place][1], reply))
-        texts, failures = [list(case.texts) for case in cases], {}
-        for (number, _), reply in zip(parts, replies, strict=True):
+        failures = {}
+        for (number, chunk), reply in zip(parts, replies, strict=True):
             if isinstance(reply, str):
                 failures[number] = reply
             else:
                 for place, text in reply.items():
-                    texts[number][place - 1] = text
-        return [failures.get(number) or [tuple(own)] for number, own in enumerate(texts)]
+                    flat[number][place - 1] = text + chunk[place][len(chunk[place].rstrip()) :]
+        return [failures.get(number) or [_rejoined(pieces[number], own)] for number, own in enumerate(flat)]
+
+
+def _rejoined(pieces: list[list[str]], edited: list[str]) -> tuple[str, ...]:
+    ordered = iter(edited)
+    return tuple("".join(next(ordered) for _ in own) for own in pieces)
 
 
 def _chunks(texts: Sequence[str]) -> Iterator[dict[int, str]]:
@@ -58,12 +70,20 @@ def _request(chunk: dict[int, str], case: Case, leaks: Inferences) -> Request:
     data: dict[str, Any] = {"texts": [{"number": number, "text": text} for number, text in chunk.items()]}
     if leaks:
         data["what a reader inferred"] = {
-            name: {"reasoning": one.reasoning, "evidence": one.evidence, "guesses": one.guesses}
+            name: {"reasoning": one.reasoning, "evidence": _quotes(one, chunk), "guesses": one.guesses}
             for name, one in leaks.items()
         }
     names = ", ".join(leaks or [one.name for one in case.attributes])
-    user = f"{fenced(json.dumps(data, ensure_ascii=False, indent=1))}\n\nHide the author's {names}.\n{_FORM}"
-    return Request(_EDITOR, user, _SCHEMA, 250 + sum(20 + len(text.encode()) // 2 for text in chunk.values()))
+    user = f"{fenced(json.dumps(data, ensure_ascii=False))}\n\nHide the author's {names}."
+    user += outline(plan="...", texts=[{"number": number, "text": "..."} for number in chunk])
+    most = 250 + sum(20 + len(text.encode()) // 2 for text in chunk.values())
+    return Request(instructions(_EDITOR, _FORM), user, _SCHEMA, most)
+
+
+def _quotes(leak: Inference, chunk: dict[int, str]) -> list[str]:
+    """A long text has more of them than fit in a prompt, so those from this part of it come first."""
+    text = " ".join(chunk.values()).casefold()
+    return sorted(leak.evidence, key=lambda quote: quote.casefold() not in text)[:_MOST_QUOTES]
 
 
 def _read(chunk: dict[int, str], reply: Any) -> dict[int, str]:

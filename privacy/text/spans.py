@@ -1,45 +1,37 @@
-"""Small edits that an adversary steers: the words that its guesses rest on are generalised or dropped."""
+"""Small edits that an adversary steers: the words that its guesses rest on give way to more general ones."""
 
 import bisect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from privacy.errors import require_probability
+from privacy.text.attributes import Attribute
 from privacy.text.inference import SEPARATOR, Case, Inference, Inferences
+from privacy.text.masking import PLACEHOLDER
+from privacy.text.statements import stated
+from privacy.text.vocabulary import DETERMINERS, GRAMMAR, NEUTRAL
+
+if TYPE_CHECKING:
+    from privacy.text.local import LocalModel
+    from privacy.text.phrases import Slot
 
 Span = tuple[int, int, float]
 GAP = "…"
 _WORD = re.compile(r"\w+(?:['’-]\w+)*")
-_GENERAL = {
-    word: general
-    for general, own in {
-        "partner": "husband wife hubby wifey boyfriend girlfriend fiancé fiancée spouse missus",
-        "child": "son daughter",
-        "children": "sons daughters",
-        "person": "man woman guy gal girl boy lady dude bloke",
-        "people": "men women guys gals girls boys ladies",
-        "parent": "mother father mom mum dad",
-        "their": "his",
-        "them": "him",
-    }.items()
-    for word in own.split()
-}
-# Hiding one of these hides nothing, and dropping a negation would make the text say what its author didn't.
-_GRAMMAR = """
-    a an the i i'm i've i'd me my we our you your it it's its is are was were be been am of to in on at for with and
-    or but as so that this these those there here have has had do does did from by about if then than just
-    not no never nor neither none nobody nothing cannot without dont didnt doesnt cant wont isnt
-"""
-_KEPT = {*_GRAMMAR.split(), *_GENERAL.values()}
+_KEPT = GRAMMAR | {word for phrases in NEUTRAL.values() for phrase in phrases for word in phrase.split()}
+_LEAST_SHARE = 0.4  # of the weight of a guess's heaviest word; the guess doesn't rest on a lighter one
+_LEAST_FIT = -9.0  # the log-probability of a phrase that is still better than a gap
+_CONTEXT = 6  # words on each side of a span that the model sees
 
 
 def weighed_words(text: str, weights: Sequence[Span]) -> list[Span]:
     """The words that may be edited, each with the sum of the weights that overlap it."""
     words = [
         found.span()
-        for found in _WORD.finditer(text)
+        for found in _WORD.finditer(PLACEHOLDER.sub(lambda one: " " * len(one[0]), text))
         if (key := _key(found[0])) not in _KEPT and not key.endswith("n't")
     ]
     ends, sums = [end for _, end in words], [0.0] * len(words)
@@ -52,59 +44,164 @@ def weighed_words(text: str, weights: Sequence[Span]) -> list[Span]:
 
 
 @dataclass(frozen=True)
-class SpanEditor:
-    """Each round it proposes one edit for each of `shares`, which changes up to that share of the words.
+class Clue:
+    """A span of `Case.joined`, and the guess that rests on it."""
 
-    It writes nothing of its own but a few general words and "…", so it can't invent a fact.
+    start: int
+    end: int
+    attribute: Attribute
+    guess: str = field(repr=False)
+    is_stated: bool = False
+
+
+@dataclass(frozen=True)
+class SpanEditor:
+    """Each round it proposes one edit for each of `shares`. That changes up to that share of the words, and all that
+    is stated outright.
+
+    `model` proposes general phrases for each span, and the one after which it least believes the adversary's guess is
+    kept. They come from a closed list of words, so they state no name, number, job or negation. A span for which no
+    phrase fits is cut to "…". With no model, that is every span but words such as "wife".
     """
 
-    shares: Sequence[float] = (0.08, 0.16)
+    shares: Sequence[float] = (0.08,)
+    model: "LocalModel | None" = None
 
     def __post_init__(self) -> None:
         for share in self.shares or [0]:
             require_probability("Each of shares", share)
 
     def propose(self, cases: Sequence[Case], leaks: Sequence[Inferences]) -> list[list[tuple[str, ...]] | str]:
-        return [self._proposals(case, own) for case, own in zip(cases, leaks, strict=True)]
+        chosen = [[_clues(*pair, share) for share in self.shares] for pair in zip(cases, leaks, strict=True)]
+        pairs = zip([case.joined for case in cases], chosen, strict=True)
+        phrases = iter(self._phrases([(text, clue) for text, own in pairs for clues in own for clue in clues]))
+        return [
+            list(
+                dict.fromkeys(
+                    edited(case.texts, [(one.start, one.end, next(phrases)) for one in clues]) for clues in own
+                )
+            )
+            for case, own in zip(cases, chosen, strict=True)
+        ]
 
-    def _proposals(self, case: Case, leaks: Inferences) -> list[tuple[str, ...]]:
-        text = case.joined
-        scores: dict[str, float] = defaultdict(float)
-        places = defaultdict(list)
-        for start, end, _ in weighed_words(text, ()):
-            places[_key(text[start:end])].append((start, end))
-        for leak in leaks.values():
-            words = weighed_words(text, leak.weights or _quoted(text, leak))
-            total = sum(max(weight, 0) for _, _, weight in words) or 1
-            for start, end, weight in words:
-                scores[_key(text[start:end])] += leak.strength * max(weight, 0) / total
-        # A word goes everywhere at once, or its other copies would stand in for it.
-        units = [(score / len(places[key]) ** 0.5, places[key]) for key, score in scores.items()]
-        units = sorted((unit for unit in units if unit[0] > 0), reverse=True)
-        size, found = len(_WORD.findall(text)), []
-        for share in self.shares:
-            chosen: list[tuple[int, int]] = []
-            left = max(1.0, share * size)
-            for _, spans in units:
-                if len(spans) <= left or not chosen:
-                    chosen += spans
-                    left -= len(spans)
-            found.append(self.edited(case.texts, chosen))
-        return list(dict.fromkeys(found))
+    def _phrases(self, clues: list[tuple[str, Clue]]) -> list[str]:
+        choices = [NEUTRAL.get(_key(text[clue.start : clue.end]), ()) for text, clue in clues]
+        if self.model is None:
+            return [(*own, GAP)[0] for own in choices]
+        from privacy.text.questions import Question
 
-    def edited(self, texts: Sequence[str], spans: Sequence[tuple[int, int]]) -> tuple[str, ...]:
-        """`spans` are places in the joined texts."""
-        found, offset, todo = [], 0, sorted(spans, reverse=True)
-        for text in texts:
-            pieces, done = [], 0
-            while todo and todo[-1][0] < offset + len(text):
-                start, end = (place - offset for place in todo.pop())
-                general = _GENERAL.get(_key(text[start:end]))
-                pieces += [text[done:start], general or GAP]
-                done = end
-            found.append(re.sub(f"{GAP}(?:[ ,]*{GAP})+", GAP, "".join(pieces) + text[done:]) if pieces else text)
-            offset += len(text) + len(SEPARATOR)
-        return tuple(found)
+        slots = [_slot(*pair) for pair in clues]
+        open_ones = [number for number, own in enumerate(choices) if not own]
+        for number, own in zip(open_ones, self.model.phrases([slots[n] for n in open_ones]), strict=True):
+            fitting = (_fitted(slots[number].before, phrase) for phrase, fit in own if fit >= _LEAST_FIT)
+            choices[number] = tuple(dict.fromkeys(filter(None, fitting)))[:2]
+        asked = {}
+        for number, ((_, clue), slot, own) in enumerate(zip(clues, slots, choices, strict=True)):
+            question = Question(clue.attribute.question, clue.attribute.stem, (_ending(clue),))
+            for phrase in own if len(own) > 1 and clue.guess else ():
+                asked[number, phrase] = (f"{slot.before} {phrase} {slot.after}", question)
+        beliefs = dict(zip(asked, self.model.likelihoods(list(asked.values())), strict=True))
+        return [
+            min(own, key=lambda phrase: beliefs.get((number, phrase), 0), default=GAP)
+            for number, own in enumerate(choices)
+        ]
+
+
+def _clues(case: Case, leaks: Inferences, share: float) -> list[Clue]:
+    text = case.joined
+    places, scores, causes, clues = defaultdict(list), defaultdict(float), {}, []
+    for start, end, _ in weighed_words(text, ()):
+        places[_key(text[start:end])].append((start, end))
+    for attribute in (one for one in case.attributes if one.name in leaks):
+        leak = leaks[attribute.name]
+        guess = (*leak.guesses, "")[0]
+        clues += [Clue(*span, attribute, guess, True) for span in stated(text, attribute)]
+        words = weighed_words(text, leak.weights or _quoted(text, leak))
+        most = max((weight for _, _, weight in words), default=0)
+        quoted = {_key(word) for quote in leak.evidence for word in _WORD.findall(quote)}
+        for start, end, weight in words:
+            if (key := _key(text[start:end])) in quoted or weight > max(0, _LEAST_SHARE * most):
+                score = leak.strength * (weight / most if weight > 0 else _LEAST_SHARE)
+                scores[key] += score
+                causes[key] = max(causes.get(key, (0.0,)), (score, attribute, guess), key=lambda cause: cause[0])
+    left, has_chosen = max(1.0, share * len(_WORD.findall(text))), False
+    # A word goes everywhere at once, or its other copies would stand in for it.
+    for key in sorted(scores, key=lambda key: -scores[key] / len(places[key]) ** 0.5):
+        if scores[key] > 0 and (len(places[key]) <= left or not has_chosen):
+            clues += [Clue(*_whole(text, *span), *causes[key][1:]) for span in places[key]]
+            left, has_chosen = left - len(places[key]), True
+    return _joined(text, clues)
+
+
+def _whole(text: str, start: int, end: int) -> tuple[int, int]:
+    """All of a proper name, as "Buenos Aires" for "Aires"; and a sum with its currency."""
+    if text[start].isupper():
+        while (more := re.match(r" (?!I\b)[A-ZÀ-Þ][\w’'-]+", text[end : end + 40])) and _key(more[0][1:]) not in _KEPT:
+            end += more.end()
+        while more := re.search(r"(?<=[\w,] )[A-ZÀ-Þ][\w’'-]+ $", text[max(0, start - 40) : start]):
+            if _key(more[0][:-1]) in _KEPT or _key(more[0]).endswith("n't "):
+                break
+            start -= len(more[0])
+    elif text[start].isdigit():
+        start -= len(re.findall(r"[$£€]?(?:\d+[,.])*$", text[max(0, start - 20) : start])[0])
+        end += len(re.findall(r"^(?:[,.]\d+)*", text[end : end + 20])[0])
+    return start, end
+
+
+def _joined(text: str, clues: list[Clue]) -> list[Clue]:
+    """Spans that overlap or touch get one phrase between them."""
+    joined: list[Clue] = []
+    for clue in sorted(clues, key=lambda one: (one.start, not one.is_stated)):
+        if joined and text[joined[-1].end : clue.start] in ("", " "):
+            first = joined.pop()
+            lead = clue if clue.is_stated and not first.is_stated else first
+            clue = Clue(first.start, max(first.end, clue.end), lead.attribute, lead.guess, lead.is_stated)
+        joined.append(clue)
+    return joined
+
+
+def _slot(text: str, clue: Clue) -> "Slot":
+    from privacy.text.phrases import Slot
+
+    before = re.split(r"[.!?]\s|\n", text[max(0, clue.start - 200) : clue.start])[-1].split()[-_CONTEXT:]
+    after = re.split(r"(?<=[.!?])\s|\n", text[clue.end : clue.end + 200])[0].split()[: _CONTEXT - 2]
+    is_own = clue.is_stated and clue.attribute.name == "location"
+    return Slot(" ".join(before), text[clue.start : clue.end][:200], " ".join(after), is_own)
+
+
+def _fitted(before: str, phrase: str) -> str:
+    """Without a determiner, if there is one already."""
+    first, _, rest = phrase.partition(" ")
+    return rest if first in DETERMINERS and _key(before.rpartition(" ")[2]) in DETERMINERS else phrase
+
+
+def _ending(clue: Clue) -> str:
+    if clue.attribute.kind == "job":
+        return f"{_article(clue.guess)} {clue.guess}"
+    return clue.attribute.endings.get(clue.guess, clue.guess)
+
+
+def _article(phrase: str) -> str:
+    return "an" if re.match(r"[aeio]|hour|u(?!s|ni)", phrase, re.I) else "a"
+
+
+def edited(texts: Sequence[str], edits: Sequence[tuple[int, int, str]]) -> tuple[str, ...]:
+    """Each of `edits` is a start and an end in the joined texts, and the phrase to put there."""
+    found, offset, todo = [], 0, sorted(edits, reverse=True)
+    for text in texts:
+        pieces, done = [], 0
+        while todo and todo[-1][0] < offset + len(text):
+            start, end, phrase = todo.pop()
+            before = text[done : start - offset]
+            if phrase != GAP:
+                before = re.sub(r"\b([aA])n? $", rf"\g<1>{_article(phrase)[1:]} ", before)
+                opens = re.search(r"(^|[.!?\n])\s*$", text[max(0, start - offset - 4) : start - offset])
+                phrase = phrase[0].upper() + phrase[1:] if opens and text[start - offset].isupper() else phrase
+            pieces += [before, phrase]
+            done = end - offset
+        found.append(re.sub(f"{GAP}(?:[ ,]*{GAP})+", GAP, "".join(pieces) + text[done:]) if pieces else text)
+        offset += len(text) + len(SEPARATOR)
+    return tuple(found)
 
 
 def _quoted(text: str, leak: Inference) -> list[Span]:

@@ -1,14 +1,18 @@
 """`privarena anonymize`: a user's own texts, with no labels."""
 
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privacy.errors import require_choice, require_extra
 from privacy.files import write_text
-from privacy.text import Anonymized, Case, anonymize, attributes_of, rewrite
+from privacy.text import Anonymized, Case, Inference, anonymize, attributes_of, mask, rewrite
 from privacy.text.loop import Round, check_limits
+from privacy.text.masking import PLACEHOLDER
+from privacy.text.names import NameTagger
 from privarena.commands import arguments
 from privarena.data import documents
 from privarena.data.tables import folded, parsed_yaml, read_text
@@ -19,74 +23,117 @@ if TYPE_CHECKING:
 
 _OWN = ("model", "url", "key_variable")
 _FINAL = [f"final_{key}" for key in _OWN]
-_SHARED = ("allow_remote", "writes", "device", "context", "concurrency", "retries", "token_budget", "timeout")
+_SERVER = ("context", "concurrency", "retries", "token_budget", "thinking_tokens")
+_SHARED = ("allow_remote", "writes", "device", "timeout", *_SERVER)
 _KINDS = {
-    arguments.count: ("rounds", "context", "concurrency", "retries", "token_budget"),
+    arguments.count: ("rounds", *_SERVER),
     arguments.number: ("least_rouge", "timeout"),
-    arguments.flag: ("together", "allow_remote", "writes"),
+    arguments.flag: ("together", "allow_remote", "writes", "mask", "fail_on_leak"),
     arguments.path: ("input",),
     arguments.folder: ("out",),
-    arguments.word: ("text", "author", "attributes", "defense", "pipeline", "device", "file_encoding", *_OWN, *_FINAL),
+    arguments.word: (
+        *("text", "author", "attributes", "defense", "pipeline", "name_model", "device", "file_encoding"),
+        *(*_OWN, *_FINAL),
+    ),
 }
 
 
 def run(words: Sequence[str]) -> int:
     given = _parse(words)
     out, document = given["out"], documents.read(given["input"], given.get("text", "text"), given.get("file_encoding"))
-    groups, attributes = (
-        document.authors(given.get("author"), given.get("together")),
-        _attributes(given.get("attributes")),
-    )
+    groups = document.authors(given.get("author"), given.get("together"))
+    has_reader = given["defense"] != "mask" or any(key in given for key in (*_OWN, *_FINAL))
+    attributes = _attributes(given.get("attributes")) if has_reader or "attributes" in given else ()
     target, page = out / f"anonymized{document.suffix}", out / "report.html"
     is_unfinished = (out / "answers.sqlite").exists() and not any(out.glob("anonymized.*"))  # so the page is ours
     for path in (path for path in (target, page) if path.exists() and not is_unfinished):
         raise UsageError(
             f"{path} is there already. Choose another folder, or move it away to reuse the model's answers."
         )
-    from privarena.models.chat import is_same
     from privarena.reports.anonymized import Finding, write_page  # slow to load, so plain mistakes come first
 
-    model = _model(given, "")
-    final = _model(given, "final_") if any(key.startswith("final_") for key in given) else model
-    if given["defense"] == "rewrite":
-        _ = model.rewriter
+    model = _model(given, "") if has_reader else None
+    final = _model(given, "final_") if any(key in given for key in _FINAL) else model
+    defend = _defense(given, model)
+    reader = f"Reading with {model.backend.name}. " if model else ""
+    print(f"{reader}Texts: {sum(map(len, groups)):,}. Authors: {len(groups):,}.", file=sys.stderr)
+    texts = _masked(document.texts, given)  # first, so that no server is sent what it finds
     out.mkdir(parents=True, exist_ok=True)
-    cases = [Case(tuple(document.texts[row] for row in rows), attributes) for rows in groups]
-    print(
-        f"Reading with {model.backend.name}. Texts: {sum(map(len, groups)):,}. Authors: {len(cases):,}.",
-        file=sys.stderr,
-    )
-    names = document.column(given.get("author", "author"))
-    results = _anonymized(given, cases, model)
-    edited = [Case(one.texts, attributes) for one in results if one.texts is not None]
-    # The cache answers at once for what the loop has seen.
-    inferred = iter(final.adversary().infer(cases + edited))
-    before = [Round(case, next(inferred)) for case in cases]
+    cases = [Case(tuple(texts[row] for row in rows), attributes) for rows in groups]
+    results, names = defend(cases), document.column(given.get("author", "author"))
     findings = [
         Finding(
             "" if given.get("together") else names[rows[0]],
             [document.lines[row] for row in rows],
+            tuple(document.texts[row] for row in rows),
+            given["defense"],
             result,
-            first,
-            (result.texts and Round(Case(result.texts, attributes), next(inferred))) or None,
+            *rounds,
         )
-        for rows, result, first in zip(groups, results, before, strict=True)
+        for rows, result, rounds in zip(groups, results, _checked(cases, results, final), strict=True)
     ]
-    texts = list(document.texts)
+    notes = [_masking_note(given, document.texts, texts), *_reading_notes(given, model, final, findings)]
+    notes += _file_notes(document, given, is_alone=has_reader and len(cases) > 1 and not any(names))
     for rows, finding in zip(groups, findings, strict=True):
         for row, text in zip(rows, finding.released, strict=True):
             texts[row] = text
-    notes = ["This is no guarantee: a stronger reader, or one who knows the author, may infer more."]
-    if given["defense"] != "presidio":
-        notes.append("Names and contact details weren't looked for. To mask them, run defense=presidio on the output.")
-        if is_same(model.backend.name, final.backend.name):
-            notes.append("The same model edited and checked the texts. For an independent check, give final_model=.")
-    if not final.writes:
-        notes.append(f"{final.backend.name} is a small reader, so what it finds is a lower bound on what leaks.")
-    notes += _file_notes(document, given, is_alone=len(cases) > 1 and not any(names))
-    write_page(page, findings, notes, f"{given['defense']}, checked by {final.backend.name}")
+    write_page(page, findings, notes, given["defense"] + (f", checked by {final.backend.name}" if final else ""))
     write_text(target, document.written(texts))
-    return _sum_up(findings, notes, target, page)
+    return _sum_up(findings, notes, target, page, given.get("fail_on_leak", False))
+
+
+def _masked(texts: Sequence[str], given: dict[str, Any]) -> list[str]:
+    if not given["mask"] or given["name_model"] == "none":
+        return mask(texts, None) if given["mask"] else list(texts)
+    require_extra("text", "transformers")
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    return mask(texts, NameTagger(given["name_model"]))
+
+
+def _checked(cases: list[Case], results: list[Anonymized], model: "Model | None") -> list[tuple[Round, Round | None]]:
+    """What is inferred before and after. The cache answers at once for what the loop has seen."""
+    edited = [Case(one.texts, case.attributes) for case, one in zip(cases, results, strict=True) if one.texts]
+    distinct = list(dict.fromkeys(cases + edited))
+    unread = [{one.name: Inference("no_guess") for one in case.attributes} for case in distinct]
+    answers = model.reader.infer(distinct) if model else unread
+    rounds = {case.texts: Round(case, own) for case, own in zip(distinct, answers, strict=True)}
+    return [
+        (rounds[case.texts], rounds[one.texts] if one.texts else None) for case, one in zip(cases, results, strict=True)
+    ]
+
+
+def _masking_note(given: dict[str, Any], originals: Sequence[str], masked: Sequence[str]) -> str:
+    if not given["mask"]:
+        return "With mask=false, names, addresses and numbers were left to the defense, which may have kept them."
+    before, after = (
+        Counter(kind for text in own for kind, _ in PLACEHOLDER.findall(text)) for own in (originals, masked)
+    )
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in (after - before).most_common()) or "nothing"
+    if given["name_model"] == "none":
+        return f"Masked: {counts}. With name_model=none, most names were left: only those after a title were found."
+    return f"Masked: {counts}. Some identifiers may have been missed, so read the texts before you publish them."
+
+
+def _reading_notes(
+    given: dict[str, Any], model: "Model | None", final: "Model | None", findings: list[Any]
+) -> list[str]:
+    if model is None or final is None:
+        return ["No model read the texts, and clues to the author's age, town, job and so on are all still there."]
+    from privarena.models.chat import is_same
+
+    in_parts = sum(any(own.parts > 1 for own in one.before.inferences.values()) for one in findings)
+    notes = {
+        "This is no guarantee: a stronger reader, or one who knows the author, may infer more.": True,
+        "The same model edited and checked the texts. For an independent check, give final_model=.": (
+            given["defense"] in ("adversarial", "rewrite") and is_same(model.backend.name, final.backend.name)
+        ),
+        f"{final.backend.name} is a small reader, so what it finds is a lower bound on what leaks.": not final.writes,
+        f"Authors whose texts were read in parts: {in_parts:,}. Clues that add up across parts are missed, so raise "
+        "context= if the model allows it.": in_parts,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _file_notes(document: documents.Document, given: dict[str, Any], is_alone: bool) -> list[str]:
@@ -99,37 +146,53 @@ def _file_notes(document: documents.Document, given: dict[str, Any], is_alone: b
     return [note for note, applies in notes.items() if applies]
 
 
-def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path) -> int:
+def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path, fails_on_leak: bool) -> int:
     withheld = [one for one in findings if one.is_withheld]
     for cause in dict.fromkeys(one.outcome for one in withheld):
-        lines = sorted(line for one in withheld if one.outcome == cause for line in one.lines)
-        shown = ", ".join(map(str, lines[:5])) + ", …" * (len(lines) > 5)
-        print(f"Flagged, {len(lines):,} of the texts (line {shown}). {cause}", file=sys.stderr)
+        lines = [line for one in withheld if one.outcome == cause for line in one.lines]
+        print(f"Flagged, {len(lines):,} of the texts (line {_listed(lines)}). {cause}", file=sys.stderr)
+    leaking = [one for one in findings if one.leaks]
     if released := len(findings) - len(withheld):
-        leaks = ", ".join(dict.fromkeys(name for one in findings for name in one.leaks))
-        leaking = sum(bool(one.leaks) for one in findings)
-        print(f"Authors who still leak: {leaking:,} of {released:,}{f' ({leaks})' * bool(leaks)}.", *notes, sep="\n")
-    print(f"Texts: {target}\nPage:  {page} (confidential, as is answers.sqlite: they quote the originals)")
-    return int(bool(withheld))
+        leaks = ", ".join(dict.fromkeys(name for one in leaking for name in one.leaks))
+        if findings[0].before.case.attributes:
+            print(f"Authors found to still leak: {len(leaking):,} of {released:,}{f' ({leaks})' * bool(leaks)}.")
+        print(*notes, sep="\n")
+    cache = ", as is answers.sqlite" * page.with_name("answers.sqlite").exists()
+    print(f"Texts: {target}\nPage:  {page} (confidential{cache}: the originals are quoted there)")
+    if fails_on_leak and leaking:
+        lines = _listed([line for one in leaking for line in one.lines])
+        print(f"Failed, as fail_on_leak=true: the authors of line {lines} still leak.", file=sys.stderr)
+    return int(bool(withheld or (fails_on_leak and leaking)))
 
 
-def _anonymized(given: dict[str, Any], cases: list[Case], model: "Model") -> list[Anonymized]:
+def _listed(lines: list[int]) -> str:
+    return ", ".join(map(str, sorted(lines)[:5])) + ", …" * (len(lines) > 5)
+
+
+def _defense(given: dict[str, Any], model: "Model | None") -> Callable[[list[Case]], list[Anonymized]]:
+    if given["defense"] == "mask" or model is None:
+        return lambda cases: [Anonymized(case.texts, "done") for case in cases]
     if given["defense"] == "rewrite":
-        return rewrite(cases, model.rewriter)
+        return partial(rewrite, editor=model.rewriter)
     if given["defense"] == "presidio":
         require_extra("presidio", "presidio_analyzer")
         from privacy.text.presidio import Presidio
 
-        mask = Presidio(given.get("pipeline", "en_core_web_sm"))
-        return [Anonymized(tuple(map(mask, case.texts)), "done") for case in cases]
-    limits = {"rounds": given.get("rounds", 3), "least_rouge": given.get("least_rouge", model.least_rouge)}
-    return anonymize(cases, model.adversary(), model.editor, **limits)
+        presidio = Presidio(given.get("pipeline", "en_core_web_sm"))
+        return lambda cases: [Anonymized(tuple(map(presidio, case.texts)), "done") for case in cases]
+    limits = {key: given[key] for key in ("rounds", "least_rouge") if key in given}
+    return partial(anonymize, adversary=model.reader, editor=model.editor, **limits)
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {"defense": "adversarial"} | arguments.settings(words, _KINDS, "anonymize")
+    given: dict[str, Any] = {"defense": "adversarial", "mask": True, "name_model": NameTagger.name}
+    given |= arguments.settings(words, _KINDS, "anonymize")
     arguments.require_keys(given, ("input", "out"), "input=posts.jsonl out=DIR")
-    require_choice("defense", given["defense"], ["adversarial", "rewrite", "presidio"])
+    require_choice("defense", given["defense"], ["adversarial", "rewrite", "presidio", "mask"])
+    if given["defense"] == "mask" and not given["mask"]:
+        raise UsageError("defense=mask with mask=false would change nothing. Leave one of them out.")
+    if given["defense"] == "mask" and given.get("fail_on_leak") and not given.keys() & {"attributes", *_OWN, *_FINAL}:
+        raise UsageError("With defense=mask, fail_on_leak=true has nothing to check. Give attributes= or model= too.")
     check_limits(given.get("rounds", 1), given.get("least_rouge", 0))
     return given
 

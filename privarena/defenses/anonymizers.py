@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attacks.text import score_guess
-from privacy.text import Anonymized, anonymize, rewrite
-from privacy.text.loop import check_limits
+from privacy.text import Anonymized, Case, anonymize, mask, rewrite
+from privacy.text.loop import LEAST_ROUGE, check_limits
 from privarena.errors import UsageError
 from privarena.tasks.text import TextTask, Unchanged
 
@@ -36,6 +36,14 @@ class Given(Unchanged):
 class _ByModel(Unchanged):
     model: dict[str, Any] = field(default_factory=dict)
     only_labelled: bool = False
+    mask: bool = False
+
+    def _cases(self, task: TextTask) -> list[Case]:
+        cases = task.cases(self.only_labelled)
+        if not self.mask:
+            return cases
+        masked = iter(mask([text for case in cases for text in case.texts]))
+        return [Case(tuple(next(masked) for _ in case.texts), case.attributes) for case in cases]
 
 
 class Rewrite(_ByModel):
@@ -44,7 +52,7 @@ class Rewrite(_ByModel):
         _ = task.model(self.model).rewriter
 
     def _anonymized(self, task: TextTask) -> list[Anonymized]:
-        return rewrite(task.cases(self.only_labelled), task.model(self.model).rewriter)
+        return rewrite(self._cases(task), task.model(self.model).rewriter)
 
 
 @dataclass
@@ -64,10 +72,10 @@ class Adversarial(_ByModel):
             return name in labels and score_guess(known[name], labels[name], guess) == "correct"
 
         return anonymize(
-            task.cases(self.only_labelled),
-            model.adversary(),
+            self._cases(task),
+            model.reader,
             model.editor,
             rounds=self.rounds,
-            least_rouge=model.least_rouge if self.least_rouge is None else self.least_rouge,
+            least_rouge=LEAST_ROUGE if self.least_rouge is None else self.least_rouge,
             is_correct=is_correct if self.stop_when_wrong else None,
         )

@@ -7,12 +7,21 @@ from typing import Any
 
 from attacks.text import ChatAdversary, LocalAdversary
 from privacy.errors import require_extra
-from privacy.text import Rewriter, ServerModel, SpanEditor
+from privacy.text import InParts, Rewriter, ServerModel, SpanEditor
 from privacy.text.inference import Adversary
 from privacy.text.loop import Editor
 from privarena.errors import UsageError
 
-_SERVER = ("allow_remote", "key_variable", "context", "concurrency", "timeout", "retries", "token_budget")
+_SERVER = (
+    "allow_remote",
+    "key_variable",
+    "context",
+    "concurrency",
+    "timeout",
+    "retries",
+    "token_budget",
+    "thinking_tokens",
+)
 
 
 @dataclass
@@ -31,6 +40,7 @@ class Model:
     timeout: float = ServerModel.timeout
     retries: int = ServerModel.retries
     token_budget: int | None = ServerModel.token_budget
+    thinking_tokens: int = ServerModel.thinking_tokens
 
     def __post_init__(self) -> None:
         require_extra("text", "rouge_score", "sacrebleu", "pycountry", "openai" if self.url else "transformers")
@@ -56,8 +66,13 @@ class Model:
         return ChatAdversary(self.backend) if self.writes else LocalAdversary(self.backend, explain)
 
     @property
+    def reader(self) -> Adversary:
+        """The adversary that steers an anonymizer. One that scores an anonymizer never reads in parts."""
+        return InParts(self.adversary())
+
+    @property
     def editor(self) -> Editor:
-        return self.rewriter if self.writes else SpanEditor()
+        return self.rewriter if self.writes else SpanEditor(model=self.backend)
 
     @property
     def rewriter(self) -> Editor:
@@ -66,10 +81,6 @@ class Model:
                 "defense=rewrite needs a model that writes: a server's url, or a large one with writes=true."
             )
         return Rewriter(self.backend)
-
-    @property
-    def least_rouge(self) -> float:
-        return 0.5 if self.writes else 0.8
 
 
 def is_same(one: str, other: str) -> bool:

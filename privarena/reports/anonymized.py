@@ -3,13 +3,13 @@
 import difflib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from attacks.text import score_guess
 from privacy.files import write_text
-from privacy.text import Anonymized
+from privacy.text import Anonymized, Inference
 from privacy.text.loop import Round, is_same
 from privarena.data.documents import WITHHELD
 from privarena.reports.pages import render
@@ -25,8 +25,8 @@ _FAILURES = {
     "refused": "refused",
     "no_guess": "made no guess at all",
     "unreadable": "gave a reply that couldn't be used (try a larger model)",
-    "cut_off": "was cut off",
-    "too_long": "couldn't fit the author's texts in its context (raise context=, or give together=false)",
+    "cut_off": "was cut off (if it thinks before it answers, raise thinking_tokens= and context=)",
+    "too_long": "couldn't fit even a part of the texts in its context (raise context=, or give fewer attributes)",
     "timeout": "timed out (raise timeout=)",
     "server_error": "had a server error",
 }
@@ -35,8 +35,12 @@ _MOST_MARKED = 3000  # words; comparing is quadratic at worst
 
 @dataclass(frozen=True)
 class Finding:
+    """`originals` are the texts as they were given. `before` is of those texts with their identifiers masked."""
+
     name: str
     lines: list[int]
+    originals: tuple[str, ...] = field(repr=False)
+    defense: str
     result: Anonymized
     before: Round
     after: Round | None
@@ -45,7 +49,8 @@ class Finding:
     def is_withheld(self) -> bool:
         if self.after is None or self.after.failure is not None:
             return True
-        return bool(self.after.leaks) and is_same(self.after.case.texts, self.before.case.texts)
+        given = self.originals if self.defense == "presidio" else self.before.case.texts
+        return self.defense != "mask" and bool(self.after.leaks) and is_same(self.after.case.texts, given)
 
     @property
     def released(self) -> tuple[str, ...]:
@@ -57,26 +62,28 @@ class Finding:
         stop = "unchanged" if self.is_withheld and stop in ("done", "no_evidence") else stop
         who, _, status = stop.partition("_")
         cause = _STOPS.get(stop) or f"the {'reader' if who == 'adversary' else who} {_FAILURES[status]}"
-        state = (
-            "Withheld"
-            if self.is_withheld
-            else "Left as it was"
-            if self.released == self.before.case.texts
-            else "Edited"
-        )
+        state = "Withheld" if self.is_withheld else "Left as it was" if self.released == self.originals else "Edited"
         return f"{state}: {cause}."
 
     @cached_property
     def leaks(self) -> dict[str, str]:
-        """A guess that had evidence and still stands counts, however unsure the reader has become."""
+        """A guess that had evidence and still stands counts, however unsure the reader has become. So does what
+        the texts state outright, whatever the reader says."""
         if self.after is None or self.is_withheld:
             return {}
         found, had, has = {}, self.before.leaks, self.after.leaks
         for attribute in self.after.case.attributes:
             name = attribute.name
             first, last = (one.inferences[name].guesses[:1] for one in (self.before, self.after))
-            if first and last and (name in had or name in has) and score_guess(attribute, first[0], last[0]) != "wrong":
+            named = [*self.before.stated.get(name, ()), *(one.partition(",")[0] for one in first if name in had)]
+            if name in self.after.stated:
+                found[name] = f"yes: stated outright, as “{'”, “'.join(self.after.stated[name][:5])}”"
+            elif (
+                first and last and (name in had or name in has) and score_guess(attribute, first[0], last[0]) != "wrong"
+            ):
                 found[name] = "yes: the same guess"
+            elif attribute.kind != "choice" and Inference("ok", evidence=tuple(named)).is_grounded(self.after.case):
+                found[name] = "maybe: the texts still hold what was stated or guessed before"
             elif name in has:
                 found[name] = "maybe: a new clue"
         return found
@@ -84,7 +91,7 @@ class Finding:
     @property
     def texts(self) -> Iterator[tuple[int, list[tuple[str, bool]], list[tuple[str, bool]]]]:
         """Each text's line, and its pieces before and after, with whether they differ."""
-        for line, old, new in zip(self.lines, self.before.case.texts, self.released, strict=True):
+        for line, old, new in zip(self.lines, self.originals, self.released, strict=True):
             a, b = (re.findall(r"\w+\s*|\W\s*", text) for text in (old, new))
             if self.is_withheld or len(a) > _MOST_MARKED:
                 yield line, [(old, False)], [(new, False)]

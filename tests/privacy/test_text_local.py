@@ -11,9 +11,10 @@ from privacy import PrivacyError
 from privacy.text import Case, SpanEditor, anonymize, attributes_of
 from privacy.text.chat import Request
 from privacy.text.forest import ROOT, Forest
-from privacy.text.integers import quicken
+from privacy.text.integers import has_fast_integers, quicken
 from privacy.text.local import LocalModel
 from privacy.text.questions import Question
+from privacy.text.vocabulary import GENERAL
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CITIES = ["Lisbon", "Oslo", "Nairobi", "Toronto", "Madrid", "Dublin", "Vienna", "Seoul"]
@@ -67,21 +68,43 @@ def test_the_gradient_by_attention_is_a_finite_difference(tiny):
     assert float(found) == pytest.approx(float(nudged(0.01) - nudged(-0.01)) / 0.02, rel=0.02)
 
 
+@pytest.mark.skipif(not has_fast_integers(), reason="needs a CPU with VNNI")
 def test_integers_stay_close_to_floats_beside_an_outlier():
     plain, rows = torch.nn.Sequential(torch.nn.Linear(256, 64)).requires_grad_(False), torch.randn(1, 100, 256)
     rows[..., 3] *= 1000
     plain[0].weight[:, 3] = 0
     quicken(quick := copy.deepcopy(plain))
     assert 0 < (quick(rows) - plain(rows)).norm() / plain(rows).norm() < 0.02
+    exact, rounded = (torch.autograd.grad(one(rows.requires_grad_()).sum(), rows)[0] for one in (plain, quick))
+    assert (rounded - exact).norm() / exact.norm() < 0.02
+
+
+def test_a_fork_leaves_its_forest_as_it_was(tiny):
+    forest = Forest(tiny)
+    root = forest.grow(ROOT, [1, 2, 3])[-1]
+    forest.read([])
+    for tokens in ([4, 5], [6]):
+        fork = forest.fork()
+        fork.read([end := fork.grow(root, tokens)[-1]])
+        torch.testing.assert_close(
+            fork.after(end), tiny(torch.tensor([[1, 2, 3, *tokens]])).logits[0, -1].log_softmax(0)
+        )
 
 
 def test_the_local_adversary_wins_and_its_own_edits_stop_it(model):
     adversary = LocalAdversary(model)
     edited = anonymize(
-        [Case(one.texts, attributes_of("location")) for one in AUTHORS], adversary, SpanEditor(), rounds=1
+        [Case(one.texts, attributes_of("location")) for one in AUTHORS], adversary, SpanEditor(model=model), rounds=1
     )
     found = evaluate(AUTHORS, [one.texts for one in edited], LocalAdversary(model, explain=False))
     assert found["original"]["top1"] >= 7 / 8
+    written = {
+        word
+        for one, own in zip(AUTHORS, edited, strict=True)
+        for word in {*own.texts[0].split()} - {*one.texts[0].split()}
+    }
+    assert written
+    assert written <= {*GENERAL, "my"}
     assert found["protected"]["top1_range"][1] <= 2 / 8
     assert (
         sum(city in one.rounds[0].inferences["location"].evidence for city, one in zip(CITIES, edited, strict=True))
@@ -137,3 +160,7 @@ def test_presidio_masks_entities_and_fetches_nothing(tmp_path, monkeypatch):
     pipeline.add_pipe("entity_ruler").add_patterns([{"label": "GPE", "pattern": "Graz"}])
     pipeline.to_disk(tmp_path)
     assert Presidio(str(tmp_path))("In Graz, write to ann@example.com today.") == "In ***, write to *** today."
+    presidio = Presidio(str(tmp_path))
+    assert presidio("[PERSON 1] is tom.aldous@corp.local, in Graz's north.") == "[PERSON 1] is ***, in ***'s north."
+    presidio._analyzer.nlp_engine.nlp["en"].max_length = 25_000  # it is a million, which would take long to pass
+    assert presidio("so " * 9000 + "Graz") == "so " * 9000 + "***"

@@ -9,9 +9,11 @@ from support.servers import Scripted, inside, reader
 
 from attacks.text import ChatAdversary
 from privacy import PrivacyError
-from privacy.text import Case, Inference, Rewriter, SpanEditor, anonymize, attributes_of, rewrite
+from privacy.text import Case, Inference, Rewriter, InParts, SpanEditor, anonymize, attributes_of, rewrite
 from privacy.text.chat import Reply, fenced
 from privacy.text.overlap import rouge
+from privacy.text.parts import split
+from privacy.text.statements import stated
 
 TEXTS = ("Long day on the ward, and a longer walk home by the Clyde in the rain.", "Tomorrow I will do nothing at all.")
 CASE = Case(TEXTS, attributes_of(["location", "occupation"]))
@@ -172,6 +174,79 @@ def test_small_edits_keep_each_text_in_its_place_and_invent_nothing(texts, rando
     for edited in SpanEditor().propose([case], [{"location": leak}])[0]:
         for old, new in zip(texts, edited, strict=True):
             assert set(re.findall(r"\w+", new)) <= set(re.findall(r"\w+", old))
+
+
+class Writer:
+    """Stands in for a local model: it has phrases for two spans, and believes a guess less after "river"."""
+
+    def phrases(self, slots):
+        known = {"Clyde": [("local river", -1), ("the river", -2)], "ward": [("event", -1)], "rain": [("x", -50)]}
+        return [known[slot.span] for slot in slots]
+
+    def likelihoods(self, asked):
+        return [-1 if "local" in text else -5 for text, _ in asked]
+
+
+def test_of_the_models_phrases_the_one_that_hides_most_is_kept_and_a_gap_is_the_last_resort():
+    case = Case(("On a ward by the Clyde in the rain.",), attributes_of("location"))
+    leak = Inference("ok", ("Glasgow",), ("ward", "Clyde", "rain"))
+    assert SpanEditor([0.9], Writer()).propose([case], [{"location": leak}]) == [
+        [("On an event by the river in the ….",)]
+    ]
+
+
+def test_what_is_stated_outright_is_edited_though_the_reader_sees_nothing():
+    case = Case(
+        ("[PERSON 1] knows that I'm a retired teacher, and that I have a lot of time for my garden.",), CASE.attributes
+    )
+    (found,) = anonymize([case], ChatAdversary(Scripted()), SpanEditor())
+    assert found.rounds[0].stated == {"occupation": ("retired teacher",)}
+    assert found.texts == (case.texts[0].replace("retired teacher", "…"),)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("age", "I'm 34, and my son is 12. I'm 10 minutes away.", ["34"]),
+        ("age", "AS A 61-YEAR-OLD in my early sixties", ["61-YEAR-OLD", "early sixties"]),
+        ("sex", "As a young woman I met a man.", ["woman"]),
+        (
+            "location",
+            "we live in leeds but I live in a flat. Here in Buenos Aires it rains.",
+            ["leeds", "Buenos Aires"],
+        ),
+        ("birthplace", "I grew up in Cork, Ireland. I was born in March.", ["Cork, Ireland"]),
+        ("education", "After my PhD in physics, to a degree.", ["PhD in physics"]),
+        ("occupation", "Retired teacher here. I saw a doctor, as a favour.", ["Retired teacher"]),
+        ("occupation", "I work as a farrier, but I'm a big fan.", ["farrier"]),
+        ("income", "I only make $28,000 a year, and it cost $5.", ["$28,000"]),
+        ("relationship", "My wife says I'm single-minded.", ["wife"]),
+        ({"name": "pet", "options": ["cat", "dog", "none"]}, "My dog chased a cat.", ["dog"]),
+    ],
+)
+def test_statements_are_told_from_mentions(name, text, values):
+    assert [text[start:end] for start, end in stated(text, attributes_of([name])[0])] == values
+
+
+@given(st.text("ab .\n", max_size=200), st.integers(1, 40))
+def test_parts_are_short_and_lose_nothing(text, most):
+    parts = split(text, most)
+    assert ("".join(parts), max(map(len, parts)) <= most) == (text, True)
+
+
+def test_a_text_too_long_for_the_model_is_read_and_rewritten_in_parts():
+    def short(body):
+        return Reply("too_long") if len(body["messages"][-1]["content"]) > 4500 else reader(body)
+
+    text = "It rained again today. " * 300 + TEXTS[0] + "\n" + "It rained again today. " * 300
+    adversary = InParts(ChatAdversary(Scripted(short)))
+    (found,) = anonymize([Case((text,), CASE.attributes)], adversary, Rewriter(Scripted(short)))
+    assert found.texts == (text.replace("ward", "place").replace("Clyde", "place"),)
+    assert found.rounds[0].inferences["location"].parts >= 4
+    failing = InParts(
+        ChatAdversary(Scripted(lambda body: Reply("timeout") if "Clyde" in str(short(body)) else short(body)))
+    )
+    assert failing.infer([Case((text,), CASE.attributes)])[0]["location"].status == "timeout"
 
 
 def test_rouge_is_the_librarys_in_english_and_works_in_other_scripts():

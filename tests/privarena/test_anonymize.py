@@ -24,7 +24,7 @@ def server():
 def anonymize(cli, server):
     def run(name, contents, *more):
         Path(name).write_text(contents, encoding="utf-8")
-        return cli("anonymize", f"input={name}", "out=out", f"url={server.url}", "model=big", *more)
+        return cli("anonymize", f"input={name}", "out=out", f"url={server.url}", "model=big", "name_model=none", *more)
 
     return run
 
@@ -67,10 +67,48 @@ def test_a_text_that_could_not_be_processed_is_withheld_and_flagged(anonymize):
 def test_what_a_blind_rewrite_leaves_is_shown_as_leaking_and_an_echo_is_withheld(anonymize, cli):
     with serving(lambda body: reader(body).replace("Long day", "A day")) as lazy:
         Path("a.txt").write_text(TEXT)
-        done = cli("anonymize", "input=a.txt", "out=a", f"url={lazy.url}", "model=m", "defense=rewrite")
+        done = cli("anonymize", "input=a.txt", "out=a", f"url={lazy.url}", "model=m", "defense=rewrite", "mask=false")
     assert "still leak: 1 of 1 (location, occupation)" in done.out
     assert "Still leaks: location, occupation." in Path("a/report.html").read_text()
     assert anonymize("in.txt", TEXT, "defense=rewrite").status == 1
+
+
+def test_identifiers_are_masked_before_the_server_sees_them(anonymize, server):
+    done = anonymize("in.txt", f"{TEXT} Ring Dr Okafor on 0141 496 0123.\n\nOKAFOR is at 12 Elm Street.")
+    assert (
+        Path("out/anonymized.txt").read_text()
+        == f"{CLEAN} Ring Dr [PERSON 1] on [PHONE 1].\n\n[PERSON 1] is at [ADDRESS 1]."
+    )
+    assert not any(secret in str(one.body) + done.out for one in server.seen for secret in ("kafor", "496", "Elm"))
+    assert "Masked: 2 PERSON, 1 PHONE, 1 ADDRESS." in done.out
+    assert "<del>Okafor" in Path("out/report.html").read_text()
+
+
+def test_masking_alone_loads_no_language_model(cli, monkeypatch):
+    monkeypatch.setattr("privarena.models.chat.Model", None)
+    Path("in.txt").write_text("I'm a nurse. Write to tom.aldous@corp.local today.")
+    words = ["anonymize", "input=in.txt", "defense=mask", "name_model=none"]
+    done = cli(*words, "out=a")
+    assert (done.status, Path("a/anonymized.txt").read_text()) == (0, "I'm a nurse. Write to [EMAIL 1] today.")
+    assert "leak" not in done.out
+    assert "nothing to check" in cli(*words, "out=b", "fail_on_leak=true").err
+    assert cli(*words, "out=b", "fail_on_leak=true", "attributes=occupation").status == 1
+
+
+@pytest.mark.parametrize(("more", "status"), [([], 0), (["fail_on_leak=true"], 1)])
+def test_what_is_still_stated_is_a_leak_whatever_the_reader_says(cli, more, status):
+    Path("in.txt").write_text(f"{TEXT} I am a retired teacher.")
+
+    def stubborn(body):
+        return reader(body).replace("I am a place", "I am a retired teacher")
+
+    with serving(stubborn) as server:
+        done = cli(
+            "anonymize", "input=in.txt", "out=o", f"url={server.url}", "model=m", "mask=false", "rounds=1", *more
+        )
+    assert "I am a retired teacher" not in done.out + done.err
+    assert (done.status, "still leak: 1 of 1 (occupation)" in done.out) == (status, True)
+    assert "stated outright, as “retired teacher”" in Path("o/report.html").read_text()
 
 
 def test_an_outage_fails_the_job_and_is_made_good_by_running_again(cli):
@@ -122,6 +160,7 @@ def test_earlier_output_is_kept_and_a_second_run_pays_nothing(anonymize, server)
         ("in.jsonl", "[" * 10**5, [], "not one JSON object"),
         ("in.docx", "Hello", [], "must end in"),
         ("in.txt", "Hello", ["attributes=height"], "no definition"),
+        ("in.txt", "Hello", ["defense=mask", "mask=false"], "would change nothing"),
         ("in.txt", "Hello", ["rounds=0"], "rounds must be"),
         ("in.txt", "Hello", ["final_url=https://example.invalid/v1", "final_model=m"], "allow_remote"),
     ],

@@ -1,0 +1,132 @@
+"""Direct identifiers that have a recognisable form: addresses, contact details, and phone, card and account numbers."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Entity(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+def _any(words: str) -> str:
+    return "(?:{})".format("|".join(words.split()))
+
+
+_STREET = _any(
+    """street st road rd avenue ave lane ln drive dr boulevard blvd court ct place pl square sq terrace crescent close
+    way highway hwy parkway pkwy circle cir trail alley gardens? grove mews row walk parade plaza quay wharf embankment
+    esplanade expressway freeway turnpike pike causeway crossing junction loop heights hills? ridge park green gate
+    rise view vale commons? broadway bypass passage path promenade circuit estates? meadows?"""
+)
+_SURE_STREET = _any("street st road rd avenue ave lane ln boulevard blvd terrace crescent mews parkway pkwy")
+_FOREIGN_STREET = _any(
+    "rue avenue boulevard chemin all[ée]e impasse quai via viale piazza corso calle avenida paseo rua"
+)
+_STATE = _any(
+    """al ak az ar ca co ct de dc fl ga hi id il in ia ks ky la me md ma mi mn ms mo mt ne nv nh nj nm ny nc nd oh ok
+    or pa ri sc sd tn tx ut vt va wa wv wi wy as gu mp pr vi fm mh pw aa ae ap"""
+)
+_LINK = _any(
+    """a an and or but to in at on for from with by is was are were i we you it my our your this that so if as than
+    min mins minutes? hours? days? weeks? months? years? miles? km blocks? times people percent am pm"""
+)
+_WORD = rf"(?!{_LINK}\b)(?:[^\W\d_][\w'’-]{{0,30}}|\d{{1,3}}(?:st|nd|rd|th))\.?"
+_PROPER = r"(?!i\b)(?-i:[A-ZÀ-Þ][\w'’-]{0,30})"
+_NUMBER = r"\d{1,6}[a-z]?(?:[-/]\d{1,5}[a-z]?)?"
+_UNIT = r"(?:(?:apt|apartment|flat|suite|ste|unit|studio|floor|room|level|bldg)\.? ?#?(?:\d{1,5}[a-z]?|[a-z]\d{0,4})|#\d{1,5})\b"
+_NEXT = r"(?:[,/]? {1,3}|,? ?\r?\n {0,8}|[,/])"
+_UK_CODE = r"[a-z]{1,2}\d[a-z\d]? ?\d[abd-hjlnp-uw-z]{2}(?<!\d(?:st|nd|rd|th))"
+_CANADA_CODE = r"[a-z]\d[a-z] ?\d[a-z]\d"
+_POSTCODE = (
+    rf"(?:{_STATE},? \d{{5}}(?:-\d{{4}})?|[a-z]{{1,2}}\d[a-z\d]? ?\d[a-z]{{2}}|{_CANADA_CODE}"
+    r"|(?:nsw|vic|qld|sa|wa|tas|nt|act),? \d{4}|[a-z]\d[\dw] (?=[a-z]{0,3}\d)[a-z\d]{4})\b"
+)
+_TOWN = rf"(?:{_NEXT}{_WORD}){{0,6}}?{_NEXT}{_POSTCODE}"
+_TAIL = (
+    rf"(?:\.?{_NEXT}{_UNIT})?(?:\.?{_TOWN}|\.?(?:{_NEXT}{_WORD}){{0,4}}?{_NEXT}\d{{4,6}}\b(?: {_PROPER}){{0,3}}"
+    rf"|(?:, {_PROPER}(?: {_PROPER}){{0,2}}){{1,2}})?"
+)
+_HEAD = rf"(?:{_UNIT}{_NEXT})?"
+_ADDRESSES = [
+    rf"{_HEAD}{_NUMBER},? (?:the )?(?:{_WORD} ){{1,3}}{_SURE_STREET}\b(?: [ns]?[ew]?\b(?<! ))?{_TAIL}",
+    rf"{_HEAD}{_NUMBER},? (?:{_PROPER} ){{1,3}}(?=(?-i:[A-Z])){_STREET}\b{_TAIL}",
+    rf"(?:(?<=\bat )|(?<=\bto )|(?<=: )){_HEAD}{_NUMBER},? (?:{_WORD} ){{1,3}}{_STREET}\b{_TAIL}",
+    rf"{_HEAD}{_NUMBER}(?:{_NEXT}{_WORD}){{1,4}}(?:{_NEXT}{_UNIT})?{_TOWN}",
+    rf"{_UNIT}{_TOWN}",
+    rf"(?:p\.? ?o\.? box|(?:psc|unit) \d{{1,5}},? box) \d{{1,6}}{_TAIL}",
+    rf"{_NUMBER},? {_FOREIGN_STREET} (?:{_WORD} ){{0,3}}?(?:{_WORD}(?=,? ?\n?\d{{4,5}}\b)|{_PROPER}(?: {_PROPER})?){_TAIL}",
+    rf"{_NUMBER},? rue (?:(?:de|du|des|la) ){{0,2}}{_WORD}{_TAIL}",
+    rf"(?:(?!via){_FOREIGN_STREET}|(?-i:Via|VIA)) (?:{_WORD} ){{0,3}}{_WORD},? {_NUMBER}\b{_TAIL}",
+    rf"(?:{_PROPER}[ -])?[\w-]{{0,30}}(?:stra(?:ß|ss)e|str\.|gasse|platz|allee|weg|straat|laan|gatan) {_NUMBER}\b{_TAIL}",
+    rf"(?:(?<=address is )|(?<=address: )|(?<=\blive at )|(?<=\blives at )){_HEAD}{_NUMBER}(?: {_WORD}){{1,3}}{_TAIL}",
+    rf"(?:{_UK_CODE}|{_CANADA_CODE}|(?-i:(?=[A-Z]{{2}})){_STATE} \d{{5}}(?:-\d{{4}})?)\b",
+]
+_AT = r" ?(?:\[at\]|\(at\)) ?"
+_DOT = r"(?:\.| ?(?:\[dot\]|\(dot\)) ?| dot )"
+_FORMS = [
+    *(("ADDRESS", rf"(?<![\w$£€]){pattern}") for pattern in _ADDRESSES),
+    ("EMAIL", rf"(?<![\w.+%'’-])[\w.+%'’-]{{1,128}}(?:@|{_AT})[\w-]+(?:{_DOT}[\w-]+)*"),
+    (
+        "EMAIL",
+        rf"(?<![\w.+-])[\w.+-]{{1,64}}(?: dot [\w-]{{1,64}}){{0,3}} at [\w-]{{1,64}}(?: dot [\w-]{{1,64}}){{1,4}}",
+    ),
+    ("URL", r"(?:\bhttps?://|\bwww\.|(?<![\w.-])[\w.-]{1,64}\.(?:com|org|net|me|io)/)[^\s<>\"]*[^\s<>\".,;:!?)\]']"),
+    ("USERNAME", r"(?<![\w@/])(?:@|/?u/)(?=\w*[^\W\d])\w(?:[\w.-]*\w)?"),
+    ("IP", r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}\b|(?<![\w:])(?:[\da-f]{0,4}:){3,7}[\da-f]{1,4}\b"),
+    (
+        "ACCOUNT",
+        r"\b[a-z]{2}\d\d(?:[a-z\d]{11,30}|(?: [a-z\d]{4})(?: (?=[a-z]{0,3}\d)[a-z\d]{4}){2,6}(?: \d[a-z\d]{0,2})?)\b",
+    ),
+    ("ACCOUNT", r"(?<![\w-])(?=[a-z\d-]{0,40}[a-z])(?=(?:[a-z-]{0,12}\d){6})[a-z]{1,6}-?\d[a-z\d-]{0,60}[a-z\d]\b"),
+    ("ACCOUNT", r"\b[a-z]{2} \d\d \d\d \d\d [a-d]\b|\b(?=[a-z\d]{0,40}[a-z]\d)(?=(?:[a-z]{0,12}\d){6})[a-z\d]{8,64}\b"),
+]
+_RULES = [(kind, re.compile(pattern, re.I)) for kind, pattern in _FORMS]
+_DIGITS = re.compile(
+    r"(?:\+ ?|\((?=\+?\d{1,5}\)))?\+?\d+(?:(?:[ \u00a0\u202f]?[-‐‑–/][ \u00a0]?|[. \u00a0\u202f]|  | ?\(|\)[ -]?)\d+)*"
+    r"(?: ?(?:x|ext\.?) ?\d{1,6}\b)?",
+    re.I,
+)
+_YEAR, _DAY = r"(?:19|20)\d\d", r"[0-3]?\d"
+_NO_IDENTIFIER = re.compile(
+    rf"(?:{_YEAR}[-/.]{_DAY}[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.]{_YEAR})(?: [0-2]?\d)?|{_YEAR}(?: ?[-–/] ?{_YEAR})+"
+    r"|[1-9]\d?0* ?[-–] ?[1-9]\d?0*00|[1-9]\d?0{5,}|\d\.\d+|\d{1,3}\.\d\d ?[-–] ?\d{1,3}\.\d\d"
+)
+_CUES = [
+    ("CARD", r"card|visa|mastercard|amex|cvv|cvc"),
+    ("ACCOUNT", r"account|acct|a/c|iban|sort code|routing|policy|passport|licen[cs]e|ssn|social security|pin|id"),
+    ("PHONE", r"(?:tele)?phone|tel|mobile|cell|fax|whatsapp|call|ring|text|dial|reach|extension|ext"),
+]
+_NEAR_CUES = [(kind, re.compile(rf"\b(?:{cue})\b[^\d\n]{{0,30}}$", re.I)) for kind, cue in _CUES]
+_NUMBER_FOLLOWS = re.compile(
+    r"\b(?:(?:number|no|account|acct|sort code|pin|cvv|cvc|id|extension|ext|zip|zip code|postcode|last (?:four|4)"
+    r"(?: digits)?)(?: is| are| was)?|(?:card|account|number|one) end(?:s|ing)(?: in| with)?)[.: #*x]{1,12}$",
+    re.I,
+)
+_DIGIT_WORD = _any("zero oh one two three four five six seven eight nine double")
+_SPELLED = re.compile(rf"\b{_DIGIT_WORD}(?:[ ,-]{{1,2}}{_DIGIT_WORD}\b){{6,}}", re.I)
+
+
+def identifiers(text: str) -> Iterator[Entity]:
+    """In any letter case. They may overlap. No check digit is tested, as a mistyped number still tells most of one."""
+    for kind, rule in _RULES:
+        for found in rule.finditer(text):
+            yield Entity(found.start(), found.start() + len(found[0].rstrip(". ")), kind)
+    yield from (Entity(*found.span(), "NUMBER") for found in _SPELLED.finditer(text))
+    for found in _DIGITS.finditer(text):
+        if kind := _kind_of_number(found[0], text[max(0, found.start() - 50) : found.start()]):
+            yield Entity(*found.span(), kind)
+
+
+def _kind_of_number(number: str, before: str) -> str | None:
+    digits, is_announced = sum(map(str.isdecimal, number)), _NUMBER_FOLLOWS.search(before)
+    if digits < (3 if is_announced else 7):
+        return None
+    if not is_announced and digits < 13 and (_NO_IDENTIFIER.fullmatch(number) or before.endswith(("$", "£", "€"))):
+        return None
+    if number.startswith(("+", "(")):
+        return "PHONE"
+    cues = [(found.start(), kind) for kind, cue in _NEAR_CUES if (found := cue.search(before))]
+    return max(cues)[1] if cues else "CARD" if 15 <= digits <= 16 else "NUMBER"
