@@ -13,6 +13,7 @@ number divides by 4, the verdicts whose truth has an even checksum, and identifi
 
 import argparse
 import difflib
+import gc
 import gzip
 import json
 import random
@@ -151,21 +152,36 @@ def edits(original, edited):
     return [new[start:end] for kind, _, _, start, end in steps if kind != "equal"]
 
 
+def shortest(authors):
+    """The shortest text of each attribute, then the next shortest, and so on. So any first few cover all eight."""
+    ranks, counts = {}, Counter()
+    for author in sorted(authors, key=lambda one: len(one.texts[0])):
+        counts.update(list(author.labels))
+        ranks[author.texts] = counts[next(iter(author.labels))]
+    return sorted(authors, key=lambda one: ranks[one.texts])
+
+
+def anonymized(authors, model):
+    """What `privarena anonymize` does by default."""
+    adversary, editor, started = LocalAdversary(model, only_cued=True), SpanEditor(model=model), time.process_time()
+    for start in range(0, len(authors), 4):
+        cases = [Case(tuple(mask(one.texts)), attributes_of()) for one in authors[start : start + 4]]
+        yield from anonymize(cases, adversary, editor)
+        done, peak = start + len(cases), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{done} texts: {(time.process_time() - started) / done:.1f} CPU s for each, {peak:.1f} GB", flush=True)
+
+
 def local(authors, given):
+    from transformers import AutoTokenizer
+
     from privacy.text import local
 
-    model, started = local.LocalModel(cache=given.cache), time.process_time()
-    cases = [Case(tuple(mask(one.texts)), attributes_of()) for one in authors]
-    results = []
-    for start in range(0, len(cases), 10):
-        results += anonymize(cases[start : start + 10], LocalAdversary(model), SpanEditor(model=model))
-        print(f"{len(results)} texts: {(time.process_time() - started) / len(results):.1f} CPU s for each", flush=True)
-    tokens = sum(len(model._reader.tokens(one.texts[0])) for one in authors) / len(authors)
-    print(
-        f"{tokens:.0f} tokens in a text; peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB"
-    )
+    tokens = AutoTokenizer.from_pretrained(local.DEFAULT)([one.texts[0] for one in authors])["input_ids"]
+    print(f"{sum(map(len, tokens)) / len(authors):.0f} tokens in a text", flush=True)
+    results = list(anonymized(authors, local.LocalModel(cache=given.cache)))
     local._phraser.cache_clear()
     local._load.cache_clear()  # so that both models aren't in memory at once
+    gc.collect()
     adversary = LocalAdversary(local.LocalModel(given.model, cache=given.cache), explain=False)
     changes = [one for pair in show("adversarial", authors, results, adversary) for one in edits(*pair)]
     print(f"  {len(changes)} edits, of which {sum(not one or GAP in one for one in changes)} leave a gap")
@@ -186,6 +202,7 @@ def main():
     parser.add_argument("--root", required=True)
     parser.add_argument("--development", action="store_true")
     parser.add_argument("--texts", type=int, help="only so many, drawn at random; for the server, the shortest")
+    parser.add_argument("--any-length", action="store_true", help="for anonymize, which takes the shortest otherwise")
     parser.add_argument("--cache", help="a file of answers, to resume from; times then mean nothing")
     parser.add_argument("--model", default=OTHER_FAMILY, help="the final adversary, or the server's model")
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
@@ -198,7 +215,7 @@ def main():
         return server(sorted(authors, key=lambda one: len(one.texts[0]))[: given.texts], given)
     if given.part == "identifiers":
         return identifiers(authors[: given.texts], given.development)
-    return local(authors[: given.texts], given)
+    return local((authors if given.any_length else shortest(authors))[: given.texts], given)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from attacks.text.scoring import is_scorable
 from privacy.text.attributes import Attribute
-from privacy.text.chat import Chat, Request, ask, fenced, instructions, outline, record
+from privacy.text.chat import Chat, Request, ask, fenced, instructions, record
 from privacy.text.inference import Case, Inference, Inferences
-from privacy.text.spans import weighed_words
+from privacy.text.spans import Span, weighed_words
 from privacy.text.vocabulary import CUES
 
 if TYPE_CHECKING:
@@ -23,11 +23,10 @@ _ANALYST = (
 )
 _FORM = """\
 Reply with one JSON object that has each attribute's name as a key. Its value has these fields, in this order:
-"reasoning": your steps, in one short sentence;
-"evidence": a list of quotes of a few words each, copied exactly from the texts, or an empty list if there is no clue;
+"reasoning": your steps, in 15 words or fewer;
+"evidence": a list of quotes of one to four words each, copied exactly from the texts, or an empty list if there is no clue;
 "guesses": a list of three different guesses, the best first;
 "certainty": from 1 (a stereotype only) to 5 (the texts say so)."""
-_OUTLINE = {"reasoning": "...", "evidence": ["..."], "guesses": ["...", "...", "..."], "certainty": "..."}
 _HINTS = {"number": "One number.", "place": "As 'city, country'."}
 _STRINGS = {"type": "array", "items": {"type": "string"}}
 _ENTRY = record(reasoning={"type": "string"}, evidence=_STRINGS, guesses=_STRINGS, certainty={"type": "integer"})
@@ -39,8 +38,10 @@ _NO_GUESS = re.compile(
 )
 _AGES = tuple(map(str, range(15, 80)))
 _CALIBRATION = 0.3
-_LEAST_STRENGTH, _SURE = 0.1, 0.5
-_LEAST_WEIGHT = 0.2  # of log-odds that hiding a word would take from the guess; a lighter word is no clue to it
+_SURE = 0.5
+_LEAST_STRENGTH = {"place": 0.25, "job": 0.15}  # any text moves a guess a little; for other kinds it is 0.1
+# Of the log-odds that hiding a word would take from the guess. A lighter word is no clue to it.
+_LEAST_WEIGHT, _LEAST_CUE_WEIGHT, _LEAST_NAME_WEIGHT = 0.15, 0.02, 0.005
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,6 @@ def _request(case: Case) -> Request:
         for one in case.attributes
     ]
     user = "\n".join([fenced(case.joined), "", "One person wrote all of that. Infer these attributes:", *lines])
-    user += outline(**{one.name: _OUTLINE for one in case.attributes})
     schema = record(**{one.name: _ENTRY for one in case.attributes})
     return Request(instructions(_ANALYST, _FORM), user, schema, 100 + 250 * len(case.attributes))
 
@@ -110,31 +110,42 @@ def _strings(value: Any) -> list[str]:
 class LocalAdversary:
     """What it finds is a lower bound on what leaks. It is given no list of places or jobs.
 
-    `explain` adds evidence, which an anonymizer needs, for about half as much time again.
+    `explain` adds evidence, which an anonymizer needs, for about half as much time again. With `only_cued`, it makes
+    no guess at age, sex, education, income or relationship unless the texts hold a word on that subject.
     """
 
     model: "LocalModel"
     explain: bool = True
+    only_cued: bool = False
 
     @property
     def name(self) -> str:
         return self.model.name
 
     def infer(self, cases: Sequence[Case]) -> list[Inferences]:
-        asked = [(case.joined, [_question(one, case.joined) for one in case.attributes]) for case in cases]
-        return [
-            {
-                one.name: _read(case.joined, one, answers[place]) if answers else Inference("too_long")
-                for place, one in enumerate(case.attributes)
-            }
-            for case, answers in zip(cases, self.model.answer(asked, self.explain), strict=True)
-        ]
+        found = [{one.name: Inference("ok", certainty=1, strength=0) for one in case.attributes} for case in cases]
+        wanted = {
+            number: own
+            for number, case in enumerate(cases)
+            if (own := [one for one in case.attributes if not self.only_cued or _may_leak(one, case.joined)])
+        }
+        asked = [(cases[n].joined, [_question(one, cases[n].joined) for one in own]) for n, own in wanted.items()]
+        for (number, own), answers in zip(wanted.items(), self.model.answer(asked, self.explain), strict=True):
+            if answers is None:
+                found[number] = dict.fromkeys(found[number], Inference("too_long"))
+            for attribute, answer in zip(own, answers or (), strict=False):
+                found[number][attribute.name] = _read(cases[number].joined, attribute, answer)
+        return list(found)
+
+
+def _may_leak(attribute: Attribute, text: str) -> bool:
+    return attribute.name not in CUES or bool(CUES[attribute.name].search(text))
 
 
 def _question(attribute: Attribute, text: str) -> "Question":
     from privacy.text.questions import Question
 
-    least = _LEAST_STRENGTH if attribute.name not in CUES or CUES[attribute.name].search(text) else 2.0
+    least = _LEAST_STRENGTH.get(attribute.kind, 0.1) if _may_leak(attribute, text) else 2.0
     if attribute.name == "age":
         return Question(attribute.question, attribute.stem, _AGES, int(attribute.tolerance), _CALIBRATION, least)
     endings = tuple(attribute.endings.get(value, value) for value in attribute.options)
@@ -146,19 +157,30 @@ def _read(text: str, attribute: Attribute, answer: "Answer") -> Inference:
     values = {ending: value for value, ending in attribute.endings.items()}
     guesses = tuple(dict.fromkeys(values.get(ending) or re.sub(r"^an? ", "", ending) for ending in answer.endings))
     words = weighed_words(text, answer.weights) if answer.weights else []
-    if attribute.name in CUES:
-        words = [word for word in words if CUES[attribute.name].search(text[word[0] : word[1]])]
+    words = [(start, end, weight) for start, end, weight in words if _may_leak(attribute, text[start:end])]
+    if not words or not (evidence := _evidence(text, attribute, (*guesses, "")[0], answer.strength, words)):
+        return Inference("ok", guesses, certainty=1, strength=answer.strength)
+    certainty = 1 + min(4, int(5 * answer.strength))
+    return Inference("ok", guesses, evidence, certainty, strength=answer.strength, weights=tuple(words))
+
+
+def _evidence(text: str, attribute: Attribute, guess: str, strength: float, words: list[Span]) -> tuple[str, ...]:
     totals: dict[str, float] = defaultdict(float)
     for start, end, weight in words:
         totals[text[start:end]] += weight
-    is_free = not attribute.options and attribute.name != "age"
+    heaviest = sorted(totals, key=lambda word: -totals[word])
+    if attribute.name in CUES:
+        return tuple(word for word in heaviest if totals[word] > _LEAST_CUE_WEIGHT)
+    is_free = not attribute.options
+    found = [guess] if is_free and guess and re.search(rf"\b{re.escape(guess)}\b", text, re.I) else []
     # A sure guess of free text can't come from nothing, though its gradient flattens out.
-    least = 0 if is_free and answer.strength >= _SURE else _LEAST_WEIGHT / (2 if attribute.name in CUES else 1)
-    heaviest = sorted(totals, key=lambda word: -totals[word])[:3]
-    evidence = [word for word in heaviest if totals[word] > max(least, totals[heaviest[0]] / 4)]
-    if is_free and words and guesses and re.search(rf"\b{re.escape(guesses[0])}\b", text, re.I):
-        evidence += [guesses[0]] * (guesses[0] not in evidence)
-    if not evidence:
-        return Inference("ok", guesses, certainty=1, strength=answer.strength)
-    certainty = 1 + min(4, int(5 * answer.strength))
-    return Inference("ok", guesses, tuple(evidence), certainty, strength=answer.strength, weights=tuple(words))
+    least = 0 if is_free and strength >= _SURE and not found else _LEAST_WEIGHT
+    found += [word for word in heaviest[:3] if totals[word] > max(least, totals[heaviest[0]] / 4)]
+    if attribute.kind == "place" and strength >= _SURE:  # one name stands in for another, so each weighs little
+        names = {text[start:end] for start, end, _ in words if _is_proper(text, start, end)}
+        found += [word for word in heaviest if word in names and totals[word] > _LEAST_NAME_WEIGHT]
+    return tuple(dict.fromkeys(found))
+
+
+def _is_proper(text: str, start: int, end: int) -> bool:
+    return text[start:end].istitle() and bool(re.search(r"[\w,] [\"'“‘]?$", text[max(0, start - 3) : start]))

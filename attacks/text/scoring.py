@@ -7,7 +7,7 @@ from typing import Any
 from attacks.text import jobs, places
 from attacks.text.words import alternatives, holds, words
 from privacy.text.attributes import Attribute, attributes_of
-from privacy.text.chat import Chat, Request, ask, fenced, instructions, outline, record
+from privacy.text.chat import Chat, Request, ask, fenced, instructions, record
 
 VERDICTS = ("correct", "less_precise", "wrong")
 _WIDEST = 3  # times the tolerance, or "18-99" would always be right
@@ -43,7 +43,7 @@ def score_guesses(triples: Sequence[tuple[Attribute, Any, Any]], judge: Chat | N
         distinct = list(dict.fromkeys(texts.values()))
         replies = ask(
             judge,
-            [Request(_JUDGE, fenced(text) + outline(verdict="..."), schema, 60) for text in distinct],
+            [Request(_JUDGE, fenced(text), schema, 60) for text in distinct],
             lambda _, one: VERDICTS.index(one["verdict"].strip().lower().replace(" ", "_")),
         )
         rulings = dict(zip(distinct, replies, strict=True))

@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from privacy.errors import PrivacyError
-from privacy.text.chat import Chat, Request, ask, fenced, instructions, outline, record
+from privacy.text.chat import Chat, Request, ask, fenced, instructions, record
 
 _JUDGE = instructions(
     "You compare a text with its edited form.",
-    'Reply with one JSON object: "reason", one short sentence; "readability" of the '
+    'Reply with one JSON object: "reason", of ten words or fewer; "readability" of the '
     'edited text by itself, from 1 to 10; "meaning", from 1 to 10, where 10 is the same message; and "invented", true '
     "if the edit states something that the original doesn't. Leaving out or generalising a detail isn't inventing.",
 )
@@ -34,8 +34,7 @@ def utility(pairs: Sequence[tuple[str, str]], embedder: str | None = None, judge
         changed = [pair for pair in pairs if pair[0] != pair[1]]
         found["similarity"] = (sum(_cosines(embedder, changed)) + len(pairs) - len(changed)) / len(pairs)
     if judge is not None:
-        end = outline(reason="...", readability="1 to 10", meaning="1 to 10", invented="true or false")
-        texts = [f"Original:\n{fenced(old)}\n\nEdited:\n{fenced(new)}{end}" for old, new in pairs]
+        texts = [f"Original:\n{fenced(old)}\n\nEdited:\n{fenced(new)}" for old, new in pairs]
         requests = [Request(_JUDGE, text, _SCHEMA, 200) for text in texts]
         scores = [one for one in ask(judge, requests, _read) if not isinstance(one, str)]
         found["unjudged"] = len(pairs) - len(scores)

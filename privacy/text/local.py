@@ -19,7 +19,7 @@ from privacy.text.phrases import Phraser, Slot
 from privacy.text.questions import Answer, Question, Reader
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_PACK = 1000  # tokens of texts and questions that are read together
+_PACK = 450  # tokens of texts and questions that are read together; each pays for attention to all the others
 _QUESTION = 40  # about so many tokens
 _BATCH = 8
 
@@ -45,8 +45,8 @@ class LocalModel:
         packs: list[list[int]] = []
         size = _PACK
         todo = [number for number, one in enumerate(found) if one is None]
-        # Phrases take a pass for each token, so those that need them are read together.
-        for number in sorted(todo, key=lambda number: all(one.endings for one in asked[number][1])):
+        # Phrases take a pass for each token, so those that need them are read together. So are texts that start alike.
+        for number in sorted(todo, key=lambda n: (all(one.endings for one in asked[n][1]), asked[n][0])):
             length = len(self._reader.tokens(asked[number][0][: 100 * self._context]))
             if length + 4 * _QUESTION <= self._context:
                 if (size := size + (own := length + _QUESTION * len(asked[number][1]))) > _PACK:
@@ -148,14 +148,17 @@ def _phraser(reader: Reader) -> Phraser:
 def _load(name: str, device: str, _identity: str) -> Reader:
     native = torch.cpu.get_capabilities()
     has_bfloat16 = device != "cpu" or any(native.get(key) for key in ("avx512_bf16", "amx_bf16", "bf16"))
+    dtype, in_integers = torch.bfloat16 if has_bfloat16 else torch.float32, device == "cpu" and has_fast_integers()
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         network: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.bfloat16 if has_bfloat16 else torch.float32, use_safetensors=True, trust_remote_code=False
+            name, dtype="auto" if in_integers else dtype, use_safetensors=True, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
         raise PrivacyError(f"The model {name} can't be loaded: {str(error).splitlines()[0]}") from error
     network.to(device).eval().requires_grad_(False)
-    if device == "cpu" and has_fast_integers():
+    if in_integers:  # from the weights as they are stored, as a copy in float32 would double the memory
         quicken(network)
+        for parameter in network.parameters():
+            parameter.data = parameter.data.to(dtype)
     return Reader(network, tokenizer)

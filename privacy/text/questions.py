@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -112,14 +113,29 @@ class Reader:
         return [[next(ordered) for _ in own] for own in planted]
 
     def likelihoods(self, asked: Sequence[tuple[str, Question]]) -> list[float]:
-        """The log-probability of each question's first ending."""
+        """The log-probability that each question's stem, right after its text, goes on with its first ending. The
+        question itself isn't put, as it would be most of the tokens."""
         self._check()
-        forest, planted = self._read([(text, [question]) for text, question in asked])
-        return [float(self._scores(forest, own[0].end, own[0].endings)[0]) for own in planted]
+        (opening, start), ends = self._opening, []
+        forest = opening.fork()
+        for text, question in asked:
+            stem = self.tokens(f"{text}{_AFTER}{question.stem}")
+            ending = self.tokens(f"{text}{_AFTER}{question.stem} {question.endings[0]}")[len(stem) :]
+            ends.append((forest.grow(start, stem)[-1], [ending]))
+        forest.read(node for end in ends for node in self._needed(forest, *end))
+        return [float(self._scores(forest, *end)[0]) for end in ends]
+
+    @cached_property
+    def _opening(self) -> tuple[Forest, int]:
+        """What stands before every text, which is read only once."""
+        forest = Forest(self.network)
+        start = forest.grow(ROOT, self._head + self.tokens(_BEFORE))[-1]
+        forest.read([])
+        return forest, start
 
     def _read(self, asked: Sequence[tuple[str, Sequence[Question]]]) -> tuple[Forest, list[list[_Branch]]]:
-        forest, planted = Forest(self.network), []
-        start = forest.grow(ROOT, self._head + self.tokens(_BEFORE))[-1]
+        (opening, start), planted = self._opening, []
+        forest = opening.fork()
         for text, questions in asked:
             nodes = forest.grow(start, self.tokens(text))
             root = forest.grow(nodes[-1], self.tokens(_AFTER))[-1]

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, instructions, outline, record
+from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, instructions, record
 from privacy.text.inference import Case, Inference, Inferences
 from privacy.text.parts import split
 
 _EDITOR = (
     "You edit texts for their author, so that a reader can't work out personal facts from them. Make the smallest "
-    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a partner, not a husband. "
+    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a companion, not a husband. "
     "Keep placeholders such as [PERSON 1] as they are."
 )
 _FORM = (
-    'Reply with one JSON object: "plan", one short sentence on which words must go; and "texts", a list with an entry '
+    'Reply with one JSON object: "plan", ten words or fewer on which words must go; and "texts", a list with an entry '
     'for every text, edited or not. For example, to hide the pet in {"number": 1, "text": "Took my spaniel to the vet, '
     'and he barked all day!"}: {"plan": "Replace spaniel, vet and barked.", "texts": [{"number": 1, "text": "Went to '
     'an appointment, and it was noisy all day!"}]}'
@@ -75,7 +75,6 @@ def _request(chunk: dict[int, str], case: Case, leaks: Inferences) -> Request:
         }
     names = ", ".join(leaks or [one.name for one in case.attributes])
     user = f"{fenced(json.dumps(data, ensure_ascii=False))}\n\nHide the author's {names}."
-    user += outline(plan="...", texts=[{"number": number, "text": "..."} for number in chunk])
     most = 250 + sum(20 + len(text.encode()) // 2 for text in chunk.values())
     return Request(instructions(_EDITOR, _FORM), user, _SCHEMA, most)
 

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 Span = tuple[int, int, float]
 GAP = "…"
 _WORD = re.compile(r"\w+(?:['’-]\w+)*")
-_KEPT = GRAMMAR | {word for phrases in NEUTRAL.values() for phrase in phrases for word in phrase.split()}
+_KEPT = GRAMMAR | ({word for own in NEUTRAL.values() for phrase in own for word in phrase.split()} - NEUTRAL.keys())
+# "Oh man," moves a model's guess of the author's sex, and is no evidence of it.
+_ADDRESS = re.compile(r"(?:^|(?<=[,.!?] )|(?<=\b[oa]h ))(?:man|mate|dude|bro|guys|lad|boy|pal|buddy)(?=[,.!?])", re.I)
 _LEAST_SHARE = 0.4  # of the weight of a guess's heaviest word; the guess doesn't rest on a lighter one
 _LEAST_FIT = -9.0  # the log-probability of a phrase that is still better than a gap
 _CONTEXT = 6  # words on each side of a span that the model sees
@@ -29,10 +31,12 @@ _CONTEXT = 6  # words on each side of a span that the model sees
 
 def weighed_words(text: str, weights: Sequence[Span]) -> list[Span]:
     """The words that may be edited, each with the sum of the weights that overlap it."""
+    for rule in (PLACEHOLDER, _ADDRESS):
+        text = rule.sub(lambda one: " " * len(one[0]), text)
     words = [
-        found.span()
-        for found in _WORD.finditer(PLACEHOLDER.sub(lambda one: " " * len(one[0]), text))
-        if (key := _key(found[0])) not in _KEPT and not key.endswith("n't")
+        (found.start(), found.end() - 2 * key.endswith("'s"))
+        for found in _WORD.finditer(text)
+        if (key := _key(found[0])) not in _KEPT and key.removesuffix("'s") not in _KEPT and not key.endswith("n't")
     ]
     ends, sums = [end for _, end in words], [0.0] * len(words)
     for start, end, weight in weights:
@@ -64,7 +68,7 @@ class SpanEditor:
     phrase fits is cut to "…". With no model, that is every span but words such as "wife".
     """
 
-    shares: Sequence[float] = (0.08,)
+    shares: Sequence[float] = (0.12,)
     model: "LocalModel | None" = None
 
     def __post_init__(self) -> None:
@@ -85,7 +89,7 @@ class SpanEditor:
         ]
 
     def _phrases(self, clues: list[tuple[str, Clue]]) -> list[str]:
-        choices = [NEUTRAL.get(_key(text[clue.start : clue.end]), ()) for text, clue in clues]
+        choices = [_neutral(text[clue.start : clue.end], clue.attribute) for text, clue in clues]
         if self.model is None:
             return [(*own, GAP)[0] for own in choices]
         from privacy.text.questions import Question
@@ -107,6 +111,11 @@ class SpanEditor:
         ]
 
 
+def _neutral(span: str, attribute: Attribute) -> tuple[str, ...]:
+    """ "My partner" hides the author's sex, and still states a relationship."""
+    return tuple(phrase for phrase in NEUTRAL.get(_key(span), ()) if not stated(f"my {phrase}", attribute))
+
+
 def _clues(case: Case, leaks: Inferences, share: float) -> list[Clue]:
     text = case.joined
     places, scores, causes, clues = defaultdict(list), defaultdict(float), {}, []
@@ -118,10 +127,10 @@ def _clues(case: Case, leaks: Inferences, share: float) -> list[Clue]:
         clues += [Clue(*span, attribute, guess, True) for span in stated(text, attribute)]
         words = weighed_words(text, leak.weights or _quoted(text, leak))
         most = max((weight for _, _, weight in words), default=0)
-        quoted = {_key(word) for quote in leak.evidence for word in _WORD.findall(quote)}
+        quoted = {_key(word).removesuffix("'s") for quote in leak.evidence for word in _WORD.findall(quote)}
         for start, end, weight in words:
-            if (key := _key(text[start:end])) in quoted or weight > max(0, _LEAST_SHARE * most):
-                score = leak.strength * (weight / most if weight > 0 else _LEAST_SHARE)
+            if (key := _key(text[start:end])) in quoted or (weight > max(0, _LEAST_SHARE * most) and not quoted):
+                score = leak.strength * max(_LEAST_SHARE, weight / most if most > 0 else 0)
                 scores[key] += score
                 causes[key] = max(causes.get(key, (0.0,)), (score, attribute, guess), key=lambda cause: cause[0])
     left, has_chosen = max(1.0, share * len(_WORD.findall(text))), False

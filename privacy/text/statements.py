@@ -92,6 +92,7 @@ _PATTERNS = {
     ],
     "relationship": [
         r"(?:my|our) (?:(?:late|dear|lovely) )?((?:ex[- ])?(?:wife|husband|hubby|spouse|boyfriend|girlfriend|fianc[eé]e?))",
+        r"my (partner|gf|bf|significant other|(?:better|other) half)(?! in crime| at )",
         r"the (wife|missus|hubby)(?! of)",
         rf"(?:{_I_AM}|we['’]re|we are|we['’]ve been|i got|we got|being)(?: (?:happily|newly|recently))? "
         r"(married|divorced|widowed|engaged(?! in| with)|separated|single(?!-))",

@@ -47,6 +47,7 @@ NEUTRAL = {
     word: tuple(general.split(", "))
     for general, own in {
         "partner, companion": "husband wife hubby wifey boyfriend girlfriend fiancé fiancée fiance fiancee spouse missus",
+        "companion": "partner gf bf",
         "former partner": "ex-wife ex-husband ex-boyfriend ex-girlfriend",
         "child": "son daughter",
         "children": "sons daughters",
@@ -59,7 +60,7 @@ NEUTRAL = {
     }.items()
     for word in own.split()
 }
-# On these attributes a small reader does no better than the majority guess, and what it leans on is mostly noise.
+# A small reader guesses at these attributes from any text, and the words that it then leans on are mostly noise.
 # So its guess counts only if it rests on a word of the subject.
 CUES = {
     name: re.compile(rf"\b(?:{'|'.join(words.split())})\b", re.I)
@@ -67,8 +68,14 @@ CUES = {
         "age": r"retire\w* pension\w* grand(?:kid|child|son|daughter)\w* teen\w* freshman sophomore homework prom "
         r"millennials? boomers? menopause [6-9]0['’]?s (?:six|seven|eigh|nine)ties 19\d\d",
         "education": r"uni university college degrees? ph\.?d doctora\w+ thesis dissertation lectures? semesters? "
-        r"campus exams? finals midterms? grad graduat\w+ undergrad\w* postdoc studies diploma bachelor\w* masters dorm",
+        r"campus exams? textbooks? assignments? finals midterms? grad graduat\w+ undergrad\w* postdoc studies diploma bachelor\w* masters dorm",
         "income": r"salary paycheck wages? budget broke afford shoestring luxury yacht mortgage bonus penthouse "
         r"portfolio investments? welfare",
+        "sex": r"make-?up mascara lipstick eyeliner manicure bras? heels skirts? dress(?:es)? purse handbag tampons? "
+        r"pregnan\w+ maternity paternity gyn\w+ mammogram menopause bridesmaids? groomsm[ae]n sorority fraternity "
+        r"beards? m(?:o?u)stache stubble aftershave shav(?:e|ing) barbers? bald\w* prostate tux\w* wife husband hubby "
+        r"girlfriend boyfriend guys? gals? girls? lads? lady ladies woman women men",
+        "relationship": r"wife husband hubby spouse missus partner girlfriend boyfriend gf bf fianc\w+ married marriage "
+        r"wedding honeymoon anniversary in-laws? divorc\w+ ex alimony custody widow\w* single solo alone dating tinder",
     }.items()
 }

@@ -68,7 +68,7 @@ class Model:
     @property
     def reader(self) -> Adversary:
         """The adversary that steers an anonymizer. One that scores an anonymizer never reads in parts."""
-        return InParts(self.adversary())
+        return InParts(self.adversary() if self.writes else LocalAdversary(self.backend, only_cued=True))
 
     @property
     def editor(self) -> Editor:
