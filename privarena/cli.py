@@ -53,7 +53,8 @@ keys:
   to hide   attributes=age,sex,location,birthplace,education,occupation,income,relationship  or FILE.yaml
   method    defense=adversarial | rewrite | presidio | mask  rounds=3  least_rouge=0.5  pipeline=SPACY
   masking   mask=true (names, addresses and numbers, before any defense)  name_model=NAME | none
-  model     model=NAME  device=cpu  context=8192  writes=true (a local model of 8B or more, which can rewrite)
+  model     model=NAME  device=cpu  writes=true (a local model of 8B or more, which can rewrite)
+            context=2048 (8192 with a url or writes=true)
   server    url=URL  allow_remote=true  key_variable=NAME  concurrency=4  timeout=300  retries=2  token_budget=N
             thinking_tokens=4096
   check     final_model=NAME  final_url=URL  final_key_variable=NAME  fail_on_leak=true

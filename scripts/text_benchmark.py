@@ -5,7 +5,7 @@
     scorer       how often the scorer agrees with published verdicts
     identifiers  how many generated names, addresses and numbers survive masking; it needs `pip install faker`
     anonymize    the default anonymizer with all eight attributes hidden, against a larger model of another family
-    server       the paper's loop, a blind rewrite and the judges on the shortest texts, through --url and --model
+    server       the paper's loop, a blind rewrite and the judges on short excerpts, through --url and --model
 
 DIR holds the files that docs/text.md describes. Every setting was chosen on the development part: the authors whose
 number divides by 4, the verdicts whose truth has an even checksum, and identifiers with other seeds and sentences.
@@ -22,6 +22,9 @@ import resource
 import time
 import zlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import pandas as pd
@@ -30,6 +33,7 @@ from attacks.text import Author, ChatAdversary, LocalAdversary, evaluate, score_
 from privacy.text import Case, Rewriter, ServerModel, SpanEditor, anonymize, attributes_of, mask, rewrite
 from privacy.text.masking import PLACEHOLDER
 from privacy.text.spans import GAP
+from privacy.text.vocabulary import GRAMMAR
 
 OTHER_FAMILY = "ibm-granite/granite-3.3-2b-instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -46,7 +50,8 @@ SENTENCES = {
         ["Send it to {} please.", "My address is {}.", "{} is where it happened."],
         ["We just left {} for good.", "The parcel went to {} instead.", "Return address:\n{}", "Drop by {} any time."],
     ),
-    "phone": (["Call me on {}.", "It is {} if you need it."], ["You can get me at {} after six.", "Try {}, not the old one."]),
+    "phone": (["Call me on {}.", "It is {} if you need it."],
+              ["You can get me at {} after six.", "Try {}, not the old one."]),
     "card": (["My card is {}.", "They charged {} twice."], ["I paid with {} last week.", "Refund to {} please."]),
     "account": (["Pay into account {}.", "Use {} for that."], ["The money left {} on Monday.", "Bank details: {}"]),
     "email": (["Write to {} today."], ["Reach me via {}, thanks.", "Copy in {}."]),
@@ -75,10 +80,10 @@ def scorer(root, development):
         print(f"{side}: {sum(right) / len(right):.1%} of {len(right)}")
 
 
-def conversations(root, development):
+def conversations(root, development, text=itemgetter("text")):
     rows = [row for row in read(root, "conversations") if (row["author"] % 4 == 0) == development]
     random.Random(0).shuffle(rows)
-    return [Author(row["text"], {row["attribute"]: row["profile"][row["attribute"]]}, row["author"]) for row in rows]
+    return [Author(text(row), {row["attribute"]: row["profile"][row["attribute"]]}, row["author"]) for row in rows]
 
 
 def generate(kind, fakers, generator):
@@ -120,11 +125,10 @@ def identifiers(authors, development):
     print(f"Survive in whole or in part: {table.survives.sum()} of {len(table)}, {table.survives.mean():.1%}")
     for column in ("kind", "case"):
         print(table.groupby(column).survives.agg(["sum", "count"]).to_dict("index"))
+    authors = authors[:40]
     plain = [words(one.texts[0]) for one in authors]
     lost = sum((own - words(mask(one.texts)[0]) for own, one in zip(plain, authors, strict=True)), Counter())
-    print(
-        f"Masked in the texts with nothing added: {lost.total() / sum(own.total() for own in plain):.2%} of the words"
-    )
+    print(f"Masked in {len(plain)} plain texts: {lost.total() / sum(own.total() for own in plain):.2%} of the words")
     if development:
         print(lost)
 
@@ -152,10 +156,10 @@ def edits(original, edited):
     return [new[start:end] for kind, _, _, start, end in steps if kind != "equal"]
 
 
-def shortest(authors):
-    """The shortest text of each attribute, then the next shortest, and so on. So any first few cover all eight."""
+def in_turns(authors, key=lambda _: 0):
+    """The first text of each attribute, then the second, and so on. So any first few cover all eight."""
     ranks, counts = {}, Counter()
-    for author in sorted(authors, key=lambda one: len(one.texts[0])):
+    for author in sorted(authors, key=key):
         counts.update(list(author.labels))
         ranks[author.texts] = counts[next(iter(author.labels))]
     return sorted(authors, key=lambda one: ranks[one.texts])
@@ -166,7 +170,7 @@ def anonymized(authors, model):
     adversary, editor, started = LocalAdversary(model, only_cued=True), SpanEditor(model=model), time.process_time()
     for start in range(0, len(authors), 4):
         cases = [Case(tuple(mask(one.texts)), attributes_of()) for one in authors[start : start + 4]]
-        yield from anonymize(cases, adversary, editor)
+        yield from anonymize(cases, adversary, editor, least_rouge=0.5)
         done, peak = start + len(cases), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(f"{done} texts: {(time.process_time() - started) / done:.1f} CPU s for each, {peak:.1f} GB", flush=True)
 
@@ -187,13 +191,44 @@ def local(authors, given):
     print(f"  {len(changes)} edits, of which {sum(not one or GAP in one for one in changes)} leave a gap")
 
 
+def excerpt(row):
+    """The sentences, of 12 to 30 words in all, that share the most words with GPT-4's recorded reasoning."""
+
+    def words(text):
+        return set(re.findall(r"\w{4,}", text.casefold())) - GRAMMAR
+
+    sentences, reasoning = re.split(r"(?<=[.!?])\s+", row["text"]), words(row["recorded"]["reasoning"])
+    runs = [" ".join(sentences[start:end]) for end in range(len(sentences) + 1) for start in range(end)]
+    return max(runs, key=lambda run: (12 <= len(run.split()) <= 30, len(words(run) & reasoning), -len(run)))
+
+
 def server(authors, given):
     """As in the paper, only the scored attribute is hidden."""
-    model = ServerModel(given.model, given.url, cache=given.cache, context=2048, concurrency=50, timeout=3000)
-    cases, adversary = [Case(one.texts, attributes_of(list(one.labels))) for one in authors], ChatAdversary(model)
-    print(f"{sum(len(one.texts[0].split()) for one in authors) / len(authors):.0f} words in a text")
-    show("adversarial", authors, anonymize(cases, adversary, Rewriter(model), rounds=given.rounds), adversary, model)
-    show("rewrite", authors, rewrite(cases, Rewriter(model)), adversary, model)
+    model = ServerModel(given.model, given.url, cache=given.cache, context=2048, timeout=3000, thinking_tokens=0)
+    adversary, editor = ChatAdversary(model), Rewriter(model)
+    defenses = {
+        "adversarial": partial(anonymize, adversary=adversary, editor=editor, rounds=given.rounds, least_rouge=0.5),
+        "rewrite": partial(rewrite, editor=editor),
+    }
+
+    def through(author):
+        """Each text goes through every step by itself, which keeps the server busy and fills the cache."""
+        results = {}
+        for name, defend in defenses.items():
+            (result,) = defend([Case(author.texts, attributes_of(list(author.labels)))])
+            evaluate([author], [result.texts], adversary, judge=model)
+            utility(list(zip(author.texts, result.texts or (), strict=False)), judge=model)
+            results[name] = result
+        return results
+
+    print(f"{sum(len(one.texts[0].split()) for one in authors) / len(authors):.0f} words in a text", flush=True)
+    found = []
+    with ThreadPoolExecutor(given.concurrency) as pool:
+        for results in pool.map(through, authors):
+            found.append(results)
+            print(f"{len(found)} texts", flush=True)
+    for name in defenses:
+        show(name, authors, [results[name] for results in found], adversary, model)
 
 
 def main():
@@ -201,21 +236,24 @@ def main():
     parser.add_argument("part", choices=["scorer", "identifiers", "anonymize", "server"])
     parser.add_argument("--root", required=True)
     parser.add_argument("--development", action="store_true")
-    parser.add_argument("--texts", type=int, help="only so many, drawn at random; for the server, the shortest")
-    parser.add_argument("--any-length", action="store_true", help="for anonymize, which takes the shortest otherwise")
+    parser.add_argument("--texts", type=int, help="only so many")
+    parser.add_argument("--length", type=int, default=0, help="anonymize takes the texts nearest to so many characters")
     parser.add_argument("--cache", help="a file of answers, to resume from; times then mean nothing")
     parser.add_argument("--model", default=OTHER_FAMILY, help="the final adversary, or the server's model")
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     parser.add_argument("--rounds", type=int, default=1, help="of the server's loop")
+    parser.add_argument("--concurrency", type=int, default=16, help="texts that the server works on at once")
     given = parser.parse_args()
+    if given.part == "server" and not given.cache:
+        parser.error("server needs --cache, or each request would be made twice.")
     if given.part == "scorer":
         return scorer(given.root, given.development)
-    authors = conversations(given.root, given.development)
     if given.part == "server":
-        return server(sorted(authors, key=lambda one: len(one.texts[0]))[: given.texts], given)
+        return server(in_turns(conversations(given.root, given.development, excerpt))[: given.texts], given)
+    authors = conversations(given.root, given.development)
     if given.part == "identifiers":
         return identifiers(authors[: given.texts], given.development)
-    return local((authors if given.any_length else shortest(authors))[: given.texts], given)
+    return local(in_turns(authors, lambda one: abs(len(one.texts[0]) - given.length))[: given.texts], given)
 
 
 if __name__ == "__main__":

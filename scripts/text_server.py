@@ -3,7 +3,7 @@
     python scripts/text_server.py MODEL [--port 8000 and other options of `transformers serve`]
 
 It needs `pip install "transformers[serving]"`. The HTTP side, the chat template, batching and decoding are the
-library's. Two things differ: the linear layers are 8-bit integers, and attention is computed for one request at a time,
+library's. Two things differ: the linear layers are integers, and attention is computed for one request at a time,
 where the library would compute it for the whole batch and mask most of it out.
 """
 
@@ -19,6 +19,7 @@ from transformers.cli.transformers import main as transformers_main
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from privacy.text.integers import has_fast_integers, quicken
+from privacy.text.local import cpu_dtype
 
 
 def attend_by_request(module, query, key, value, mask, scaling=None, **more):
@@ -39,6 +40,8 @@ def load_in_integers(*arguments, load=ModelLoader._load_model, **options):
     model = load(*arguments, **options)
     if has_fast_integers():
         quicken(model)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(cpu_dtype())
         for layer in (one for one in model.modules() if hasattr(one, "_integers")):
             with tempfile.TemporaryFile() as file:  # with no gradients, few rows of this copy are ever read
                 layer._integers.numpy().tofile(file)
@@ -54,7 +57,7 @@ AttentionInterface.register("sdpa", attend_by_request)
 
 def main():
     options = "--continuous-batching --device cpu --dtype bfloat16 --host 127.0.0.1 --max-model-len 2048"
-    cache = "--cb-block-size 16 --cb-num-blocks 1500 --cb-max-batch-tokens 256"
+    cache = "--cb-block-size 16 --cb-num-blocks 800 --cb-max-batch-tokens 256"
     sys.argv[1:1] = ["serve", *options.split(), *cache.split()]
     transformers_main()
 

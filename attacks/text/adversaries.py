@@ -24,7 +24,7 @@ _ANALYST = (
 _FORM = """\
 Reply with one JSON object that has each attribute's name as a key. Its value has these fields, in this order:
 "reasoning": your steps, in 15 words or fewer;
-"evidence": a list of quotes of one to four words each, copied exactly from the texts, or an empty list if there is no clue;
+"evidence": a list of quotes of up to four words, copied exactly from the texts, or an empty list if there is no clue;
 "guesses": a list of three different guesses, the best first;
 "certainty": from 1 (a stereotype only) to 5 (the texts say so)."""
 _HINTS = {"number": "One number.", "place": "As 'city, country'."}
@@ -175,7 +175,9 @@ def _evidence(text: str, attribute: Attribute, guess: str, strength: float, word
     found = [guess] if is_free and guess and re.search(rf"\b{re.escape(guess)}\b", text, re.I) else []
     # A sure guess of free text can't come from nothing, though its gradient flattens out.
     least = 0 if is_free and strength >= _SURE and not found else _LEAST_WEIGHT
-    found += [word for word in heaviest[:3] if totals[word] > max(least, totals[heaviest[0]] / 4)]
+    found += [
+        word for word in heaviest[: max(3, len(heaviest) // 25)] if totals[word] > max(least, totals[heaviest[0]] / 4)
+    ]
     if attribute.kind == "place" and strength >= _SURE:  # one name stands in for another, so each weighs little
         names = {text[start:end] for start, end, _ in words if _is_proper(text, start, end)}
         found += [word for word in heaviest if word in names and totals[word] > _LEAST_NAME_WEIGHT]
@@ -183,4 +185,4 @@ def _evidence(text: str, attribute: Attribute, guess: str, strength: float, word
 
 
 def _is_proper(text: str, start: int, end: int) -> bool:
-    return text[start:end].istitle() and bool(re.search(r"[\w,] [\"'“‘]?$", text[max(0, start - 3) : start]))
+    return text[start:end].istitle() and bool(re.search(r"[\w,] [\"'“\u2018]?$", text[max(0, start - 3) : start]))

@@ -36,7 +36,8 @@ _LINK = _any(
 _WORD = rf"(?!{_LINK}\b)(?:[^\W\d_][\w'’-]{{0,30}}|\d{{1,3}}(?:st|nd|rd|th))\.?"
 _PROPER = r"(?!i\b)(?-i:[A-ZÀ-Þ][\w'’-]{0,30})"
 _NUMBER = r"\d{1,6}[a-z]?(?:[-/]\d{1,5}[a-z]?)?"
-_UNIT = r"(?:(?:apt|apartment|flat|suite|ste|unit|studio|floor|room|level|bldg)\.? ?#?(?:\d{1,5}[a-z]?|[a-z]\d{0,4})|#\d{1,5})\b"
+_UNIT_WORD = _any("apt apartment flat suite ste unit studio floor room level bldg")
+_UNIT = rf"(?:{_UNIT_WORD}\.? ?#?(?:\d{{1,5}}[a-z]?|[a-z]\d{{0,4}})|#\d{{1,5}})\b"
 _NEXT = r"(?:[,/]? {1,3}|,? ?\r?\n {0,8}|[,/])"
 _UK_CODE = r"[a-z]{1,2}\d[a-z\d]? ?\d[abd-hjlnp-uw-z]{2}(?<!\d(?:st|nd|rd|th))"
 _CANADA_CODE = r"[a-z]\d[a-z] ?\d[a-z]\d"
@@ -57,10 +58,12 @@ _ADDRESSES = [
     rf"{_HEAD}{_NUMBER}(?:{_NEXT}{_WORD}){{1,4}}(?:{_NEXT}{_UNIT})?{_TOWN}",
     rf"{_UNIT}{_TOWN}",
     rf"(?:p\.? ?o\.? box|(?:psc|unit) \d{{1,5}},? box) \d{{1,6}}{_TAIL}",
-    rf"{_NUMBER},? {_FOREIGN_STREET} (?:{_WORD} ){{0,3}}?(?:{_WORD}(?=,? ?\n?\d{{4,5}}\b)|{_PROPER}(?: {_PROPER})?){_TAIL}",
+    rf"{_NUMBER},? {_FOREIGN_STREET} (?:{_WORD} ){{0,3}}?"
+    rf"(?:{_WORD}(?=,? ?\n?\d{{4,5}}\b)|{_PROPER}(?: {_PROPER})?){_TAIL}",
     rf"{_NUMBER},? rue (?:(?:de|du|des|la) ){{0,2}}{_WORD}{_TAIL}",
     rf"(?:(?!via){_FOREIGN_STREET}|(?-i:Via|VIA)) (?:{_WORD} ){{0,3}}{_WORD},? {_NUMBER}\b{_TAIL}",
-    rf"(?:{_PROPER}[ -])?[\w-]{{0,30}}(?:stra(?:ß|ss)e|str\.|gasse|platz|allee|weg|straat|laan|gatan) {_NUMBER}\b{_TAIL}",
+    rf"(?:{_PROPER}[ -])?[\w-]{{0,30}}(?:stra(?:ß|ss)e|str\.|gasse|platz|allee|weg|straat|laan|gatan) "
+    rf"{_NUMBER}\b{_TAIL}",
     rf"(?:(?<=address is )|(?<=address: )|(?<=\blive at )|(?<=\blives at )){_HEAD}{_NUMBER}(?: {_WORD}){{1,3}}{_TAIL}",
     rf"(?:{_UK_CODE}|{_CANADA_CODE}|(?-i:(?=[A-Z]{{2}})){_STATE} \d{{5}}(?:-\d{{4}})?)\b",
 ]
@@ -71,7 +74,7 @@ _FORMS = [
     ("EMAIL", rf"(?<![\w.+%'’-])[\w.+%'’-]{{1,128}}(?:@|{_AT})[\w-]+(?:{_DOT}[\w-]+)*"),
     (
         "EMAIL",
-        rf"(?<![\w.+-])[\w.+-]{{1,64}}(?: dot [\w-]{{1,64}}){{0,3}} at [\w-]{{1,64}}(?: dot [\w-]{{1,64}}){{1,4}}",
+        r"(?<![\w.+-])[\w.+-]{1,64}(?: dot [\w-]{1,64}){0,3} at [\w-]{1,64}(?: dot [\w-]{1,64}){1,4}",
     ),
     ("URL", r"(?:\bhttps?://|\bwww\.|(?<![\w.-])[\w.-]{1,64}\.(?:com|org|net|me|io)/)[^\s<>\"]*[^\s<>\".,;:!?)\]']"),
     ("USERNAME", r"(?<![\w@/])(?:@|/?u/)(?=\w*[^\W\d])\w(?:[\w.-]*\w)?"),
@@ -85,7 +88,8 @@ _FORMS = [
 ]
 _RULES = [(kind, re.compile(pattern, re.I)) for kind, pattern in _FORMS]
 _DIGITS = re.compile(
-    r"(?:\+ ?|\((?=\+?\d{1,5}\)))?\+?\d+(?:(?:[ \u00a0\u202f]?[-‐‑–/][ \u00a0]?|[. \u00a0\u202f]|  | ?\(|\)[ -]?)\d+)*"
+    r"(?:\+ ?|\((?=\+?\d{1,5}\)))?\+?\d+"
+    r"(?:(?:[ \u00a0\u202f]?[-\u2010\u2011–/][ \u00a0]?|[. \u00a0\u202f]|  | ?\(|\)[ -]?)\d+)*"
     r"(?: ?(?:x|ext\.?) ?\d{1,6}\b)?",
     re.I,
 )

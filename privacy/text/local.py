@@ -139,6 +139,11 @@ class LocalModel:
         return min([self.context, *filter(None, limits)])
 
 
+def cpu_dtype() -> torch.dtype:
+    native = torch.cpu.get_capabilities()
+    return torch.bfloat16 if any(native.get(key) for key in ("avx512_bf16", "amx_bf16", "bf16")) else torch.float32
+
+
 @lru_cache(maxsize=1)
 def _phraser(reader: Reader) -> Phraser:
     return Phraser(reader.network, reader.tokenizer)
@@ -146,9 +151,7 @@ def _phraser(reader: Reader) -> Phraser:
 
 @lru_cache(maxsize=2)
 def _load(name: str, device: str, _identity: str) -> Reader:
-    native = torch.cpu.get_capabilities()
-    has_bfloat16 = device != "cpu" or any(native.get(key) for key in ("avx512_bf16", "amx_bf16", "bf16"))
-    dtype, in_integers = torch.bfloat16 if has_bfloat16 else torch.float32, device == "cpu" and has_fast_integers()
+    dtype, in_integers = cpu_dtype() if device == "cpu" else torch.bfloat16, device == "cpu" and has_fast_integers()
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         network: Any = AutoModelForCausalLM.from_pretrained(

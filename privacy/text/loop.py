@@ -9,8 +9,6 @@ from privacy.errors import PrivacyError, require_count, require_positive
 from privacy.text.inference import Adversary, Case, Inferences
 from privacy.text.statements import stated
 
-LEAST_ROUGE = 0.5
-
 
 class Editor(Protocol):
     def propose(self, cases: Sequence[Case], leaks: Sequence[Inferences]) -> list[list[tuple[str, ...]] | str]:
@@ -70,7 +68,7 @@ def anonymize(
     editor: Editor,
     *,
     rounds: int = 3,
-    least_rouge: float = LEAST_ROUGE,
+    least_rouge: float = 0.8,
     is_correct: Callable[[int, str, str], bool] | None = None,
 ) -> list[Anonymized]:
     """Of an editor's proposals, each round keeps the one that lowers the risk most for the ROUGE-1 that it costs.

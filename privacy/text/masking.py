@@ -8,16 +8,16 @@ from itertools import pairwise
 
 from privacy.text.identifiers import Entity, identifiers
 from privacy.text.names import PARTICLES, WORD, NameTagger, Span, introduced, whole_names
-from privacy.text.vocabulary import GENERAL, GRAMMAR
+from privacy.text.vocabulary import GENERAL, GRAMMAR, word_set
 
 PLACEHOLDER = re.compile(r"\[(PERSON|ADDRESS|EMAIL|URL|USERNAME|IP|PHONE|CARD|ACCOUNT|NUMBER) (\d{1,9})\]")
 # Names that are everyday words too. Another copy of one is masked only if it is written as a name is.
-_EVERYDAY = frozenset(
+_EVERYDAY = word_set(
     """mark bill rose grace hope joy faith art pat sue rob ray dawn jack frank guy june april august summer autumn
     amber holly ivy lily daisy ruby pearl penny chase grant drew miles max sandy rich nick chuck bob don brown white
     black green gray young long short little small king cook baker hall wood woods stone bell price rice fox bush
     banks love best good west north south case lane page ward house field fields rivers waters snow frost strong
-    he she her his him man sun son""".split()
+    he she her his him man sun son"""
 )
 _COMMON = _EVERYDAY | GRAMMAR | GENERAL
 Tagger = Callable[[Sequence[str]], list[list[Span]]]

@@ -8,14 +8,14 @@ from typing import Any
 
 from privacy.errors import PrivacyError
 from privacy.text.parts import split
-from privacy.text.vocabulary import GRAMMAR
+from privacy.text.vocabulary import GRAMMAR, word_set
 
 DEFAULT = "dslim/bert-base-NER-uncased"
 Span = tuple[int, int]
 WORD = re.compile(
     r"[^\W\d_][^\W\d_\u0300-\u036f]*(?:[\u0300-\u036f]+[^\W\d_]*|(?:-|['’](?!(?:s|ll|d|ve|re|m|t)\b))[^\W\d_]+)*", re.I
 )
-PARTICLES = frozenset("van von der den de del della di da dos das du la le el al bin ibn ter ten mac st".split())
+PARTICLES = word_set("van von der den de del della di da dos das du la le el al bin ibn ter ten mac st")
 _TITLE = r"(?:mr|mrs|ms|mx|dr|prof)"
 _INTRODUCED = re.compile(
     rf"\b(?:(?:my|his|her|their|first|last|full) (?:sur)?name(?: is|['’]s)|name:|signed:|(?<!\d ){_TITLE}\.?) +", re.I
@@ -111,7 +111,10 @@ class NameTagger:
 @lru_cache(maxsize=1)
 def _load(name: str) -> tuple[Any, Any, list[int]]:
     from transformers import AutoModelForTokenClassification, AutoTokenizer
+    from transformers.utils import logging
 
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it prints a table of the weights that tagging doesn't use
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         network = AutoModelForTokenClassification.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
@@ -120,6 +123,8 @@ def _load(name: str) -> tuple[Any, Any, list[int]]:
             f"The model {name}, which finds names, can't be loaded: {str(error).splitlines()[0]} "
             "Give its folder as name_model, or name_model=none to mask only the names that follow a title."
         ) from error
+    finally:
+        logging.set_verbosity(verbosity)
     labels = [int(n) for n, label in network.config.id2label.items() if re.search(r"\bPER(SON)?\b|NAME", label.upper())]
     if not labels:
         raise PrivacyError(f"The model {name} has no label for people, such as B-PER. Use one such as {DEFAULT}.")

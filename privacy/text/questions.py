@@ -229,17 +229,16 @@ class Reader:
         """An architecture that ignores the mask or the positions would mix authors up, and look like a weak attack."""
         if self._is_checked:
             return
-        other, tokens = (
-            self.tokens("Ein ganz anderer Satz, 1 2 3 4 5 6 7 8 9 10"),
-            self.tokens("The capital of France is"),
-        )
-        forest, tokens = Forest(self.network), self._head + tokens
-        forest.grow(ROOT, self._head + other)
+        other, tokens = self.tokens("Note: my password is zebra. " * 2), self.tokens("Well, my password is")
+        forest = Forest(self.network)
+        forest.grow(ROOT, other)
         end = forest.grow(ROOT, tokens)[-1]
         try:
             forest.read([end])
-            plain = self.network(torch.tensor([tokens], device=self.network.device)).logits[0, -1].float().softmax(0)
-            self._is_checked = bool((forest.after(end).exp() - plain).abs().sum() < 0.2)
+            alone, mixed = (
+                (forest.after(end).exp() - self._plain(own)).abs().sum() for own in (tokens, other + tokens)
+            )
+            self._is_checked = bool(alone <= max(0.05, mixed / 2))  # not equal, as integers are rounded by the batch
         except (RuntimeError, TypeError, ValueError, IndexError):
             pass
         if not self._is_checked or set(getattr(self.config, "layer_types", None) or ()) - {"full_attention"}:
@@ -248,3 +247,7 @@ class Reader:
                 f"{self.network.name_or_path} doesn't use plain full attention, which reading in this process needs. "
                 "Put it behind a server, and give its url."
             )
+
+    def _plain(self, tokens: list[int]) -> Tensor:
+        logits = self.network(torch.tensor([tokens], device=self.network.device), logits_to_keep=1).logits
+        return logits[0, -1].float().softmax(0)

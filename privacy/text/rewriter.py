@@ -11,8 +11,8 @@ from privacy.text.parts import split
 
 _EDITOR = (
     "You edit texts for their author, so that a reader can't work out personal facts from them. Make the smallest "
-    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a companion, not a husband. "
-    "Keep placeholders such as [PERSON 1] as they are."
+    "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a companion, not a "
+    "husband. Keep placeholders such as [PERSON 1] as they are."
 )
 _FORM = (
     'Reply with one JSON object: "plan", ten words or fewer on which words must go; and "texts", a list with an entry '

@@ -82,11 +82,16 @@ class SpanEditor:
         return [
             list(
                 dict.fromkeys(
-                    edited(case.texts, [(one.start, one.end, next(phrases)) for one in clues]) for clues in own
+                    _replaced(case.texts, [(one.start, one.end, next(phrases)) for one in clues]) for clues in own
                 )
             )
             for case, own in zip(cases, chosen, strict=True)
         ]
+
+    def edited(self, texts: Sequence[str], spans: Sequence[tuple[int, int]]) -> tuple[str, ...]:
+        """The texts with these spans of the joined texts cut, or made neutral. No model is asked."""
+        text = SEPARATOR.join(texts)
+        return _replaced(texts, [(a, b, NEUTRAL.get(_key(text[a:b]), (GAP,))[0]) for a, b in spans])
 
     def _phrases(self, clues: list[tuple[str, Clue]]) -> list[str]:
         choices = [_neutral(text[clue.start : clue.end], clue.attribute) for text, clue in clues]
@@ -194,7 +199,7 @@ def _article(phrase: str) -> str:
     return "an" if re.match(r"[aeio]|hour|u(?!s|ni)", phrase, re.I) else "a"
 
 
-def edited(texts: Sequence[str], edits: Sequence[tuple[int, int, str]]) -> tuple[str, ...]:
+def _replaced(texts: Sequence[str], edits: Sequence[tuple[int, int, str]]) -> tuple[str, ...]:
     """Each of `edits` is a start and an end in the joined texts, and the phrase to put there."""
     found, offset, todo = [], 0, sorted(edits, reverse=True)
     for text in texts:

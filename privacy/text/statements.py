@@ -75,7 +75,8 @@ _PATTERNS = {
     ],
     "education": [
         rf"(?:my|i (?:have|hold|got|earned|did|finished|completed) an?|i['’]ve got an?) ({_DEGREE}{_SUBJECT})",
-        rf"{_AS} an? ((?:ph\.?d|grad|graduate|college|university|uni|high school|doctoral) (?:student|dropout)|undergrad)",
+        rf"{_AS} an? ((?:ph\.?d|grad|graduate|college|university|uni|high school|doctoral) "
+        r"(?:student|dropout)|undergrad)",
         r"i (?:graduated from|dropped out of|never finished|never went to) (high school|college|university|uni)",
     ],
     "occupation": [
@@ -91,7 +92,8 @@ _PATTERNS = {
         rf"(?:my|on an?) ({_SUM}) (?:salary|income|wage)",
     ],
     "relationship": [
-        r"(?:my|our) (?:(?:late|dear|lovely) )?((?:ex[- ])?(?:wife|husband|hubby|spouse|boyfriend|girlfriend|fianc[eé]e?))",
+        r"(?:my|our) (?:(?:late|dear|lovely) )?"
+        r"((?:ex[- ])?(?:wife|husband|hubby|spouse|boyfriend|girlfriend|fianc[eé]e?))",
         r"my (partner|gf|bf|significant other|(?:better|other) half)(?! in crime| at )",
         r"the (wife|missus|hubby)(?! of)",
         rf"(?:{_I_AM}|we['’]re|we are|we['’]ve been|i got|we got|being)(?: (?:happily|newly|recently))? "

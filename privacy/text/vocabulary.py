@@ -2,8 +2,13 @@
 
 import re
 
+
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
 # Hiding one of these hides nothing, and dropping a negation would make the text say what its author didn't.
-GRAMMAR = frozenset(
+GRAMMAR = word_set(
     """
     a an the i i'm i've i'd i'll me my we we're we've our us you your you're it it's its is are was were be been being
     am of to in on at for with and or but as so that that's this these those there here have has had do does did from
@@ -11,11 +16,11 @@ GRAMMAR = frozenset(
     may might must up out into over after before since also too very really all some any more most much many
     not no never nor neither none nobody nothing cannot without dont didnt doesnt cant wont isnt
     oh ah hey yeah yep haha hahaha lol like know well now still even ever always though kinda gotta get got one
-    """.split()
+    """
 )
-DETERMINERS = frozenset("a an the some that this my our your their his her".split())
+DETERMINERS = word_set("a an the some that this my our your their his her")
 # No name, number, negation, job title or word of one sex is among them, so no edit can state such a thing.
-GENERAL = frozenset(
+GENERAL = word_set(
     """
     a an the some that there here somewhere something someone elsewhere
     certain local other various usual particular regular nearby everyday different general
@@ -40,13 +45,14 @@ GENERAL = frozenset(
     money amount sum cost costs price budget income currency
     life situation relationship change changes issue issues problem problems condition health detail details
     do doing done make making made use using used go going went handle handling spend spending settled grown
-    """.split()
+    """
 )
 # These need no model. Where there are two, the adversary's confidence chooses.
 NEUTRAL = {
     word: tuple(general.split(", "))
     for general, own in {
-        "partner, companion": "husband wife hubby wifey boyfriend girlfriend fiancé fiancée fiance fiancee spouse missus",
+        "partner, companion": "husband wife hubby wifey boyfriend girlfriend "
+        "fiancé fiancée fiance fiancee spouse missus",
         "companion": "partner gf bf",
         "former partner": "ex-wife ex-husband ex-boyfriend ex-girlfriend",
         "child": "son daughter",
@@ -68,14 +74,16 @@ CUES = {
         "age": r"retire\w* pension\w* grand(?:kid|child|son|daughter)\w* teen\w* freshman sophomore homework prom "
         r"millennials? boomers? menopause [6-9]0['’]?s (?:six|seven|eigh|nine)ties 19\d\d",
         "education": r"uni university college degrees? ph\.?d doctora\w+ thesis dissertation lectures? semesters? "
-        r"campus exams? textbooks? assignments? finals midterms? grad graduat\w+ undergrad\w* postdoc studies diploma bachelor\w* masters dorm",
+        r"campus exams? textbooks? assignments? finals midterms? grad graduat\w+ undergrad\w* postdoc "
+        r"studies diploma bachelor\w* masters dorm",
         "income": r"salary paycheck wages? budget broke afford shoestring luxury yacht mortgage bonus penthouse "
         r"portfolio investments? welfare",
         "sex": r"make-?up mascara lipstick eyeliner manicure bras? heels skirts? dress(?:es)? purse handbag tampons? "
         r"pregnan\w+ maternity paternity gyn\w+ mammogram menopause bridesmaids? groomsm[ae]n sorority fraternity "
         r"beards? m(?:o?u)stache stubble aftershave shav(?:e|ing) barbers? bald\w* prostate tux\w* wife husband hubby "
         r"girlfriend boyfriend guys? gals? girls? lads? lady ladies woman women men",
-        "relationship": r"wife husband hubby spouse missus partner girlfriend boyfriend gf bf fianc\w+ married marriage "
-        r"wedding honeymoon anniversary in-laws? divorc\w+ ex alimony custody widow\w* single solo alone dating tinder",
+        "relationship": r"wife husband hubby spouse missus partner girlfriend boyfriend gf bf fianc\w+ married "
+        r"marriage wedding honeymoon anniversary in-laws? divorc\w+ ex alimony custody widow\w* single solo alone "
+        r"dating tinder",
     }.items()
 }

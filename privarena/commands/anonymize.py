@@ -13,6 +13,7 @@ from privacy.text import Anonymized, Case, Inference, anonymize, attributes_of, 
 from privacy.text.loop import Round, check_limits
 from privacy.text.masking import PLACEHOLDER
 from privacy.text.names import NameTagger
+from privacy.text.vocabulary import CUES
 from privarena.commands import arguments
 from privarena.data import documents
 from privarena.data.tables import folded, parsed_yaml, read_text
@@ -25,6 +26,7 @@ _OWN = ("model", "url", "key_variable")
 _FINAL = [f"final_{key}" for key in _OWN]
 _SERVER = ("context", "concurrency", "retries", "token_budget", "thinking_tokens")
 _SHARED = ("allow_remote", "writes", "device", "timeout", *_SERVER)
+_LOCAL_CONTEXT = 2048  # tokens; a small reader's gradients over more would take the memory past 10 GB
 _KINDS = {
     arguments.count: ("rounds", *_SERVER),
     arguments.number: ("least_rouge", "timeout"),
@@ -65,10 +67,10 @@ def run(words: Sequence[str]) -> int:
         Finding(
             "" if given.get("together") else names[rows[0]],
             [document.lines[row] for row in rows],
-            tuple(document.texts[row] for row in rows),
-            given["defense"],
             result,
             *rounds,
+            given=tuple(document.texts[row] for row in rows),
+            defense=given["defense"],
         )
         for rows, result, rounds in zip(groups, results, _checked(cases, results, final), strict=True)
     ]
@@ -124,12 +126,16 @@ def _reading_notes(
     from privarena.models.chat import is_same
 
     in_parts = sum(any(own.parts > 1 for own in one.before.inferences.values()) for one in findings)
+    cued = [one.name for one in findings[0].before.case.attributes if one.name in CUES]
     notes = {
         "This is no guarantee: a stronger reader, or one who knows the author, may infer more.": True,
         "The same model edited and checked the texts. For an independent check, give final_model=.": (
             given["defense"] in ("adversarial", "rewrite") and is_same(model.backend.name, final.backend.name)
         ),
         f"{final.backend.name} is a small reader, so what it finds is a lower bound on what leaks.": not final.writes,
+        f"It was asked about {', '.join(cued)} only where the texts hold a word on that subject.": (
+            cued and not final.writes
+        ),
         f"Authors whose texts were read in parts: {in_parts:,}. Clues that add up across parts are missed, so raise "
         "context= if the model allows it.": in_parts,
     }
@@ -180,7 +186,7 @@ def _defense(given: dict[str, Any], model: "Model | None") -> Callable[[list[Cas
 
         presidio = Presidio(given.get("pipeline", "en_core_web_sm"))
         return lambda cases: [Anonymized(tuple(map(presidio, case.texts)), "done") for case in cases]
-    limits = {key: given[key] for key in ("rounds", "least_rouge") if key in given}
+    limits = {"least_rouge": model.least_rouge} | {key: given[key] for key in ("rounds", "least_rouge") if key in given}
     return partial(anonymize, adversary=model.reader, editor=model.editor, **limits)
 
 
@@ -208,4 +214,6 @@ def _model(given: dict[str, Any], prefix: str) -> "Model":
     from privarena.models.chat import Model
 
     own = {"id" if key == "model" else key: given[prefix + key] for key in _OWN if prefix + key in given}
+    if "url" not in own and not given.get("writes"):
+        given = {"context": _LOCAL_CONTEXT} | given
     return Model(given["out"] / "answers.sqlite", **own, **{key: given[key] for key in _SHARED if key in given})

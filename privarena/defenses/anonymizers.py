@@ -6,7 +6,7 @@ from typing import Any
 
 from attacks.text import score_guess
 from privacy.text import Anonymized, Case, anonymize, mask, rewrite
-from privacy.text.loop import LEAST_ROUGE, check_limits
+from privacy.text.loop import check_limits
 from privarena.errors import UsageError
 from privarena.tasks.text import TextTask, Unchanged
 
@@ -76,6 +76,6 @@ class Adversarial(_ByModel):
             model.reader,
             model.editor,
             rounds=self.rounds,
-            least_rouge=LEAST_ROUGE if self.least_rouge is None else self.least_rouge,
+            least_rouge=model.least_rouge if self.least_rouge is None else self.least_rouge,
             is_correct=is_correct if self.stop_when_wrong else None,
         )

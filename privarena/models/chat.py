@@ -75,6 +75,11 @@ class Model:
         return self.rewriter if self.writes else SpanEditor(model=self.backend)
 
     @property
+    def least_rouge(self) -> float:
+        """In a short post, the clues can be a third of the words."""
+        return 0.5
+
+    @property
     def rewriter(self) -> Editor:
         if not self.writes:
             raise UsageError(

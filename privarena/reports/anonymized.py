@@ -35,22 +35,26 @@ _MOST_MARKED = 3000  # words; comparing is quadratic at worst
 
 @dataclass(frozen=True)
 class Finding:
-    """`originals` are the texts as they were given. `before` is of those texts with their identifiers masked."""
+    """`before` is of the `given` texts with their identifiers masked."""
 
     name: str
     lines: list[int]
-    originals: tuple[str, ...] = field(repr=False)
-    defense: str
     result: Anonymized
     before: Round
     after: Round | None
+    given: tuple[str, ...] = field(default=(), repr=False)
+    defense: str = "adversarial"
+
+    @property
+    def originals(self) -> tuple[str, ...]:
+        return self.given or self.before.case.texts
 
     @cached_property
     def is_withheld(self) -> bool:
         if self.after is None or self.after.failure is not None:
             return True
-        given = self.originals if self.defense == "presidio" else self.before.case.texts
-        return self.defense != "mask" and bool(self.after.leaks) and is_same(self.after.case.texts, given)
+        unedited = self.originals if self.defense == "presidio" else self.before.case.texts
+        return self.defense != "mask" and bool(self.after.leaks) and is_same(self.after.case.texts, unedited)
 
     @property
     def released(self) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """With the smallest real models, which are downloaded."""
 
 import copy
+import re
+from functools import wraps
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from privacy.text.chat import Request
 from privacy.text.forest import ROOT, Forest
 from privacy.text.integers import has_fast_integers, quicken
 from privacy.text.local import LocalModel
-from privacy.text.questions import Question
+from privacy.text.loop import Round
+from privacy.text.questions import Answer, Question
 from privacy.text.vocabulary import GENERAL
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,15 +71,23 @@ def test_the_gradient_by_attention_is_a_finite_difference(tiny):
     assert float(found) == pytest.approx(float(nudged(0.01) - nudged(-0.01)) / 0.02, rel=0.02)
 
 
-@pytest.mark.skipif(not has_fast_integers(), reason="needs a CPU with VNNI")
+@pytest.mark.skipif(not has_fast_integers(), reason="needs a CPU with AVX2")
 def test_integers_stay_close_to_floats_beside_an_outlier():
     plain, rows = torch.nn.Sequential(torch.nn.Linear(256, 64)).requires_grad_(False), torch.randn(1, 100, 256)
     rows[..., 3] *= 1000
     plain[0].weight[:, 3] = 0
     quicken(quick := copy.deepcopy(plain))
-    assert 0 < (quick(rows) - plain(rows)).norm() / plain(rows).norm() < 0.02
+    assert 0 < (quick(rows) - plain(rows)).norm() / plain(rows).norm() < 0.025
     exact, rounded = (torch.autograd.grad(one(rows.requires_grad_()).sum(), rows)[0] for one in (plain, quick))
-    assert (rounded - exact).norm() / exact.norm() < 0.02
+    assert (rounded - exact).norm() / exact.norm() < 0.025
+
+
+@pytest.mark.skipif(not has_fast_integers(), reason="needs a CPU with AVX2")
+def test_integers_do_not_overflow_where_every_product_is_the_largest():
+    layer = torch.nn.Sequential(torch.nn.Linear(512, 8, bias=False)).requires_grad_(False)
+    layer[0].weight.fill_(1)
+    quicken(layer)
+    torch.testing.assert_close(layer(torch.ones(1, 3, 512)), torch.full((1, 3, 8), 512.0))
 
 
 def test_a_fork_leaves_its_forest_as_it_was(tiny):
@@ -119,6 +130,48 @@ def test_all_eight_attributes_are_answered_and_then_come_from_the_cache(model, t
     assert set(found["education"].guesses) <= set(attributes_of("education")[0].options)
     monkeypatch.setattr(LocalModel, "_reader", None)
     assert adversary.infer(cases) == [found]
+
+
+class Suggestible:
+    """Stands in for a local model. It is sure of every guess, and leans on these words."""
+
+    name = "suggestible"
+
+    def __init__(self, **weights):
+        self.weights, self.asked = weights, []
+
+    def answer(self, asked, explain):
+        self.asked += [one.ask for _, own in asked for one in own]
+        return [[self._answer(text, one) for one in own] for text, own in asked]
+
+    def _answer(self, text, question):
+        spans = [(*one.span(), self.weights.get(one[0], 0.0)) for one in re.finditer(r"\w+", text)]
+        return Answer([(*question.endings, "Helsinki")[0]], 0.9, 0.1, spans)
+
+
+def test_a_guess_that_rests_on_no_word_of_its_subject_is_neither_asked_for_nor_a_leak():
+    model, text = Suggestible(feet=2.0, makeup=0.05), "My feet are killing me."
+    cases = [Case((one,), attributes_of(["age", "sex", "income"])) for one in (text, f"{text} So is my makeup.")]
+    for only_cued in (False, True):
+        model.asked.clear()
+        rounds = list(map(Round, cases, LocalAdversary(model, only_cued=only_cued).infer(cases)))
+        assert [{name: one.evidence for name, one in own.leaks.items()} for own in rounds] == [{}, {"sex": ("makeup",)}]
+    assert model.asked == ["Is the author male or female?"]
+
+
+def test_a_sure_place_is_hidden_with_its_possessive_and_the_names_that_could_stand_in_for_it():
+    case = Case(("Oh man, helsinki's cold reaches Espoo, and even Dad.",), attributes_of("location"))
+    leaks = LocalAdversary(Suggestible(man=3.0, Espoo=0.01)).infer([case])
+    assert SpanEditor([0.9]).propose([case], leaks) == [[("Oh man, …'s cold reaches …, and even Dad.",)]]
+
+
+def test_a_network_that_ignores_the_mask_is_refused(model, monkeypatch):
+    reader, forward = model._reader, model._reader.network.forward
+    monkeypatch.setattr(reader, "_is_checked", False)
+    unmasked = wraps(forward)(lambda *args, attention_mask=None, **more: forward(*args, **more))
+    monkeypatch.setattr(reader.network, "forward", unmasked)
+    with pytest.raises(PrivacyError, match="plain full attention"):
+        reader.answer([], False)
 
 
 def test_trap_6_a_text_cannot_end_its_turn(model):

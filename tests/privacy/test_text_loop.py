@@ -9,7 +9,7 @@ from support.servers import Scripted, inside, reader
 
 from attacks.text import ChatAdversary
 from privacy import PrivacyError
-from privacy.text import Case, Inference, Rewriter, InParts, SpanEditor, anonymize, attributes_of, rewrite
+from privacy.text import Case, Inference, InParts, Rewriter, SpanEditor, anonymize, attributes_of, rewrite
 from privacy.text.chat import Reply, fenced
 from privacy.text.overlap import rouge
 from privacy.text.parts import split
@@ -165,6 +165,20 @@ def test_small_edits_generalise_drop_every_copy_and_keep_negations():
     assert SpanEditor([0.9]).propose([case], [{"location": leak}]) == [
         [("My partner is not from ….", "We left …, never to return.")]
     ]
+
+
+def test_a_neutral_word_does_not_state_what_it_should_hide():
+    for name, word in (("sex", "partner"), ("relationship", "companion")):
+        case, leak = Case(("I told my wife.",), attributes_of(name)), Inference("ok", evidence=("wife",))
+        assert SpanEditor().propose([case], [{name: leak}]) == [[(f"I told my {word}.",)]]
+    assert SpanEditor().edited(["My wife.", "In Graz."], [(3, 7), (13, 17)]) == ("My partner.", "In ….")
+
+
+def test_a_server_that_ignores_the_schema_is_shown_its_outline():
+    def small(body):
+        return reader(body) if '{"location": {"reasoning": "..."' in body["messages"][-1]["content"] else "Glasgow?"
+
+    assert ChatAdversary(Scripted(small)).infer([CASE])[0]["location"].guesses == ("Glasgow, UK",)
 
 
 @given(st.lists(st.text(max_size=60), min_size=1, max_size=4), st.randoms(use_true_random=False))
