@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from privacy.text.vocabulary import GRAMMAR
+
 
 class Entity(NamedTuple):
     start: int
@@ -42,12 +44,17 @@ _NEXT = r"(?:[,/]? {1,3}|,? ?\r?\n {0,8}|[,/])"
 _UK_CODE = r"[a-z]{1,2}\d[a-z\d]? ?\d[abd-hjlnp-uw-z]{2}(?<!\d(?:st|nd|rd|th))"
 _CANADA_CODE = r"[a-z]\d[a-z] ?\d[a-z]\d"
 _POSTCODE = (
-    rf"(?:{_STATE},? \d{{5}}(?:-\d{{4}})?|[a-z]{{1,2}}\d[a-z\d]? ?\d[a-z]{{2}}|{_CANADA_CODE}"
+    rf"(?:{_STATE},? \d{{5}}(?:-\d{{4}})?|[a-z]{{1,2}}\d[a-z\d]? ?\d[a-z]{{2}}|(?:on,? )?{_CANADA_CODE}"
     r"|(?:nsw|vic|qld|sa|wa|tas|nt|act),? \d{4}|[a-z]\d[\dw] (?=[a-z]{0,3}\d)[a-z\d]{4})\b"
 )
 _TOWN = rf"(?:{_NEXT}{_WORD}){{0,6}}?{_NEXT}{_POSTCODE}"
+_CODE_AND_TOWN = (  # as they are written on the Continent
+    rf"{_NEXT}\d{{5}} (?:(?:sainte?|sankt|san|bad|le|la|les) )?{_WORD}"
+    rf"(?: (?:am|an der|im|sur) {_WORD})?(?: {_PROPER}){{0,2}}"
+)
 _TAIL = (
-    rf"(?:\.?{_NEXT}{_UNIT})?(?:\.?{_TOWN}|\.?(?:{_NEXT}{_WORD}){{0,4}}?{_NEXT}\d{{4,6}}\b(?: {_PROPER}){{0,3}}"
+    rf"(?:\.?{_NEXT}{_UNIT})?(?:\.?{_TOWN}|\.?{_CODE_AND_TOWN}"
+    rf"|\.?(?:{_NEXT}{_WORD}){{0,4}}?{_NEXT}\d{{4,6}}\b(?: {_PROPER}){{0,3}}"
     rf"|(?:, {_PROPER}(?: {_PROPER}){{0,2}}){{1,2}})?"
 )
 _HEAD = rf"(?:{_UNIT}{_NEXT})?"
@@ -64,11 +71,15 @@ _ADDRESSES = [
     rf"(?:(?!via){_FOREIGN_STREET}|(?-i:Via|VIA)) (?:{_WORD} ){{0,3}}{_WORD},? {_NUMBER}\b{_TAIL}",
     rf"(?:{_PROPER}[ -])?[\w-]{{0,30}}(?:stra(?:ß|ss)e|str\.|gasse|platz|allee|weg|straat|laan|gatan) "
     rf"{_NUMBER}\b{_TAIL}",
+    rf"[\w-]{{1,40}}(?:ring|damm|ufer|markt|hof|steig|gracht|plein) {_NUMBER}{_CODE_AND_TOWN}",
+    rf"(?:{_NUMBER},? )?{_FOREIGN_STREET}(?: {_WORD}){{1,4}}{_CODE_AND_TOWN}",
+    rf"(?:(?:uss|usns|usnv|uscgc) {_WORD}{_NEXT})?[adf]po a[aep] \d{{5}}\b",
     rf"(?:(?<=address is )|(?<=address: )|(?<=\blive at )|(?<=\blives at )){_HEAD}{_NUMBER}(?: {_WORD}){{1,3}}{_TAIL}",
     rf"(?:{_UK_CODE}|{_CANADA_CODE}|(?-i:(?=[A-Z]{{2}})){_STATE} \d{{5}}(?:-\d{{4}})?)\b",
 ]
 _AT = r" ?(?:\[at\]|\(at\)) ?"
 _DOT = r"(?:\.| ?(?:\[dot\]|\(dot\)) ?| dot )"
+_PLAIN_WORD = _any(" ".join(sorted(GRAMMAR)) + " card visa amex acct iban call ring dial text used paid left sent")
 _FORMS = [
     *(("ADDRESS", rf"(?<![\w$£€]){pattern}") for pattern in _ADDRESSES),
     ("EMAIL", rf"(?<![\w.+%'’-])[\w.+%'’-]{{1,128}}(?:@|{_AT})[\w-]+(?:{_DOT}[\w-]+)*"),
@@ -84,12 +95,13 @@ _FORMS = [
         r"\b[a-z]{2}\d\d(?:[a-z\d]{11,30}|(?: [a-z\d]{4})(?: (?=[a-z]{0,3}\d)[a-z\d]{4}){2,6}(?: \d[a-z\d]{0,2})?)\b",
     ),
     ("ACCOUNT", r"(?<![\w-])(?=[a-z\d-]{0,40}[a-z])(?=(?:[a-z-]{0,12}\d){6})[a-z]{1,6}-?\d[a-z\d-]{0,60}[a-z\d]\b"),
+    ("ACCOUNT", rf"\b(?!{_PLAIN_WORD} )[a-z]{{4}}(?: \d{{4}}){{3}} \d\d\b(?! ?\d)"),  # an IBAN's British part
     ("ACCOUNT", r"\b[a-z]{2} \d\d \d\d \d\d [a-d]\b|\b(?=[a-z\d]{0,40}[a-z]\d)(?=(?:[a-z]{0,12}\d){6})[a-z\d]{8,64}\b"),
 ]
 _RULES = [(kind, re.compile(pattern, re.I)) for kind, pattern in _FORMS]
 _DIGITS = re.compile(
     r"(?:\+ ?|\((?=\+?\d{1,5}\)))?\+?\d+"
-    r"(?:(?:[ \u00a0\u202f]?[-\u2010\u2011–/][ \u00a0]?|[. \u00a0\u202f]|  | ?\(|\)[ -]?)\d+)*"
+    r"(?:(?:[ \u00a0\u202f]?[-\u2010\u2011–/][ \u00a0]?|[. \u00a0\u202f]|  | ?\(|\)[ .-]?)\d+)*"
     r"(?: ?(?:x|ext\.?) ?\d{1,6}\b)?",
     re.I,
 )

@@ -39,6 +39,11 @@ def finding(*names):
         ("742 Alder Ville Apt. 3\nWest Fork, OR 97403-1234", "ADDRESS"),
         ("PO Box 1182", "ADDRESS"),
         ("Lindenweg 12", "ADDRESS"),
+        ("Erlenring 4, 61231 Bad Nauheim", "ADDRESS"),
+        ("rue des Saules\n35400 Saint-Malo", "ADDRESS"),
+        ("310 Birch Hollow, Oakton, ON K7L 3N6", "ADDRESS"),
+        ("NWBK 6016 1331 9268 19", "ACCOUNT"),
+        ("(02).5550.1234", "PHONE"),
     ],
 )
 def test_an_identifier_is_masked_whole_in_any_case(value, kind, case):
