@@ -57,6 +57,8 @@ class ChatAdversary:
     def infer(self, cases: Sequence[Case]) -> list[Inferences]:
         def read(number: int, reply: Any) -> Inferences:
             entries = {key.casefold(): entry for key, entry in reply.items()}
+            if len(cases[number].attributes) == 1:  # a model that isn't held to the schema then leaves the name out
+                entries.setdefault(cases[number].attributes[0].name.casefold(), reply)
             found = {
                 one.name: _inference(entries.get(one.name.casefold()), one, cases[number])
                 for one in cases[number].attributes

@@ -174,6 +174,12 @@ def test_a_neutral_word_does_not_state_what_it_should_hide():
     assert SpanEditor().edited(["My wife.", "In Graz."], [(3, 7), (13, 17)]) == ("My partner.", "In ….")
 
 
+def test_an_answer_on_the_only_attribute_needs_no_name():
+    adversary = ChatAdversary(Scripted(lambda _: '{"evidence": ["Clyde"], "guesses": ["Glasgow"]}'))
+    one, two = adversary.infer([Case(TEXTS, attributes_of("location")), CASE])
+    assert (one["location"].guesses, two["location"].status) == (("Glasgow",), "unreadable")
+
+
 def test_a_server_that_ignores_the_schema_is_shown_its_outline():
     def small(body):
         return reader(body) if '{"location": {"reasoning": "..."' in body["messages"][-1]["content"] else "Glasgow?"
