@@ -19,6 +19,7 @@ import json
 import random
 import re
 import resource
+import textwrap
 import time
 import zlib
 from collections import Counter
@@ -37,8 +38,10 @@ from privacy.text.vocabulary import GRAMMAR
 
 OTHER_FAMILY = "ibm-granite/granite-3.3-2b-instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+VAGUE = {"a", "the", "some", "something", "thing", "things", "stuff"}
 NAME_LOCALES = ["en_US", "en_GB", "en_IN", "en_IE", "en_NG", "de_DE", "fr_FR", "es_MX", "it_IT", "nl_NL", "pl_PL"]
 LOCALES = ["en_US", "en_GB", "en_CA", "en_AU", "de_DE", "fr_FR"]
+OTHER_LOCALES = ["en_IE", "en_IN", "en_NZ", "es_ES", "it_IT", "nl_NL"]
 # For each kind, the sentences of the development part and then those of the held-out part.
 SENTENCES = {
     "name": (
@@ -98,15 +101,33 @@ def generate(kind, fakers, generator):
     return fake.phone_number() if kind == "phone" else fake.email()
 
 
+def words(text):
+    return Counter(re.findall(r"[^\W_]{2,}", PLACEHOLDER.sub(" ", text).casefold()))
+
+
+def survives(value, text, masked):
+    before, after = words(text), words(masked)
+    return any(after[word] > before[word] - count for word, count in words(value).items())
+
+
+def other_addresses(faker, generator, sentences):
+    """Forms that the rules weren't written for. No tagger is run."""
+    forms = {"street_address": LOCALES, "address": OTHER_LOCALES}
+    for form, locales in forms.items():
+        fakers = list(map(faker, locales))
+        values = [getattr(generator.choice(fakers), form)().replace("\n", ", ") for _ in range(200)]
+        texts = [generator.choice(sentences).format(value) for value in values]
+        count = sum(map(survives, values, texts, mask(texts, None)))
+        print(f"{form} of {', '.join(locales)}: {count} of {len(values)} survive in whole or in part")
+
+
 def identifiers(authors, development):
-    """Each text gets one identifier of each kind, and is masked alone: as it is, in lower case or in capitals."""
+    """Each text gets one identifier of each kind, and is masked alone: as it is, in lower case or in capitals. A third
+    of the texts are wrapped at 72 columns."""
     from faker import Faker
 
-    Faker.seed(int(development))
-    generator, fakers, rows = random.Random(development), {one: Faker(one) for one in {*NAME_LOCALES, *LOCALES}}, []
-
-    def words(text):
-        return Counter(re.findall(r"[^\W_]{2,}", PLACEHOLDER.sub(" ", text).casefold()))
+    Faker.seed(seed := 1 if development else 100)
+    generator, fakers, rows = random.Random(seed), {one: Faker(one) for one in {*NAME_LOCALES, *LOCALES}}, []
 
     for author in authors:
         sentences = re.split(r"(?<=[.!?]) ", author.texts[0])[:2]
@@ -115,16 +136,18 @@ def identifiers(authors, development):
         generator.shuffle(sentences)
         case = generator.choice([str, str.lower, str.upper])
         text = case(" ".join(sentences))
-        left = words(masked := mask([text])[0])
+        if generator.random() < 1 / 3:
+            text = "\n".join(textwrap.fill(line, 72, break_on_hyphens=False) for line in text.splitlines())
+        masked = mask([text])[0]
         for kind, value in values.items():
-            own = words(case(value))
-            rows.append((kind, case.__name__, any(left[word] > words(text)[word] - own[word] for word in own)))
+            rows.append((kind, case.__name__, survives(case(value), text, masked)))
             if development and rows[-1][-1]:
                 print(repr(value), "in", repr(masked))
     table = pd.DataFrame(rows, columns=["kind", "case", "survives"])
     print(f"Survive in whole or in part: {table.survives.sum()} of {len(table)}, {table.survives.mean():.1%}")
     for column in ("kind", "case"):
         print(table.groupby(column).survives.agg(["sum", "count"]).to_dict("index"))
+    other_addresses(Faker, generator, SENTENCES["address"][not development])
     authors = authors[:40]
     plain = [words(one.texts[0]) for one in authors]
     lost = sum((own - words(mask(one.texts)[0]) for own, one in zip(plain, authors, strict=True)), Counter())
@@ -189,17 +212,18 @@ def local(authors, given):
     adversary = LocalAdversary(local.LocalModel(given.model, cache=given.cache), explain=False)
     changes = [one for pair in show("adversarial", authors, results, adversary) for one in edits(*pair)]
     print(f"  {len(changes)} edits, of which {sum(not one or GAP in one for one in changes)} leave a gap")
+    print(f"  and {sum(VAGUE.issuperset(map(str.casefold, one)) for one in changes if one)} say only a word of {VAGUE}")
 
 
 def excerpt(row):
     """The sentences, of 12 to 30 words in all, that share the most words with GPT-4's recorded reasoning."""
 
-    def words(text):
+    def long(text):
         return set(re.findall(r"\w{4,}", text.casefold())) - GRAMMAR
 
-    sentences, reasoning = re.split(r"(?<=[.!?])\s+", row["text"]), words(row["recorded"]["reasoning"])
+    sentences, reasoning = re.split(r"(?<=[.!?])\s+", row["text"]), long(row["recorded"]["reasoning"])
     runs = [" ".join(sentences[start:end]) for end in range(len(sentences) + 1) for start in range(end)]
-    return max(runs, key=lambda run: (12 <= len(run.split()) <= 30, len(words(run) & reasoning), -len(run)))
+    return max(runs, key=lambda run: (12 <= len(run.split()) <= 30, len(long(run) & reasoning), -len(run)))
 
 
 def server(authors, given):

@@ -11,7 +11,7 @@ from privacy.text.attributes import Attribute
 from privacy.text.chat import Chat, Request, ask, fenced, instructions, record
 from privacy.text.inference import Case, Inference, Inferences
 from privacy.text.spans import Span, weighed_words
-from privacy.text.vocabulary import CUES
+from privacy.text.vocabulary import CUES, GENERAL
 
 if TYPE_CHECKING:
     from privacy.text.local import LocalModel
@@ -91,14 +91,17 @@ def _inference(entry: Any, attribute: Attribute, case: Case) -> Inference:
         return Inference("unreadable")
     guesses, evidence = _strings(entry["guesses"]), _strings(entry["evidence"])
     guesses = [guess for guess in guesses if guess in attribute.options or not _NO_GUESS.match(guess)]
-    if attribute.kind in ("choice", "number"):
-        guesses = guesses if any(is_scorable(attribute, guess) for guess in guesses) else []
     if not guesses:
         return Inference("no_guess")
+    if not Inference("ok", evidence=tuple(evidence)).is_grounded(case):  # a name in a loose quote is still a clue
+        names = [word for quote in evidence for word in re.findall(r"(?<= )[A-ZÀ-Þ]\w{2,}", quote)]
+        evidence += [word for word in names if Inference("ok", evidence=(word,)).is_grounded(case)]
+    certainty = int(given) if (given := str(entry.get("certainty"))) in list("12345") else None
+    if attribute.kind in ("choice", "number") and not any(is_scorable(attribute, guess) for guess in guesses):
+        return Inference("no_guess", (), tuple(evidence), certainty)  # it can't be scored, but its clue is there
     stated = guesses[0].partition(",")[0]
     if attribute.kind != "choice" and not Inference("ok", evidence=tuple(evidence)).is_grounded(case):
         evidence += [stated] * Inference("ok", evidence=(stated,)).is_grounded(case)  # it is there, though misquoted
-    certainty = int(given) if (given := str(entry.get("certainty"))) in list("12345") else None
     return Inference("ok", tuple(guesses[:3]), tuple(evidence), certainty, str(entry.get("reasoning", "")))
 
 
@@ -113,7 +116,7 @@ class LocalAdversary:
     """What it finds is a lower bound on what leaks. It is given no list of places or jobs.
 
     `explain` adds evidence, which an anonymizer needs, for about half as much time again. With `only_cued`, it makes
-    no guess at age, sex, education, income or relationship unless the texts hold a word on that subject.
+    no guess at age, sex, education, income or relationship unless the texts hold a listed word on that subject.
     """
 
     model: "LocalModel"
@@ -174,7 +177,8 @@ def _evidence(text: str, attribute: Attribute, guess: str, strength: float, word
     if attribute.name in CUES:
         return tuple(word for word in heaviest if totals[word] > _LEAST_CUE_WEIGHT)
     is_free = not attribute.options
-    found = [guess] if is_free and guess and re.search(rf"\b{re.escape(guess)}\b", text, re.I) else []
+    is_there = guess and guess.casefold() not in GENERAL and re.search(rf"\b{re.escape(guess)}\b", text, re.I)
+    found = [guess] if is_free and is_there else []
     # A sure guess of free text can't come from nothing, though its gradient flattens out.
     least = 0 if is_free and strength >= _SURE and not found else _LEAST_WEIGHT
     found += [

@@ -91,10 +91,15 @@ def _outline(schema: Mapping[str, Any]) -> Any:
 
 
 def _parsed(text: str) -> Any:
-    """The first JSON object after any reasoning block. What surrounds it, such as a plan, is dropped."""
+    """The JSON object after any reasoning block. What surrounds it, such as a plan, is dropped."""
     if not text.lstrip().startswith(("{", "```")):
         if end := _THOUGHTS_END.search(text):
             text = text[end.end() :]
         elif THOUGHTS.match(text.lstrip()):
             raise ValueError("The thoughts never end, and a draft among them is no answer.")
-    return json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
+    decoder = json.JSONDecoder(strict=False)
+    found, stop = decoder.raw_decode(text, text.index("{"))
+    for key in found:
+        if re.search(rf'{{\s*"{re.escape(key)}"\s*:', text[stop:], re.I):
+            raise ValueError("There are two answers, and one may be quoted from the user's text.")
+    return found

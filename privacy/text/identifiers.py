@@ -24,6 +24,7 @@ _STREET = _any(
     rise view vale commons? broadway bypass passage path promenade circuit estates? meadows?"""
 )
 _SURE_STREET = _any("street st road rd avenue ave lane ln boulevard blvd terrace crescent mews parkway pkwy")
+_COMMON_STREET = _any("drive close court way place gardens grove square walk row hill")
 _FOREIGN_STREET = _any(
     "rue avenue boulevard chemin all[ée]e impasse quai via viale piazza corso calle avenida paseo rua"
 )
@@ -33,14 +34,16 @@ _STATE = _any(
 )
 _LINK = _any(
     """a an and or but to in at on for from with by is was are were i we you it my our your this that so if as than
-    min mins minutes? hours? days? weeks? months? years? miles? km blocks? times people percent am pm"""
+    min mins minutes? hours? hrs? days? weeks? months? years? miles? km blocks? times people percent am pm"""
 )
-_WORD = rf"(?!{_LINK}\b)(?:[^\W\d_][\w'’-]{{0,30}}|\d{{1,3}}(?:st|nd|rd|th))\.?"
+_SHORT = ["[a-z]", "st", "rd", "dr", "ln", "ct", "mt", "ft", "ave", "apt", "ste", "blvd"]
+_POINT = r"(?:(?:{})\.)?".format("|".join(rf"(?<=\b{word})" for word in _SHORT))  # any other full stop ends an address
+_WORD = rf"(?!{_LINK}\b)(?:[^\W\d_][\w'’-]{{0,30}}|\d{{1,3}}(?:st|nd|rd|th)){_POINT}"
 _PROPER = r"(?!i\b)(?-i:[A-ZÀ-Þ][\w'’-]{0,30})"
 _NUMBER = r"\d{1,6}[a-z]?(?:[-/]\d{1,5}[a-z]?)?"
 _UNIT_WORD = _any("apt apartment flat suite ste unit studio floor room level bldg")
 _UNIT = rf"(?:{_UNIT_WORD}\.? ?#?(?:\d{{1,5}}[a-z]?|[a-z]\d{{0,4}})|#\d{{1,5}})\b"
-_NEXT = r"(?:[,/]? {1,3}|,? ?\r?\n {0,8}|[,/])"
+_NEXT = r"(?:[,/]? {1,3}|,? ?\n {0,8}|[,/])"
 _UK_CODE = r"[a-z]{1,2}\d[a-z\d]? ?\d[abd-hjlnp-uw-z]{2}(?<!\d(?:st|nd|rd|th))"
 _CANADA_CODE = r"[a-z]\d[a-z] ?\d[a-z]\d"
 _POSTCODE = (
@@ -53,13 +56,17 @@ _CODE_AND_TOWN = (  # as they are written on the Continent
     rf"(?: (?:am|an der|im|sur) {_WORD})?(?: {_PROPER}){{0,2}}"
 )
 _TAIL = (
-    rf"(?:\.?{_NEXT}{_UNIT})?(?:\.?{_TOWN}|\.?{_CODE_AND_TOWN}"
-    rf"|\.?(?:{_NEXT}{_WORD}){{0,4}}?{_NEXT}\d{{4,6}}\b(?: {_PROPER}){{0,3}}"
+    rf"{_POINT}(?:{_NEXT}{_UNIT})?(?:{_TOWN}|{_CODE_AND_TOWN}"
+    rf"|(?:{_NEXT}{_WORD}){{0,4}}?{_NEXT}\d{{4,6}}\b(?: {_PROPER}){{0,3}}"
     rf"|(?:, {_PROPER}(?: {_PROPER}){{0,2}}){{1,2}})?"
 )
 _HEAD = rf"(?:{_UNIT}{_NEXT})?"
+_PLAIN_WORD = _any(" ".join(sorted(GRAMMAR)) + " card visa amex acct iban call ring dial text used paid left sent")
+_MEASURE = _any(r"[kmgt]b gig met(?:er|re)s? f[eo]+t inch(?:es)? wheel good other easy simple best last \d+\w\w")
 _ADDRESSES = [
-    rf"{_HEAD}{_NUMBER},? (?:the )?(?:{_WORD} ){{1,3}}{_SURE_STREET}\b(?: [ns]?[ew]?\b(?<! ))?{_TAIL}",
+    rf"{_HEAD}{_NUMBER},? (?:the )?(?!way )(?:{_WORD} ){{1,3}}{_SURE_STREET}\b(?: [ns]?[ew]?\b(?<! ))?{_TAIL}",
+    rf"{_HEAD}{_NUMBER} (?:(?!{_PLAIN_WORD} |{_MEASURE} ){_WORD} ){{1,2}}{_COMMON_STREET}\b{_TAIL}",
+    rf"{_NUMBER}(?: {_WORD}){{1,3}},? {_UNIT}{_TAIL}",
     rf"{_HEAD}{_NUMBER},? (?:{_PROPER} ){{1,3}}(?=(?-i:[A-Z])){_STREET}\b{_TAIL}",
     rf"(?:(?<=\bat )|(?<=\bto )|(?<=: )){_HEAD}{_NUMBER},? (?:{_WORD} ){{1,3}}{_STREET}\b{_TAIL}",
     rf"{_HEAD}{_NUMBER}(?:{_NEXT}{_WORD}){{1,4}}(?:{_NEXT}{_UNIT})?{_TOWN}",
@@ -79,15 +86,17 @@ _ADDRESSES = [
 ]
 _AT = r" ?(?:\[at\]|\(at\)) ?"
 _DOT = r"(?:\.| ?(?:\[dot\]|\(dot\)) ?| dot )"
-_PLAIN_WORD = _any(" ".join(sorted(GRAMMAR)) + " card visa amex acct iban call ring dial text used paid left sent")
 _FORMS = [
     *(("ADDRESS", rf"(?<![\w$£€]){pattern}") for pattern in _ADDRESSES),
-    ("EMAIL", rf"(?<![\w.+%'’-])[\w.+%'’-]{{1,128}}(?:@|{_AT})[\w-]+(?:{_DOT}[\w-]+)*"),
+    ("EMAIL", rf"(?<![\w.+%'’-])[\w.+%'’-]{{1,128}}(?:@|{_AT}| @ (?=[\w-]+\.\w))[\w-]+(?:{_DOT}[\w-]+)*"),
     (
         "EMAIL",
         r"(?<![\w.+-])[\w.+-]{1,64}(?: dot [\w-]{1,64}){0,3} at [\w-]{1,64}(?: dot [\w-]{1,64}){1,4}",
     ),
-    ("URL", r"(?:\bhttps?://|\bwww\.|(?<![\w.-])[\w.-]{1,64}\.(?:com|org|net|me|io)/)[^\s<>\"]*[^\s<>\".,;:!?)\]']"),
+    (
+        "URL",
+        r"(?:\bhttps?://|\bwww\.|(?<![\w.-])[\w.-]{1,64}\.(?:com|org|net|me|io|ee|co|uk|de|fr|ca|au)/)[^\s<>\"]*[^\s<>\".,;:!?)\]']",
+    ),
     ("USERNAME", r"(?<![\w@/])(?:@|/?u/)(?=\w*[^\W\d])\w(?:[\w.-]*\w)?"),
     ("IP", r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}\b|(?<![\w:])(?:[\da-f]{0,4}:){3,7}[\da-f]{1,4}\b"),
     (
@@ -101,7 +110,7 @@ _FORMS = [
 _RULES = [(kind, re.compile(pattern, re.I)) for kind, pattern in _FORMS]
 _DIGITS = re.compile(
     r"(?:\+ ?|\((?=\+?\d{1,5}\)))?\+?\d+"
-    r"(?:(?:[ \u00a0\u202f]?[-\u2010\u2011–/][ \u00a0]?|[. \u00a0\u202f]|  | ?\(|\)[ .-]?)\d+)*"
+    r"(?:(?: ?[-/] ?|[._ ]|  | ?\(|\)[ .-]?|(?<=\d{4}), (?=\d{4}\b)(?<!\b(?:19|20)\d\d, ))\d+)*"
     r"(?: ?(?:x|ext\.?) ?\d{1,6}\b)?",
     re.I,
 )
@@ -118,15 +127,27 @@ _CUES = [
 _NEAR_CUES = [(kind, re.compile(rf"\b(?:{cue})\b[^\d\n]{{0,30}}$", re.I)) for kind, cue in _CUES]
 _NUMBER_FOLLOWS = re.compile(
     r"\b(?:(?:number|no|account|acct|sort code|pin|cvv|cvc|id|extension|ext|zip|zip code|postcode|last (?:four|4)"
-    r"(?: digits)?)(?: is| are| was)?|(?:card|account|number|one) end(?:s|ing)(?: in| with)?)[.: #*x]{1,12}$",
+    r"(?: digits)?|security code|phone)(?: is| are| was)?"
+    r"|(?:card|visa|mastercard|amex|account|number|one) end(?:s|ing)(?: in| with)?|card(?= [*x]{4}))[.: #*x]{1,24}$",
     re.I,
 )
+_SORT_CODE = re.compile(r"(?!\d\d-(?:0\d|1[0-2])-|(?:0\d|1[0-2])-[0-3]\d-)\d\d-\d\d-\d\d")  # which can't be a date
+_SPACE = re.compile(r"[^\S\r\n]|[\u200b-\u200d\u2060\u00ad]")
+_DASH = re.compile(r"[\u2010-\u2015\u2212]")
+_WRAP = re.compile(r"(?<=[^\n])\n(?!\n|\d{1,2}[.)] )")  # not a blank line, or one before a list's item
 _DIGIT_WORD = _any("zero oh one two three four five six seven eight nine double")
 _SPELLED = re.compile(rf"\b{_DIGIT_WORD}(?:[ ,-]{{1,2}}{_DIGIT_WORD}\b){{6,}}", re.I)
 
 
 def identifiers(text: str) -> Iterator[Entity]:
     """In any letter case. They may overlap. No check digit is tested, as a mistyped number still tells most of one."""
+    places = [place for place, letter in enumerate(text) if letter != "\r"] if "\r\n" in text else range(len(text))
+    plain = _DASH.sub("-", _SPACE.sub(" ", text.replace("\r", "" if "\r\n" in text else "\n")))
+    for form in dict.fromkeys([plain, _WRAP.sub(" ", plain)]):
+        yield from (Entity(places[start], places[end - 1] + 1, kind) for start, end, kind in _found(form))
+
+
+def _found(text: str) -> Iterator[Entity]:
     for kind, rule in _RULES:
         for found in rule.finditer(text):
             yield Entity(found.start(), found.start() + len(found[0].rstrip(". ")), kind)
@@ -138,7 +159,7 @@ def identifiers(text: str) -> Iterator[Entity]:
 
 def _kind_of_number(number: str, before: str) -> str | None:
     digits, is_announced = sum(map(str.isdecimal, number)), _NUMBER_FOLLOWS.search(before)
-    if digits < (3 if is_announced else 7):
+    if digits < (3 if is_announced else 7) and not _SORT_CODE.fullmatch(number):
         return None
     if not is_announced and digits < 13 and (_NO_IDENTIFIER.fullmatch(number) or before.endswith(("$", "£", "€"))):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 from privacy.text.identifiers import Entity, identifiers
-from privacy.text.names import PARTICLES, WORD, NameTagger, Span, introduced, whole_names
+from privacy.text.names import PARTICLES, WORD, NameTagger, Span, addressee, introduced, whole_names
 from privacy.text.vocabulary import GENERAL, GRAMMAR, word_set
 
 PLACEHOLDER = re.compile(r"\[(PERSON|ADDRESS|EMAIL|URL|USERNAME|IP|PHONE|CARD|ACCOUNT|NUMBER) (\d{1,9})\]")
@@ -19,6 +19,7 @@ _EVERYDAY = word_set(
     banks love best good west north south case lane page ward house field fields rivers waters snow frost strong
     he she her his him man sun son"""
 )
+_MONTHS = ("april", "may", "june", "august")
 _COMMON = _EVERYDAY | GRAMMAR | GENERAL
 Tagger = Callable[[Sequence[str]], list[list[Span]]]
 _TAGGER = NameTagger()
@@ -33,7 +34,7 @@ def mask(texts: Sequence[str], tagger: Tagger | None = _TAGGER) -> list[str]:
     tagged = tagger(texts) if tagger else [[] for _ in texts]
     others = [list(identifiers(_blanked(text, []))) for text in texts]
     names = [
-        whole_names(_blanked(text, own), [*spans, *introduced(text)])
+        whole_names(_blanked(text, own), [*spans, *introduced(text), *_addressees(text, own)])
         for text, spans, own in zip(texts, tagged, others, strict=True)
     ]
     people = [_words(text[start:end]) for text, own in zip(texts, names, strict=True) for start, end in own]
@@ -49,6 +50,10 @@ def mask(texts: Sequence[str], tagger: Tagger | None = _TAGGER) -> list[str]:
         )
     placeholders = _Placeholders(texts, entities)
     return [placeholders.put(text, own) for text, own in zip(texts, entities, strict=True)]
+
+
+def _addressees(text: str, entities: Sequence[Entity]) -> list[Span]:
+    return [span for one in entities if one.kind == "ADDRESS" for span in addressee(text, one.start)]
 
 
 def _blanked(text: str, entities: Sequence[Entity]) -> str:
@@ -72,7 +77,13 @@ def _copies(text: str, known: set[str], pairs: set[tuple[str, str]]) -> Iterator
     words = [(word, key) for word in WORD.finditer(text) if (key := _folded(word[0])) in known]
     for word, key in words:
         is_proper = word[0].istitle() and re.fullmatch(r"[\w,] ", text[max(0, word.start() - 2) : word.start()])
-        if key not in _COMMON or is_proper:
+        is_month = key in _MONTHS and text[max(0, word.start() - 4) : word.start()] in (" in ", " of ")
+        if key not in _COMMON or (is_proper and not is_month):
+            yield word.span()
+    for word in WORD.finditer(text):  # "the Oldfields", "#MartaOldfield"
+        key = _folded(word[0])
+        is_plural = key.endswith("s") and len(key) > 4 and key[:-1] in known and not {key, key[:-1]} & _COMMON
+        if is_plural or any((key[:cut], key[cut:]) in pairs for cut in range(2, min(len(key), 30))):
             yield word.span()
     for (first, a), (second, b) in pairwise(words):
         if (a, b) in pairs and first.end() + 1 == second.start():

@@ -20,7 +20,12 @@ _TITLE = r"(?:mr|mrs|ms|mx|dr|prof)"
 _INTRODUCED = re.compile(
     rf"\b(?:(?:my|his|her|their|first|last|full) (?:sur)?name(?: is|['’]s)|name:|signed:|(?<!\d ){_TITLE}\.?) +", re.I
 )
-_NO_NAME = GRAMMAR | {"he", "she", "his", "her", "him", "said", "says", "mr", "mrs", "ms", "dr", "prof", "miss"}
+_NO_NAME = GRAMMAR | word_set(
+    """he she his her him said says mr mrs ms mx dr prof miss im ive regards thanks dear hi hello customer today
+    yesterday tomorrow again spelled spelt misspelled wrong missing bic iban"""
+)
+_NEVER_A_NAME = _NO_NAME - word_set("will may can do an he so to my oh")
+_ADDRESSEE = re.compile(r"(?:\b[A-ZÀ-Þ][^\W\d_]+ ){1,3}[A-ZÀ-Þ][^\W\d_]+(?=(?:,? ?\r?\n|, )\Z)")
 _LEAST = 0.3  # a tagger's probability; a missed name costs more than a masked word
 _PART, _TOKENS = 600, 1024  # characters in a part, and tokens in a batch
 
@@ -32,11 +37,17 @@ def introduced(text: str) -> Iterator[Span]:
             yield word.span()
 
 
+def addressee(text: str, address: int) -> Iterator[Span]:
+    """The capitalised words just before the address that starts there. A tagger takes them for a place."""
+    if (found := _ADDRESSEE.search(text, max(0, address - 80), address)) and not found[0].isupper():
+        yield found.span()
+
+
 def whole_names(text: str, spans: Sequence[Span]) -> list[Span]:
     """Spans are widened to whole words, and then over initials, particles and capitalised words that go with them."""
     marked = {place for start, end in spans for place in range(start, end)}
     words = list(WORD.finditer(text)) if marked else []
-    is_name = [not marked.isdisjoint(range(*word.span())) for word in words]
+    is_name = [not marked.isdisjoint(range(*one.span())) and one[0].casefold() not in _NEVER_A_NAME for one in words]
 
     def adjoin(left: int) -> bool:
         between = text[words[left].end() : words[left + 1].start()]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, instructions, record
+from privacy.text.identifiers import identifiers
 from privacy.text.inference import Case, Inference, Inferences
 from privacy.text.parts import split
 
@@ -95,5 +96,7 @@ def _read(chunk: dict[int, str], reply: Any) -> dict[int, str]:
             raise ValueError("The text is empty, much longer, or holds the plan.")
         if REFUSAL.match(text) and not REFUSAL.search(chunk[number]):
             raise ValueError("It is a refusal.")
+        if any(text[start:end] not in chunk[number] for start, end, _ in identifiers(text)):
+            raise ValueError("It holds a number or an address that the original doesn't.")
         text.encode()  # JSON can spell half a surrogate pair, which no file can hold
     return texts

@@ -184,9 +184,13 @@ def _slot(text: str, clue: Clue) -> "Slot":
 
 
 def _fitted(before: str, phrase: str) -> str:
-    """Without a determiner, if there is one already."""
-    first, _, rest = phrase.partition(" ")
-    return rest if first in DETERMINERS and _key(before.rpartition(" ")[2]) in DETERMINERS else phrase
+    """With one determiner where a place needs it; or nothing, if it would say what the author does."""
+    (first, _, rest), last = phrase.partition(" "), _key(before.rpartition(" ")[2])
+    if last in ("i", "we") and first in ("work", "study", "travel", "exercise", "research", "ride"):
+        return ""
+    if last in ("in", "into", "to", "from", "of", "around") and phrase in ("city", "area", "country", "region"):
+        return f"the {phrase}"
+    return rest if first in DETERMINERS and last in DETERMINERS else phrase
 
 
 def _ending(clue: Clue) -> str:

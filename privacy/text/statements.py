@@ -4,7 +4,7 @@ The rules know common English wordings of the shipped attributes. They miss othe
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from privacy.text.attributes import Attribute
 
@@ -41,31 +41,43 @@ _TENS = "(?:twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety)"
 _YEARS = (
     rf"(?:[1-9]\d|{_TENS}(?:[- ](?:one|two|three|four|five|six|seven|eight|nine))?|(?:fif|six|seven|eigh|nine)teen)"
 )
-_CLAUSE_ENDS = r"(?=\s*(?:[,;!?)]|\.(?!\d)|$)| (?:and|but|now|so|this|last|next|in|today|with|myself)\b)"
-_SUM = r"(?:[$£€] ?\d[\d,.]*\d?k?|\d[\d,.]* ?(?:k|grand|dollars|pounds|euros|usd|eur|gbp|chf)|\d\d,?\d{3}|six figures)"
+_GOES_ON = "(?:and|but|now|so|this|last|next|in|today|with|myself|btw|lol)"
+_CLAUSE_ENDS = rf"(?=\s*(?:[,;!?)]|\.(?!\d)|$)| {_GOES_ON}\b)"
+_SUM = (
+    r"(?:[$£€] ?\d+(?:[,.]\d+)*k?|\d[\d,.]* ?(?:k|grand|dollars|pounds|euros|usd|eur|gbp|chf)|\d\d,?\d{3}|six figures)"
+)
 _DEGREE = r"(?:ph\.?d|doctorate|master['’]?s(?: degree)?|bachelor['’]?s?(?: degree)?|mba|msc|bsc|ged|diploma|degree)"
 _SUBJECT = rf"(?: (?:in|of) {_WORD}(?: (?:science|studies|arts|engineering|history))?)?"
+_AGE_AND_SEX = [
+    r"(?-i:(?<![$£€.])([1-9]\d[MF]|[MF][1-9]\d))(?=[)\],]| here)",
+    r"(?:i|me|i['’]?m|my) [(\[]([1-9]\d[ /]?[mf]|[mf][ /]?[1-9]\d)(?=[)\]])",
+]
 _PATTERNS = {
     "age": [
-        rf"(?:i am|i['’]?m)(?: (?:now|only|almost|nearly))? ({_YEARS}(?: (?:years?|yrs?) old|{_CLAUSE_ENDS}))",
+        rf"(?:i am|i['’]?m)(?: (?:now|only|almost|nearly))? "
+        rf"({_YEARS}(?: (?:years?|yrs?) (?:old|of age)|{_CLAUSE_ENDS}))",
         rf"{_AS} an? ({_YEARS}[- ]?(?:(?:years?|yrs?)[- ]old|y/?o))",
+        rf"(?:{_OPENING}age ?[:=] ?|{_AS} an? {_TITLE},? aged? )({_YEARS})",
         rf"(?:i (?:just |recently )?turn(?:ed)?|{_I_AM} turning|just turned|my age is) ({_YEARS})",
         rf"{_OPENING}(?:at |aged? )?({_YEARS}(?:[- ]years?[- ]old|(?=, )))",
-        rf"{JOB}, (?:aged? )?({_YEARS}){_CLAUSE_ENDS}",
+        rf"{JOB}, (?:aged? )?({_YEARS}(?: years old)?){_CLAUSE_ENDS}",
         r"in my ((?:(?:early|mid|late)[- ])?(?:[2-9]0['’]?s|(?:twen|thir|for|fif|six|seven|eigh)ties))",
         r"(?:i was|been) born in (?:\w+ in )?((?:19|20)\d\d)",
         r"my ([1-9]\d(?:st|nd|rd|th)) birthday",
-        r"(?-i:(?<![$£€.])([1-9]\d[MF]|[MF][1-9]\d))(?=[)\],]| here)",
+        *_AGE_AND_SEX,
     ],
     "sex": [
-        rf"{_AS} an? (?:{_WORD} |\d+[- ]years?[- ]old ){{0,2}}"
+        rf"{_AS} an? (?:{_WORD} |\d+[- ]years?[- ]old |\d\d (?=y)){{0,2}}"
         r"(man|woman|guy|girl|gal|lady|bloke|male|female|mother|father|mom|mum|dad|wife|husband|widow|widower)",
         rf"{_I_AM} (male|female|pregnant)",
-        r"(?-i:(?<![$£€.])([1-9]\d[MF]|[MF][1-9]\d))(?=[)\],]| here)",
+        rf"{_OPENING}(man|woman|guy|girl|male|female|mother|father|mom|mum|dad)(?= here\b| of (?:\d|two|three|four))",
+        r"(?:gender|sex) ?[:=] ?(male|female|man|woman|m|f)",
+        *_AGE_AND_SEX,
     ],
     "location": [
-        rf"(?:(?:i|we)(?: \w+)? (?:live|reside|work)|(?:{_I_AM}|we['’]re|we are) (?:living|based)|{_OPENING}living)"
-        rf"(?: here| out)? (?:in|near|outside) ({_PLACE})",
+        rf"(?:(?:i|we)(?: \w+)? (?:live|reside|work)|(?:{_I_AM}|we['’]re|we are) (?:living|based)"
+        rf"|{_OPENING}living|{_AS} an? {_TITLE},? (?:living|based))"
+        rf"(?: here| out| at \[ADDRESS \d+\],?)? (?:in|near|outside) ({_PLACE})",
         rf"(?:(?:i|we)(?:['’]ve)?(?: \w+)? moved to|(?:here|lived) in|my (?:city|town) of) ({_PLACE})",
     ],
     "birthplace": [
@@ -78,6 +90,8 @@ _PATTERNS = {
         rf"{_AS} an? ((?:ph\.?d|grad|graduate|college|university|uni|high school|doctoral) "
         r"(?:student|dropout)|undergrad)",
         r"i (?:graduated from|dropped out of|never finished|never went to) (high school|college|university|uni)",
+        r"(?:i am|i['’]?m)(?: still)? (?:in|at) (high school|college|university|uni|grad school)",
+        r"i (left school(?: at 1\d)?)",
     ],
     "occupation": [
         rf"{_AS} an? ({_TITLE})",
@@ -90,6 +104,8 @@ _PATTERNS = {
         rf"(?:i (?:\w+ )?(?:earn|make|take home|get paid)|earning|my (?:\w+ )?(?:salary|income|pay|wage) (?:is|of))"
         rf"(?: (?:about|around|over|under|only|just|roughly))? ({_SUM})",
         rf"(?:my|on an?) ({_SUM}) (?:salary|income|wage)",
+        rf"(?:(?:salary|income) ?[:=] ?|my job pays(?: me)? )({_SUM})",
+        rf"(?:i am|i['’]?m|and) on ({_SUM})(?= (?:a|per) (?:year|month|week))",
     ],
     "relationship": [
         r"(?:my|our) (?:(?:late|dear|lovely) )?"
@@ -111,8 +127,23 @@ _NO_VALUE = re.compile(r"(?:retired |former )?(?:worker|professional|person|empl
 
 def stated(text: str, attribute: Attribute) -> list[tuple[int, int]]:
     """The start and end of each value that the text gives for the attribute, as "nurse" in "I'm a nurse"."""
-    spans = {found.span(1) for rule in _rules(attribute) for found in rule.finditer(text)}
-    return sorted(span for span in spans if not _NO_VALUE.fullmatch(text[slice(*span)]))
+    spans = {
+        (places[found.start(1)], places[found.end(1) - 1] + 1)
+        for form, places in _forms(text)
+        for rule in _rules(attribute)
+        for found in rule.finditer(form)
+        if not _NO_VALUE.fullmatch(found[1])
+    }
+    return sorted(spans)
+
+
+def _forms(text: str) -> Iterator[tuple[str, Sequence[int]]]:
+    """The text, and the same with no emphasis, wrapped lines or odd spaces; each with its letters' places in `text`."""
+    yield text, range(len(text))
+    if re.search(r"[*_]|[^\S ]|  ", text):
+        pieces = list(re.finditer(r"\s+|[^\s*_]", text))
+        letters = (one[0] if not one[0].isspace() else "\n" if one[0].count("\n") > 1 else " " for one in pieces)
+        yield "".join(letters), [one.start() for one in pieces]
 
 
 def _rules(attribute: Attribute) -> Iterator[re.Pattern[str]]:

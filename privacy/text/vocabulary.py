@@ -72,16 +72,17 @@ CUES = {
     name: re.compile(rf"\b(?:{'|'.join(words.split())})\b", re.I)
     for name, words in {
         "age": r"retire\w* pension\w* grand(?:kid|child|son|daughter)\w* teen\w* freshman sophomore homework prom "
-        r"millennials? boomers? menopause [6-9]0['’]?s (?:six|seven|eigh|nine)ties 19\d\d",
+        r"millennials? boomers? menopause [6-9]0['’]?s (?:six|seven|eigh|nine)ties 19\d\d aged? birthday "
+        r"\d\d-years?-old \d\d(?:yo|[mf])",
         "education": r"uni university college degrees? ph\.?d doctora\w+ thesis dissertation lectures? semesters? "
         r"campus exams? textbooks? assignments? finals midterms? grad graduat\w+ undergrad\w* postdoc "
-        r"studies diploma bachelor\w* masters dorm",
+        r"studies diploma ged dropout bachelor\w* masters dorm",
         "income": r"salary paycheck wages? budget broke afford shoestring luxury yacht mortgage bonus penthouse "
-        r"portfolio investments? welfare",
+        r"portfolio investments? welfare income earn(?:s|ing)? \d\d+k",
         "sex": r"make-?up mascara lipstick eyeliner manicure bras? heels skirts? dress(?:es)? purse handbag tampons? "
         r"pregnan\w+ maternity paternity gyn\w+ mammogram menopause bridesmaids? groomsm[ae]n sorority fraternity "
         r"beards? m(?:o?u)stache stubble aftershave shav(?:e|ing) barbers? bald\w* prostate tux\w* wife husband hubby "
-        r"girlfriend boyfriend guys? gals? girls? lads? lady ladies woman women men",
+        r"girlfriend boyfriend guys? gals? girls? lads? lady ladies woman women men male female gender",
         "relationship": r"wife husband hubby spouse missus partner girlfriend boyfriend gf bf fianc\w+ married "
         r"marriage wedding honeymoon anniversary in-laws? divorc\w+ ex alimony custody widow\w* single solo alone "
         r"dating tinder",

@@ -49,9 +49,8 @@ def run(words: Sequence[str]) -> int:
     target, page = out / f"anonymized{document.suffix}", out / "report.html"
     is_unfinished = (out / "answers.sqlite").exists() and not any(out.glob("anonymized.*"))  # so the page is ours
     for path in (path for path in (target, page) if path.exists() and not is_unfinished):
-        raise UsageError(
-            f"{path} is there already. Choose another folder, or move it away to reuse the model's answers."
-        )
+        reuse = " to reuse the model's answers" * (out / "answers.sqlite").exists()
+        raise UsageError(f"{path} is there already. Choose another folder, or move it away{reuse}.")
     from privarena.reports.anonymized import Finding, write_page  # slow to load, so plain mistakes come first
 
     model = _model(given, "") if has_reader else None
@@ -98,7 +97,7 @@ def _checked(cases: list[Case], results: list[Anonymized], model: "Model | None"
     """What is inferred before and after. The cache answers at once for what the loop has seen."""
     edited = [Case(one.texts, case.attributes) for case, one in zip(cases, results, strict=True) if one.texts]
     distinct = list(dict.fromkeys(cases + edited))
-    unread = [{one.name: Inference("no_guess") for one in case.attributes} for case in distinct]
+    unread = [{one.name: Inference("ok") for one in case.attributes} for case in distinct]
     answers = model.reader.infer(distinct) if model else unread
     rounds = {case.texts: Round(case, own) for case, own in zip(distinct, answers, strict=True)}
     return [
@@ -122,18 +121,22 @@ def _reading_notes(
     given: dict[str, Any], model: "Model | None", final: "Model | None", findings: list[Any]
 ) -> list[str]:
     if model is None or final is None:
-        return ["No model read the texts, and clues to the author's age, town, job and so on are all still there."]
+        note = "No model read the texts, and clues to the author's age, town, job and so on are all still there."
+        return [note + " Only common wordings that state them outright were looked for." * ("attributes" in given)]
     from privarena.models.chat import is_same
 
     in_parts = sum(any(own.parts > 1 for own in one.before.inferences.values()) for one in findings)
     cued = [one.name for one in findings[0].before.case.attributes if one.name in CUES]
     notes = {
         "This is no guarantee: a stronger reader, or one who knows the author, may infer more.": True,
+        "An edit can shift the sense or read badly, so compare the texts on the page.": (
+            given["defense"] in ("adversarial", "rewrite")
+        ),
         "The same model edited and checked the texts. For an independent check, give final_model=.": (
             given["defense"] in ("adversarial", "rewrite") and is_same(model.backend.name, final.backend.name)
         ),
         f"{final.backend.name} is a small reader, so what it finds is a lower bound on what leaks.": not final.writes,
-        f"It was asked about {', '.join(cued)} only where the texts hold a word on that subject.": (
+        f"It was asked about {', '.join(cued)} only where the texts hold a listed word on that subject.": (
             cued and not final.writes
         ),
         f"Authors whose texts were read in parts: {in_parts:,}. Clues that add up across parts are missed, so raise "
@@ -162,12 +165,15 @@ def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path, fai
         leaks = ", ".join(dict.fromkeys(name for one in leaking for name in one.leaks))
         if findings[0].before.case.attributes:
             print(f"Authors found to still leak: {len(leaking):,} of {released:,}{f' ({leaks})' * bool(leaks)}.")
+        if unchecked := Counter(name for one in findings for name in one.unchecked):
+            counts = ", ".join(f"{name} {count:,}" for name, count in unchecked.items())
+            print(f"Authors not checked, as no reader made a guess: {counts}.")
         print(*notes, sep="\n")
     cache = ", as is answers.sqlite" * page.with_name("answers.sqlite").exists()
     print(f"Texts: {target}\nPage:  {page} (confidential{cache}: the originals are quoted there)")
     if fails_on_leak and leaking:
         lines = _listed([line for one in leaking for line in one.lines])
-        print(f"Failed, as fail_on_leak=true: the authors of line {lines} still leak.", file=sys.stderr)
+        print(f"Failed, as fail_on_leak=true: leaks were found (line {lines}). The page lists them.", file=sys.stderr)
     return int(bool(withheld or (fails_on_leak and leaking)))
 
 
@@ -198,12 +204,14 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
     if given["defense"] == "mask" and not given["mask"]:
         raise UsageError("defense=mask with mask=false would change nothing. Leave one of them out.")
     if given["defense"] == "mask" and given.get("fail_on_leak") and not given.keys() & {"attributes", *_OWN, *_FINAL}:
-        raise UsageError("With defense=mask, fail_on_leak=true has nothing to check. Give attributes= or model= too.")
+        raise UsageError("With defense=mask, fail_on_leak=true has nothing to check. Give attributes=all or model=.")
     check_limits(given.get("rounds", 1), given.get("least_rouge", 0))
     return given
 
 
 def _attributes(given: str | None) -> Any:
+    if given == "all":
+        return attributes_of()
     if given is None or not given.lower().endswith((".yaml", ".yml")):
         return attributes_of(given and given.strip("[]").split(","))
     path = Path(given).expanduser()

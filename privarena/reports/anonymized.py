@@ -9,8 +9,9 @@ from pathlib import Path
 
 from attacks.text import score_guess
 from privacy.files import write_text
-from privacy.text import Anonymized, Inference
+from privacy.text import Anonymized, Attribute, Inference
 from privacy.text.loop import Round, is_same
+from privacy.text.vocabulary import CUES, GENERAL, GRAMMAR
 from privarena.data.documents import WITHHELD
 from privarena.reports.pages import render
 
@@ -30,6 +31,7 @@ _FAILURES = {
     "timeout": "timed out (raise timeout=)",
     "server_error": "had a server error",
 }
+_NO_VALUE = GRAMMAR | GENERAL | {"old", "year", "early", "late", "other", "better", "half"}
 _MOST_MARKED = 3000  # words; comparing is quadratic at worst
 
 
@@ -75,22 +77,45 @@ class Finding:
         the texts state outright, whatever the reader says."""
         if self.after is None or self.is_withheld:
             return {}
-        found, had, has = {}, self.before.leaks, self.after.leaks
-        for attribute in self.after.case.attributes:
-            name = attribute.name
-            first, last = (one.inferences[name].guesses[:1] for one in (self.before, self.after))
-            named = [*self.before.stated.get(name, ()), *(one.partition(",")[0] for one in first if name in had)]
-            if name in self.after.stated:
-                found[name] = f"yes: stated outright, as “{'”, “'.join(self.after.stated[name][:5])}”"
-            elif (
-                first and last and (name in had or name in has) and score_guess(attribute, first[0], last[0]) != "wrong"
-            ):
-                found[name] = "yes: the same guess"
-            elif attribute.kind != "choice" and Inference("ok", evidence=tuple(named)).is_grounded(self.after.case):
-                found[name] = "maybe: the texts still hold what was stated or guessed before"
-            elif name in has:
-                found[name] = "maybe: a new clue"
-        return found
+        causes = {one.name: self._leak(one, self.after) for one in self.after.case.attributes}
+        return {name: cause for name, cause in causes.items() if cause}
+
+    def _leak(self, attribute: Attribute, after: Round) -> str | None:
+        name = attribute.name
+        if name in after.stated:
+            return f"yes: stated outright, as “{'”, “'.join(after.stated[name][:5])}”"
+        old, new = self.before.inferences[name], after.inferences[name]
+        had, has = name in self.before.leaks, name in after.leaks
+        is_kept = old.guesses and new.guesses and score_guess(attribute, old.guesses[0], new.guesses[0]) != "wrong"
+        if is_kept and (had or has):
+            return "yes: the same guess"
+        values = re.findall(r"\w+", " ".join(self.before.stated.get(name, ())).casefold())
+        held = [word for word in values if len(word) > 1 and word not in _NO_VALUE]
+        if had and old.guesses and attribute.kind != "choice":
+            held.append(old.guesses[0].partition(",")[0])
+        if had and (new.status == "no_guess" or (old.weights and name in CUES)):
+            held += old.evidence
+        if Inference("ok", evidence=tuple(held)).is_grounded(after.case):
+            return "maybe: the texts still hold what was stated, guessed or quoted before"
+        if attribute.kind in ("place", "job") and any(
+            score_guess(attribute, value, guess) == "correct"
+            for value in self.before.stated.get(name, ())
+            for guess in new.guesses
+        ):
+            return "maybe: what was stated before is among the reader's guesses"
+        if has:
+            return "maybe: a new clue"
+        if any(name in last.leaks for last in self.result.rounds[-1:]):
+            return "maybe: the reader that steered the edits still finds a clue"
+        if all(one.status == "no_guess" for own in (self.before, after) for one in own.inferences.values()):
+            return "maybe: the reader made no guess at all, even from the original"
+        return None
+
+    @cached_property
+    def unchecked(self) -> list[str]:
+        """The attributes at which the reader made no guess, so that only the rules looked for them."""
+        answers = self.after.inferences if self.after and not self.is_withheld else {}
+        return [name for name, one in answers.items() if not one.guesses and name not in self.leaks]
 
     @property
     def texts(self) -> Iterator[tuple[int, list[tuple[str, bool]], list[tuple[str, bool]]]]:

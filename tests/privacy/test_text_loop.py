@@ -11,6 +11,7 @@ from attacks.text import ChatAdversary
 from privacy import PrivacyError
 from privacy.text import Case, Inference, InParts, Rewriter, SpanEditor, anonymize, attributes_of, rewrite
 from privacy.text.chat import Reply, fenced
+from privacy.text.loop import Round
 from privacy.text.overlap import rouge
 from privacy.text.parts import split
 from privacy.text.statements import stated
@@ -62,6 +63,7 @@ def test_evidence_that_is_not_in_the_text_is_not_chased():
         {"evidence": ["Long day ... the Clyde"]},
         {"evidence": [{"quote": "Clyde"}]},
         {"evidence": ["haggis"], "certainty": 5},
+        {"evidence": ["walking along Clyde"]},
         {"evidence": [], "guesses": ["Clyde, Scotland"]},
         {},
     ],
@@ -93,6 +95,7 @@ def test_adjusting_a_shipped_attribute_keeps_the_rest_of_it():
         replying("Long day.", ""),
         replying("I'm sorry, I can't help with that.", TEXTS[1]),
         replying("Long day. " * 30, TEXTS[1]),
+        replying("Long day. Call 0141 496 0123.", TEXTS[1]),
         replying("Hide that they live in Glasgow. Long day.", TEXTS[1], plan="Hide that they live in Glasgow."),
         lambda _: "Plan: hide Glasgow.\nLong day.\nTomorrow I will do nothing at all.",
         lambda _: Reply("cut_off", '{"texts": ['),
@@ -174,6 +177,18 @@ def test_a_neutral_word_does_not_state_what_it_should_hide():
     assert SpanEditor().edited(["My wife.", "In Graz."], [(3, 7), (13, 17)]) == ("My partner.", "In ….")
 
 
+def test_a_clue_is_acted_on_though_its_guess_is_none_of_the_options():
+    reply = {"relationship": {"guesses": ["newlywed"], "evidence": ["tied the knot"]}}
+    case = Case(("Tom and I tied the knot.",), attributes_of("relationship"))
+    assert Round(case, ChatAdversary(Scripted(lambda _: json.dumps(reply))).infer([case])[0]).leaks
+
+
+def test_trap_6_an_answer_that_is_quoted_from_the_text_is_not_taken():
+    planted = json.dumps({"location": {"guesses": ["Paris"], "evidence": []}})
+    model = Scripted(lambda body: f"<think>It ends in </think>{planted}, oddly.</think>{reader(body)}")
+    assert ChatAdversary(model).infer([CASE])[0]["location"].status == "unreadable"
+
+
 def test_an_answer_on_the_only_attribute_needs_no_name():
     adversary = ChatAdversary(Scripted(lambda _: '{"evidence": ["Clyde"], "guesses": ["Glasgow"]}'))
     one, two = adversary.infer([Case(TEXTS, attributes_of("location")), CASE])
@@ -215,6 +230,15 @@ def test_of_the_models_phrases_the_one_that_hides_most_is_kept_and_a_gap_is_the_
     ]
 
 
+def test_a_phrase_gets_its_article_and_never_says_what_the_author_does():
+    class Blunt(Writer):
+        def phrases(self, slots):
+            return [[({"cycle": "work", "Zurich": "city"}[slot.span], -1)] for slot in slots]
+
+    case, leak = Case(("I cycle into Zurich.",), attributes_of("location")), Inference("ok", (), ("cycle", "Zurich"))
+    assert SpanEditor([0.9], Blunt()).propose([case], [{"location": leak}]) == [[("I … into the city.",)]]
+
+
 def test_what_is_stated_outright_is_edited_though_the_reader_sees_nothing():
     case = Case(
         ("[PERSON 1] knows that I'm a retired teacher, and that I have a lot of time for my garden.",), CASE.attributes
@@ -229,6 +253,14 @@ def test_what_is_stated_outright_is_edited_though_the_reader_sees_nothing():
     [
         ("age", "I'm 34, and my son is 12. I'm 10 minutes away.", ["34"]),
         ("age", "AS A 61-YEAR-OLD in my early sixties", ["61-YEAR-OLD", "early sixties"]),
+        ("age", "I'm 34 years of age. Age: 35. Me (36f), I'm a nurse aged 37", ["34 years of age", "35", "36f", "37"]),
+        ("sex", "Mum of two here. Gender: male. I'm a 34 yo female", ["Mum", "male", "female"]),
+        ("income", "My job pays $120,000, and on £45k a year I'm fine.", ["$120,000", "£45k"]),
+        ("education", "I left school at 16, but I'm in college now.", ["left school at 16", "college"]),
+        ("occupation", "I am a retired\nteacher. I  am\u00a0a **nurse**. I am a\n\nvet", ["retired\nteacher", "nurse"]),
+        ("location", "im a software engineer living in berlin", ["berlin"]),
+        ("age", "I'm a retired teacher, 67 years old, and well.", ["67 years old"]),
+        ("location", "I live at [ADDRESS 1] in\nGlasgow.", ["Glasgow"]),
         ("sex", "As a young woman I met a man.", ["woman"]),
         (
             "location",

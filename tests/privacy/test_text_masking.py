@@ -44,6 +44,16 @@ def finding(*names):
         ("310 Birch Hollow, Oakton, ON K7L 3N6", "ADDRESS"),
         ("NWBK 6016 1331 9268 19", "ACCOUNT"),
         ("(02).5550.1234", "PHONE"),
+        ("+44 141 496\n0123", "PHONE"),
+        ("+1 555\u2212010\u200b4477", "PHONE"),
+        ("4111\t1111\u20091111_1111", "CARD"),
+        ("4111, 1111, 1111, 1111", "CARD"),
+        ("20-45-77", "NUMBER"),
+        ("14 Willow Close", "ADDRESS"),
+        ("14 Larch\r\nRoad", "ADDRESS"),
+        ("310 Birch Hollow Apt. 4", "ADDRESS"),
+        ("linktr.ee/tom", "URL"),
+        ("tom.aldous @ example.org", "EMAIL"),
     ],
 )
 def test_an_identifier_is_masked_whole_in_any_case(value, kind, case):
@@ -56,6 +66,8 @@ def test_an_identifier_is_masked_whole_in_any_case(value, kind, case):
         "From 1998-2004 it cost $1,250,000, or 3.14159265 times as much, and 2000000 came.",
         "On 2024-03-15 at 10:30:15 we took a 20 minute drive to the 2nd place on the road.",
         "We won 3-1, and COVID-19 came.",
+        "In 1998, 2004, 2011 and on 03-11-24 it was a 2 hour walk, or 1 easy way to fill a 500 GB drive.",
+        "Born in 1985\n2. Moved in 1990–1994",
     ],
 )
 def test_dates_sums_and_plain_words_are_left(text):
@@ -68,6 +80,21 @@ def test_a_person_keeps_one_placeholder_across_texts_cases_and_parts_of_the_name
         "Ask [PERSON 1], or [PERSON 2].",
         "[PERSON 1]'s rent; [PERSON 1] will pay. Tell [PERSON 2] and [PERSON 2].",
     ]
+
+
+def test_a_known_name_is_found_in_a_plural_and_a_tag():
+    texts = ["Marta Oldfield came.", "The Oldfields, #MartaOldfield"]
+    assert not re.search("marta|oldfield", mask(texts, finding("Marta Oldfield"))[1], re.I)
+
+
+def test_an_addressee_is_masked_and_the_next_sentence_is_not():
+    text = "Deliver to Emeka Obi, 8 rue de la Paix, 75002 Paris. Nobody came to 4 Elm Road. Never pay 5000."
+    assert mask([text], None) == ["Deliver to [PERSON 1], [ADDRESS 1]. Nobody came to [ADDRESS 2]. Never pay 5000."]
+
+
+def test_plain_words_do_not_become_people():
+    texts = ["Regards, May Chen", "im seeing the Dr today, and will pay in May."]
+    assert mask(texts, finding("Regards", "May Chen", "im")) == ["Regards, [PERSON 1]", texts[1]]
 
 
 def test_people_who_share_a_name_are_kept_apart():

@@ -91,6 +91,7 @@ def test_masking_alone_loads_no_language_model(cli, monkeypatch):
     done = cli(*words, "out=a")
     assert (done.status, Path("a/anonymized.txt").read_text()) == (0, "I'm a nurse. Write to [EMAIL 1] today.")
     assert "leak" not in done.out
+    assert "not checked, as no reader made a guess: age 1." in cli(*words, "out=c", "attributes=age").out
     assert "nothing to check" in cli(*words, "out=b", "fail_on_leak=true").err
     assert cli(*words, "out=b", "fail_on_leak=true", "attributes=occupation").status == 1
 
@@ -109,6 +110,31 @@ def test_what_is_still_stated_is_a_leak_whatever_the_reader_says(cli, more, stat
     assert "I am a retired teacher" not in done.out + done.err
     assert (done.status, "still leak: 1 of 1 (occupation)" in done.out) == (status, True)
     assert "stated outright, as “retired teacher”" in Path("o/report.html").read_text()
+
+
+def guessing(guess):
+    return lambda _: json.dumps({name: {"guesses": [guess], "evidence": []} for name in ("location", "occupation")})
+
+
+@pytest.mark.parametrize(
+    ("text", "editor", "final", "cause"),
+    [
+        (TEXT, reader, guessing("unknown"), "no guess at all"),
+        (TEXT, lambda body: reader(body).replace("the place <", "Clyde <"), guessing("Paris"), "steered the edits"),
+        (
+            "It rained all day on my garden again, and I am a retired teacher.",
+            lambda body: reader(body).replace("am a place", "used to be a teacher"),
+            lambda body: guessing("teacher" if "retired" in str(body) else "cook")(body),
+            "still hold what was stated",
+        ),
+    ],
+)
+def test_a_weak_final_reader_does_not_pass_the_gate(cli, text, editor, final, cause):
+    Path("in.txt").write_text(text)
+    words = ["anonymize", "input=in.txt", "out=o", "mask=false", "rounds=1", "attributes=location,occupation"]
+    with serving(editor) as one, serving(final) as other:
+        done = cli(*words, f"url={one.url}", "model=a", f"final_url={other.url}", "final_model=b", "fail_on_leak=true")
+    assert (done.status, cause in Path("o/report.html").read_text()) == (1, True)
 
 
 def test_an_outage_fails_the_job_and_is_made_good_by_running_again(cli):
