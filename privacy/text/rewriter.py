@@ -8,12 +8,13 @@ from typing import Any
 from privacy.text.chat import REFUSAL, Chat, Request, ask, fenced, instructions, record
 from privacy.text.identifiers import identifiers
 from privacy.text.inference import Case, Inference, Inferences
+from privacy.text.masking import PLACEHOLDER
 from privacy.text.parts import split
 
 _EDITOR = (
     "You edit texts for their author, so that a reader can't work out personal facts from them. Make the smallest "
     "edits that do it. Generalise or drop a detail, but never invent one: a wife may become a companion, not a "
-    "husband. Keep placeholders such as [PERSON 1] as they are."
+    "husband."
 )
 _FORM = (
     'Reply with one JSON object: "plan", ten words or fewer on which words must go; and "texts", a list with an entry '
@@ -76,6 +77,8 @@ def _request(chunk: dict[int, str], case: Case, leaks: Inferences) -> Request:
         }
     names = ", ".join(leaks or [one.name for one in case.attributes])
     user = f"{fenced(json.dumps(data, ensure_ascii=False))}\n\nHide the author's {names}."
+    if placeholder := PLACEHOLDER.search(" ".join(chunk.values())):  # told of one that isn't there, a model writes it
+        user += f" Keep placeholders such as {placeholder[0]} as they are."
     most = 250 + sum(20 + len(text.encode()) // 2 for text in chunk.values())
     return Request(instructions(_EDITOR, _FORM), user, _SCHEMA, most)
 
@@ -98,5 +101,7 @@ def _read(chunk: dict[int, str], reply: Any) -> dict[int, str]:
             raise ValueError("It is a refusal.")
         if any(text[start:end] not in chunk[number] for start, end, _ in identifiers(text)):
             raise ValueError("It holds a number or an address that the original doesn't.")
+        if set(PLACEHOLDER.findall(text)) - set(PLACEHOLDER.findall(chunk[number])):
+            raise ValueError("It holds a placeholder that stands for someone else.")
         text.encode()  # JSON can spell half a surrogate pair, which no file can hold
     return texts

@@ -95,6 +95,7 @@ def test_adjusting_a_shipped_attribute_keeps_the_rest_of_it():
         replying("Long day.", ""),
         replying("I'm sorry, I can't help with that.", TEXTS[1]),
         replying("Long day. " * 30, TEXTS[1]),
+        replying("[PERSON 1] had a long day.", TEXTS[1]),
         replying("Long day. Call 0141 496 0123.", TEXTS[1]),
         replying("Hide that they live in Glasgow. Long day.", TEXTS[1], plan="Hide that they live in Glasgow."),
         lambda _: "Plan: hide Glasgow.\nLong day.\nTomorrow I will do nothing at all.",
