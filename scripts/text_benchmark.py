@@ -212,7 +212,9 @@ def local(authors, given):
     adversary = LocalAdversary(local.LocalModel(given.model, cache=given.cache), explain=False)
     changes = [one for pair in show("adversarial", authors, results, adversary) for one in edits(*pair)]
     print(f"  {len(changes)} edits, of which {sum(not one or GAP in one for one in changes)} leave a gap")
-    print(f"  and {sum(VAGUE.issuperset(map(str.casefold, one)) for one in changes if one)} say only a word of {VAGUE}")
+    print(
+        f"  and {sum(VAGUE.issuperset(map(str.casefold, one)) for one in changes if one)} say only {', '.join(sorted(VAGUE))}"
+    )
 
 
 def excerpt(row):

@@ -153,8 +153,8 @@ def _found(text: str) -> Iterator[Entity]:
             yield Entity(found.start(), found.start() + len(found[0].rstrip(". ")), kind)
     yield from (Entity(*found.span(), "NUMBER") for found in _SPELLED.finditer(text))
     for found in _DIGITS.finditer(text):
-        if kind := _kind_of_number(found[0], text[max(0, found.start() - 50) : found.start()]):
-            yield Entity(*found.span(), kind)
+        if number := _kind_of_number(found[0], text[max(0, found.start() - 50) : found.start()]):
+            yield Entity(*found.span(), number)
 
 
 def _kind_of_number(number: str, before: str) -> str | None:

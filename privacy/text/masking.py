@@ -59,7 +59,7 @@ def _addressees(text: str, entities: Sequence[Entity]) -> list[Span]:
 def _blanked(text: str, entities: Sequence[Entity]) -> str:
     """So that nothing is found inside another entity, or inside the placeholder of an earlier pass."""
     letters = list(text)
-    for start, end, *_ in (*entities, *(found.span() for found in PLACEHOLDER.finditer(text))):
+    for start, end in (*(one[:2] for one in entities), *(found.span() for found in PLACEHOLDER.finditer(text))):
         letters[start:end] = "\0" * (end - start)
     return "".join(letters)
 

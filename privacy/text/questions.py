@@ -236,9 +236,9 @@ class Reader:
         try:
             forest.read([end])
             alone, mixed = (
-                (forest.after(end).exp() - self._plain(own)).abs().sum() for own in (tokens, other + tokens)
+                float((forest.after(end).exp() - self._plain(own)).abs().sum()) for own in (tokens, other + tokens)
             )
-            self._is_checked = bool(alone <= max(0.05, mixed / 2))  # not equal, as integers are rounded by the batch
+            self._is_checked = alone <= max(0.05, mixed / 2)  # not equal, as integers are rounded by the batch
         except (RuntimeError, TypeError, ValueError, IndexError):
             pass
         if not self._is_checked or set(getattr(self.config, "layer_types", None) or ()) - {"full_attention"}:

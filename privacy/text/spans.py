@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from privacy.errors import require_probability
 from privacy.text.attributes import Attribute
@@ -101,8 +101,8 @@ class SpanEditor:
 
         slots = [_slot(*pair) for pair in clues]
         open_ones = [number for number, own in enumerate(choices) if not own]
-        for number, own in zip(open_ones, self.model.phrases([slots[n] for n in open_ones]), strict=True):
-            fitting = (_fitted(slots[number].before, phrase) for phrase, fit in own if fit >= _LEAST_FIT)
+        for number, proposed in zip(open_ones, self.model.phrases([slots[n] for n in open_ones]), strict=True):
+            fitting = (_fitted(slots[number].before, phrase) for phrase, fit in proposed if fit >= _LEAST_FIT)
             choices[number] = tuple(dict.fromkeys(filter(None, fitting)))[:2]
         asked = {}
         for number, ((_, clue), slot, own) in enumerate(zip(clues, slots, choices, strict=True)):
@@ -123,7 +123,9 @@ def _neutral(span: str, attribute: Attribute) -> tuple[str, ...]:
 
 def _clues(case: Case, leaks: Inferences, share: float) -> list[Clue]:
     text = case.joined
-    places, scores, causes, clues = defaultdict(list), defaultdict(float), {}, []
+    scores: dict[str, float] = defaultdict(float)
+    causes: dict[str, Any] = {}
+    places, clues = defaultdict(list), []
     for start, end, _ in weighed_words(text, ()):
         places[_key(text[start:end])].append((start, end))
     for attribute in (one for one in case.attributes if one.name in leaks):

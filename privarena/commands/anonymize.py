@@ -172,8 +172,8 @@ def _sum_up(findings: list[Any], notes: list[str], target: Path, page: Path, fai
     cache = ", as is answers.sqlite" * page.with_name("answers.sqlite").exists()
     print(f"Texts: {target}\nPage:  {page} (confidential{cache}: the originals are quoted there)")
     if fails_on_leak and leaking:
-        lines = _listed([line for one in leaking for line in one.lines])
-        print(f"Failed, as fail_on_leak=true: leaks were found (line {lines}). The page lists them.", file=sys.stderr)
+        listed = _listed([line for one in leaking for line in one.lines])
+        print(f"Failed, as fail_on_leak=true: leaks were found (line {listed}). The page lists them.", file=sys.stderr)
     return int(bool(withheld or (fails_on_leak and leaking)))
 
 
@@ -192,7 +192,8 @@ def _defense(given: dict[str, Any], model: "Model | None") -> Callable[[list[Cas
 
         presidio = Presidio(given.get("pipeline", "en_core_web_sm"))
         return lambda cases: [Anonymized(tuple(map(presidio, case.texts)), "done") for case in cases]
-    limits = {"least_rouge": model.least_rouge} | {key: given[key] for key in ("rounds", "least_rouge") if key in given}
+    limits: dict[str, Any] = {"least_rouge": model.least_rouge}
+    limits |= {key: given[key] for key in ("rounds", "least_rouge") if key in given}
     return partial(anonymize, adversary=model.reader, editor=model.editor, **limits)
 
 
