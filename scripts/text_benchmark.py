@@ -212,9 +212,8 @@ def local(authors, given):
     adversary = LocalAdversary(local.LocalModel(given.model, cache=given.cache), explain=False)
     changes = [one for pair in show("adversarial", authors, results, adversary) for one in edits(*pair)]
     print(f"  {len(changes)} edits, of which {sum(not one or GAP in one for one in changes)} leave a gap")
-    print(
-        f"  and {sum(VAGUE.issuperset(map(str.casefold, one)) for one in changes if one)} say only {', '.join(sorted(VAGUE))}"
-    )
+    vague = sum(VAGUE.issuperset(map(str.casefold, one)) for one in changes if one)
+    print(f"  and {vague} say only {', '.join(sorted(VAGUE))}")
 
 
 def excerpt(row):
