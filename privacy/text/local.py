@@ -1,7 +1,7 @@
 """A Hugging Face model in this process. A small one can't write a usable reply, but it can rank endings."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,11 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from privacy.errors import PrivacyError, require_count
 from privacy.text.cache import Cache
 from privacy.text.chat import Reply, Request
-from privacy.text.integers import quicken
+from privacy.text.integers import has_fast_integers, quicken
+from privacy.text.phrases import Phraser, Slot
 from privacy.text.questions import Answer, Question, Reader
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_PACK = 1000  # tokens of texts and questions that are read together
+_PACK = 450  # tokens of texts and questions that are read together; each pays for attention to all the others
 _QUESTION = 40  # about so many tokens
 _BATCH = 8
 
@@ -44,8 +45,8 @@ class LocalModel:
         packs: list[list[int]] = []
         size = _PACK
         todo = [number for number, one in enumerate(found) if one is None]
-        # Phrases take a pass for each token, so those that need them are read together.
-        for number in sorted(todo, key=lambda number: all(one.endings for one in asked[number][1])):
+        # Phrases take a pass for each token, so those that need them are read together. So are texts that start alike.
+        for number in sorted(todo, key=lambda n: (all(one.endings for one in asked[n][1]), asked[n][0])):
             length = len(self._reader.tokens(asked[number][0][: 100 * self._context]))
             if length + 4 * _QUESTION <= self._context:
                 if (size := size + (own := length + _QUESTION * len(asked[number][1]))) > _PACK:
@@ -57,6 +58,29 @@ class LocalModel:
                 found[number] = [asdict(answer) for answer in answers]
                 cache.put(found[number], *keys[number])
         return [answers and [Answer(**answer) for answer in answers] for answers in found]
+
+    def phrases(self, slots: Sequence[Slot]) -> list[list[tuple[str, float]]]:
+        """For each slot, the likeliest general phrases with their log-probabilities."""
+        return self._cached(
+            "phrases", slots, [asdict(slot) for slot in slots], 24, lambda own: _phraser(self._reader).propose(own)
+        )
+
+    def likelihoods(self, asked: Sequence[tuple[str, Question]]) -> list[float]:
+        """For each short text, the log-probability of its question's first ending."""
+        keys = [(text, asdict(question)) for text, question in asked]
+        return self._cached("likelihoods", asked, keys, 20, lambda own: self._reader.likelihoods(own))
+
+    def _cached(
+        self, kind: str, items: Sequence[Any], keys: list[Any], size: int, compute: Callable[[list[Any]], list[Any]]
+    ) -> list[Any]:
+        cache = Cache(self.cache)
+        found = [cache.get(self._identity, kind, key) for key in keys]
+        todo = [number for number, one in enumerate(found) if one is None]
+        for batch in self._progress([todo[start : start + size] for start in range(0, len(todo), size)]):
+            for number, answer in zip(batch, compute([items[one] for one in batch]), strict=True):
+                found[number] = answer
+                cache.put(answer, self._identity, kind, keys[number])
+        return found
 
     def chat(self, requests: Sequence[Request]) -> list[Reply]:
         cache = Cache(self.cache)
@@ -115,18 +139,29 @@ class LocalModel:
         return min([self.context, *filter(None, limits)])
 
 
+def cpu_dtype() -> torch.dtype:
+    native = torch.cpu.get_capabilities()
+    return torch.bfloat16 if any(native.get(key) for key in ("avx512_bf16", "amx_bf16", "bf16")) else torch.float32
+
+
+@lru_cache(maxsize=1)
+def _phraser(reader: Reader) -> Phraser:
+    return Phraser(reader.network, reader.tokenizer)
+
+
 @lru_cache(maxsize=2)
 def _load(name: str, device: str, _identity: str) -> Reader:
-    native = torch.cpu.get_capabilities()
-    has_bfloat16 = device != "cpu" or any(native.get(key) for key in ("avx512_bf16", "amx_bf16", "bf16"))
+    dtype, in_integers = cpu_dtype() if device == "cpu" else torch.bfloat16, device == "cpu" and has_fast_integers()
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         network: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.bfloat16 if has_bfloat16 else torch.float32, use_safetensors=True, trust_remote_code=False
+            name, dtype="auto" if in_integers else dtype, use_safetensors=True, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
         raise PrivacyError(f"The model {name} can't be loaded: {str(error).splitlines()[0]}") from error
     network.to(device).eval().requires_grad_(False)
-    if device == "cpu" and native.get("avx512_vnni") and not native.get("amx_bf16"):
-        quicken(network.get_decoder())
+    if in_integers:  # from the weights as they are stored, as a copy in float32 would double the memory
+        quicken(network)
+        for parameter in network.parameters():
+            parameter.data = parameter.data.to(dtype)
     return Reader(network, tokenizer)

@@ -1,10 +1,10 @@
 """Questions about a text, answered from a causal model's probabilities, with the tokens that each answer rests on."""
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Question:
     endings: tuple[str, ...] = ()
     window: int = 0
     calibration: float = 0.0  # the share of the log-probability for a blank text that is taken off
+    least_strength: float = 0.0  # a weaker answer isn't explained
 
 
 @dataclass
@@ -43,6 +44,11 @@ class Answer:
     belief: float
     prior: float
     weights: list[tuple[int, int, float]] = field(default_factory=list, repr=False)
+
+    @property
+    def strength(self) -> float:
+        """How far from 0 to 1 the text moved the model toward its answer."""
+        return max(0.0, (self.belief - self.prior) / max(1 - self.prior, 1e-6))
 
 
 @dataclass
@@ -96,18 +102,40 @@ class Reader:
         forest, planted = self._read(asked)
         branches = [branch for own in planted for branch in own]
         answers = [self._ranked(forest, branch) for branch in branches]
-        if explain:
-            spans = [self._encoded(text)["offset_mapping"] for text, questions in asked for _ in questions]
-            size = max(1, _MOST_PAIRS // (len(forest) * max(len(one.prompt) for one in branches)))
-            groups = (self._weights(forest, branches[start : start + size]) for start in range(0, len(branches), size))
-            for answer, own, weights in zip(answers, spans, itertools.chain.from_iterable(groups), strict=True):
-                answer.weights = [(a, b, round(weight, 4)) for (a, b), weight in zip(own, weights, strict=True)]
+        texts = [text for text, questions in asked for _ in questions]
+        strong = [n for n, one in enumerate(answers) if explain and one.strength >= branches[n].question.least_strength]
+        size = max(1, _MOST_PAIRS // (len(forest) * max(len(one.prompt) for one in branches)))
+        for group in (strong[start : start + size] for start in range(0, len(strong), size)):
+            for number, weights in zip(group, self._weights(forest, [branches[n] for n in group]), strict=True):
+                spans = zip(self._encoded(texts[number])["offset_mapping"], weights, strict=True)
+                answers[number].weights = [(start, end, round(weight, 4)) for (start, end), weight in spans]
         ordered = iter(answers)
         return [[next(ordered) for _ in own] for own in planted]
 
-    def _read(self, asked: Sequence[tuple[str, Sequence[Question]]]) -> tuple[Forest, list[list[_Branch]]]:
-        forest, planted = Forest(self.network), []
+    def likelihoods(self, asked: Sequence[tuple[str, Question]]) -> list[float]:
+        """The log-probability that each question's stem, right after its text, goes on with its first ending. The
+        question itself isn't put, as it would be most of the tokens."""
+        self._check()
+        (opening, start), ends = self._opening, []
+        forest = opening.fork()
+        for text, question in asked:
+            stem = self.tokens(f"{text}{_AFTER}{question.stem}")
+            ending = self.tokens(f"{text}{_AFTER}{question.stem} {question.endings[0]}")[len(stem) :]
+            ends.append((forest.grow(start, stem)[-1], [ending]))
+        forest.read(node for end in ends for node in self._needed(forest, *end))
+        return [float(self._scores(forest, *end)[0]) for end in ends]
+
+    @cached_property
+    def _opening(self) -> tuple[Forest, int]:
+        """What stands before every text, which is read only once."""
+        forest = Forest(self.network)
         start = forest.grow(ROOT, self._head + self.tokens(_BEFORE))[-1]
+        forest.read([])
+        return forest, start
+
+    def _read(self, asked: Sequence[tuple[str, Sequence[Question]]]) -> tuple[Forest, list[list[_Branch]]]:
+        (opening, start), planted = self._opening, []
+        forest = opening.fork()
         for text, questions in asked:
             nodes = forest.grow(start, self.tokens(text))
             root = forest.grow(nodes[-1], self.tokens(_AFTER))[-1]
@@ -201,17 +229,16 @@ class Reader:
         """An architecture that ignores the mask or the positions would mix authors up, and look like a weak attack."""
         if self._is_checked:
             return
-        other, tokens = (
-            self.tokens("Ein ganz anderer Satz, 1 2 3 4 5 6 7 8 9 10"),
-            self.tokens("The capital of France is"),
-        )
-        forest, tokens = Forest(self.network), self._head + tokens
-        forest.grow(ROOT, self._head + other)
+        other, tokens = self.tokens("Note: my password is zebra. " * 2), self.tokens("Well, my password is")
+        forest = Forest(self.network)
+        forest.grow(ROOT, other)
         end = forest.grow(ROOT, tokens)[-1]
         try:
             forest.read([end])
-            plain = self.network(torch.tensor([tokens], device=self.network.device)).logits[0, -1].float().softmax(0)
-            self._is_checked = bool((forest.after(end).exp() - plain).abs().sum() < 0.2)
+            alone, mixed = (
+                float((forest.after(end).exp() - self._plain(own)).abs().sum()) for own in (tokens, other + tokens)
+            )
+            self._is_checked = alone <= max(0.05, mixed / 2)  # not equal, as integers are rounded by the batch
         except (RuntimeError, TypeError, ValueError, IndexError):
             pass
         if not self._is_checked or set(getattr(self.config, "layer_types", None) or ()) - {"full_attention"}:
@@ -220,3 +247,7 @@ class Reader:
                 f"{self.network.name_or_path} doesn't use plain full attention, which reading in this process needs. "
                 "Put it behind a server, and give its url."
             )
+
+    def _plain(self, tokens: list[int]) -> Tensor:
+        logits = self.network(torch.tensor([tokens], device=self.network.device), logits_to_keep=1).logits
+        return logits[0, -1].float().softmax(0)
