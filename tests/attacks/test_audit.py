@@ -84,7 +84,7 @@ def no_clipping(patch):
 
 
 def noise_replayed(patch):
-    patch.setattr(Randomness, "noise", lambda _: Source(np.random.SeedSequence(7)))
+    patch.setattr(Randomness, "noise", lambda *_: Source(np.random.SeedSequence(7)))
 
 
 def noise_from_the_global_seed(patch):
