@@ -28,7 +28,8 @@ class FeatureSchema:
         degree: the field whose value i means that the node has i neighbours. A GCN needs one.
         multi_hot: fields in which any number of columns may be 1, such as a bag of words.
         edge_fields: the one-hot fields of `edge_attr`, such as a bond's order. Both directions of an edge share them.
-        mean, std: a number for each column, if the model is given (x - mean) / std. A std of 0 stands for 1.
+        mean: a number for each column, if the model is given (x - mean) / std.
+        std: the same, where 0 stands for 1.
     """
 
     fields: Mapping[str, int]

@@ -36,7 +36,8 @@ def fit_edge_private(
     Args:
         data: a PyG `Data`, with `x`, `y` and `edge_index`. Repeated edges count once, and self-loops, edge weights and
             edge features are ignored. `x` must owe nothing to the edges, as a degree or an embedding would.
-        epsilon, delta: the guarantee for all the hops together, and for every prediction.
+        epsilon: with `delta`, the guarantee for all the hops together, and for every prediction.
+        delta: below one over a public bound on the number of edges.
         hops: how many sums to release. Each gets √hops times the noise.
         directed: if True, each direction is an edge of its own, from `edge_index[0]` to `edge_index[1]`. Otherwise an
             edge is a pair of nodes, whether it is listed one way or both.
