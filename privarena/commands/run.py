@@ -96,7 +96,7 @@ def execute(
     except (KeyboardInterrupt, OSError):
         for path in filter(Path.exists, ledgers):
             total = reports.ledger_total(path, jobs[0].config["delta"])
-            print(f"{total} The steps of an unfinished run stay charged. Training by DP-SGD resumes from them.", file=sys.stderr)
+            print(f"{total} An unfinished run's steps stay charged, and DP-SGD resumes from them.", file=sys.stderr)
         raise
 
     found = [results.read(folder / results.FILE) for folder in folders]
