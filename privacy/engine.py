@@ -365,6 +365,8 @@ class PrivacyEngine:
         return Report(self._ledger if alone else whole, delta, analysis, audits, utility, about=about)
 
     def _whole(self) -> Ledger:
+        for recorder in filter(None, map(recorder_of, self._observations)):
+            recorder.settle()
         for entry in self._ledger.used:  # a borrowed one is charged without a look at this ledger
             self._ledger.require_compatible(entry.neighbours)
         if self._file is None:
@@ -432,6 +434,8 @@ class PrivacyEngine:
         torch_save_kwargs: dict[str, Any] | None = None,
     ) -> None:
         """Write the weights, the ledger and the state of whatever else is given, atomically."""
+        if recorder := recorder_of(opacus.plain_module(module)):
+            recorder.settle()
         contents = {**(checkpoint_dict or {}), "ledger": self._ledger.to_dict()}
         history = {"history": opacus_history.rows(self._ledger), "mechanism": self.accountant.mechanism()}
         contents[checkpoint.OPACUS_KEY] = history | {"ledger": contents["ledger"]}

@@ -125,7 +125,8 @@ def _warn_of_unrepeatable_records(sampler: Sampler) -> None:
     units = [[index] for index in sampler.records[:: len(sampler.records) // 12 + 1].tolist()]
 
     def read() -> list[Tensor]:
-        return nested.tensors([one.batch for one in fetch(loader.dataset, loader.collate_fn, units, deepcopy(source))])
+        stacks = fetch(loader.dataset, loader.collate_fn, units, deepcopy(source))
+        return nested.tensors([one.units() for one in stacks])
 
     pairs = zip(read(), read(), strict=False)
     if not all(a.is_nested or a.to_dense().nan_to_num().equal(b.to_dense().nan_to_num()) for a, b in pairs):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from privacy import admission, quantized, repeatability, resuming
 from privacy.core import sharding
 from privacy.core.clipping import ClippedTotal
+from privacy.core.devices import Readback
 from privacy.core.gathering import Shards
 from privacy.core.mechanism import Means, Release
 from privacy.core.model_state import StateWrittenError, Values
@@ -82,6 +83,7 @@ class PrivateSteps:
         self._loaded = True  # the ranks have yet to compare their weights
         self._failed = self._awaits_optimizer = self._is_iterating = False
         self._weights: Values | None = None  # as the last step left them
+        self._readback = Readback()
         self._losses: list[Tensor] = []  # of the last step's units, without noise
         earlier = self.detach_from(run.optimizer)
         if earlier is not None and earlier._run.options.denoiser == run.options.denoiser:
@@ -156,7 +158,8 @@ class PrivateSteps:
 
     def __next__(self) -> Step:
         if not len(self):
-            self._note_rewritten_weights()
+            self._look_at_weights()
+            self._readback.settle()
             raise StopIteration
         step = self._set_gradients()
         self.optimizer.step()
@@ -173,7 +176,7 @@ class PrivateSteps:
         run.announce_step(self.__len__)
         parameters = admission.trainable_in(run.module, self.optimizer)
         self.optimizer.zero_grad(set_to_none=True)
-        bound, values = self.max_grad_norm, self._note_rewritten_weights()  # a release may move the bound
+        bound, values = self.max_grad_norm, self._look_at_weights()  # a release may move the bound
         with Shards(run.module) as shards:
             means, total = self._noisy_gradient(parameters, shards, None if shards.parameters else values)
         update.set_gradients(self.optimizer, means, denoiser, bound, run.adaptive_bound)
@@ -213,7 +216,7 @@ class PrivateSteps:
                 batch, [*points[0].values], run.entry.steps, secret
             )
             release = Release(position, parameters, self.noise_multiplier, self.max_grad_norm, self._loaded)
-            means, total = private_gradient(run.mechanism, loss, batch, release, shards)
+            means, total = private_gradient(run.mechanism, loss, batch, release, shards, self._readback)
         self._losses, self._loaded, self.why_slow = loss.losses, False, self.why_slow or loss.why_slow
         return means, total
 
@@ -223,6 +226,7 @@ class PrivateSteps:
             yield
         except BaseException as error:
             self._failed = True
+            self._readback.settle()
             is_written = isinstance(error, StateWrittenError) and not error.undone
             if is_written:
                 admission.contaminated.add(self._run.module)
@@ -245,20 +249,23 @@ class PrivateSteps:
     def _remember_weights(self, *_: Any) -> None:
         self._weights = Values(self._run.module) if self._is_iterating or len(self) else None
 
-    def _note_rewritten_weights(self) -> Values | None:
-        """Returns the weights' values, if they are still those that the last step left."""
+    def _look_at_weights(self) -> Values:
+        """Their values as of now. Any change since the last step is noted."""
         known, self._weights = self._weights, None
         sharding.reshard(self._run.module)
-        if known is None or not known.changed():
-            return known
+        now = Values(self._run.module)
+        if known is not None:
+            self._readback.when(known.differ_from(now), self._note_rewritten_weights)
+        return now
+
+    def _note_rewritten_weights(self) -> None:
         if self._run.entry.checks["model"] != "rewritten":
             self._run.bookkeeper.mark("model", "rewritten")
             warnings.warn(
                 "The model's weights or buffers were changed between private steps, which the report notes. If "
                 "private data went into that, the guarantee doesn't hold.",
-                stacklevel=4,
+                stacklevel=6,
             )
-        return None
 
     def _done(self) -> int:
         entries = self._run.ledger.entries

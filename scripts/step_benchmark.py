@@ -21,7 +21,6 @@ from typing import Any
 import opacus
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 from workloads import ALL, Workload
 
 from privacy import DiSK, PrivacyEngine
@@ -37,11 +36,7 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
     torch.manual_seed(0)
     model, criterion = workload.new_model().to(device).train(), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    loader = source = workload.records.loader(len(workload.records))
-    if isinstance(workload.records.features, torch.Tensor):
-        loader = source = DataLoader(
-            TensorDataset(workload.records.features, workload.records.labels), loader.batch_size
-        )
+    loader = source = workload.loader()
     given = {
         "module": model,
         "optimizer": optimizer,

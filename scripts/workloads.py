@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+from torch_geometric.loader import DataLoader as GraphLoader
 
 from privarena import models
 from privarena.data.embedded import nci
@@ -19,6 +21,12 @@ class Workload:
     new_model: Callable[[], nn.Module]
     records: Records  # exactly one batch, so that every method gets the same shapes
     logits: Callable[[nn.Module, Any], Tensor] = lambda model, inputs: model(inputs)
+
+    def loader(self) -> DataLoader[Any]:
+        features, labels = self.records.features, self.records.labels
+        if isinstance(features, Tensor):
+            return DataLoader(TensorDataset(features, labels), len(labels))
+        return GraphLoader([*zip(features, labels, strict=True)], len(labels))
 
 
 def mlp(batch: int, length: int) -> Workload:
@@ -42,23 +50,60 @@ class Block(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         query, key, value = self.attend(x).unflatten(2, (3, 6, -1)).permute(2, 0, 3, 1, 4).unbind()
-        x = x + self.mix(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        x = x + self.mix(F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2))
         return x + self.feed(x)
 
 
 class Encoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.body, self.head = nn.Sequential(nn.Embedding(1000, 384), Block(), Block(), Block()), nn.Linear(384, 10)
+        self.table, self.head = nn.Embedding(1000, 384), nn.Linear(384, 10)
+        self.blocks = nn.ModuleList([Block(), Block(), Block()])
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.body(ids).mean(1))
+    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = self.table(ids)
+        for block in self.blocks:
+            x = block(x, None if mask is None else mask[:, None, None])
+        return self.head(x.mean(1) if mask is None else (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
 def encoder(batch: int, length: int) -> Workload:
     return Workload(Encoder, Records(torch.randint(1000, (32 * batch, 64 * length)), torch.randint(10, (32 * batch,))))
+
+
+def masked(batch: int, length: int) -> Workload:
+    """The encoder, on sequences that are padded with zeros after a quarter of their length or more."""
+    whole = encoder(batch, length)
+    ids = whole.records.tensor.clamp_(min=1)
+    ids[torch.arange(ids.shape[1]) >= torch.randint(ids.shape[1] // 4, ids.shape[1] + 1, (len(ids), 1))] = 0
+    return replace(whole, logits=lambda model, ids: model(ids, ids != 0))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.LSTM | nn.GRU]) -> None:
+        super().__init__()
+        self.table, self.head = nn.Embedding(1000, 128), nn.Linear(256, 10)
+        self.body = kind(128, 256, num_layers=2, batch_first=True)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.body(self.table(ids))[0][:, -1])
+
+
+def lstm(batch: int, length: int) -> Workload:
+    records = Records(torch.randint(1000, (64 * batch, 32 * length)), torch.randint(10, (64 * batch,)))
+    return Workload(lambda: Recurrent(nn.LSTM), records)
+
+
+def gru(batch: int, length: int) -> Workload:
+    return replace(lstm(batch, length), new_model=lambda: Recurrent(nn.GRU))
+
+
+def recommender(batch: int, length: int) -> Workload:
+    """The mean of 20 rows of a 6 MB table, and an MLP."""
+    records = Records(torch.randint(100_000, (2048 * batch, 20 * length)), torch.randint(2, (2048 * batch,)))
+    return Workload(lambda: nn.Sequential(nn.EmbeddingBag(100_000, 16), models.mlp((16,), 2, [256, 128])), records)
 
 
 def distilgpt2(batch: int, length: int) -> Workload:
@@ -100,4 +145,7 @@ def lora(batch: int, length: int) -> Workload:
     return replace(whole, new_model=lambda: get_peft_model(whole.new_model(), copy.deepcopy(config)))
 
 
-ALL = {make.__name__: make for make in (mlp, encoder, distilgpt2, lora, cnn, resnet, gcn, gat)}
+ALL = {
+    make.__name__: make
+    for make in (mlp, cnn, resnet, gcn, gat, encoder, masked, distilgpt2, lora, lstm, gru, recommender)
+}

@@ -1,5 +1,6 @@
 """How far each example's gradient is scaled down."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from privacy.core.devices import Readback
 from privacy.core.factors import Factor
 from privacy.core.gradients import Gradients
 from privacy.errors import PrivacyError, require_choice, require_positive
@@ -82,38 +84,59 @@ class ClippedSum:
     example with a NaN or an infinity anywhere in its gradient, or whose norm overflows, contributes zero.
     """
 
-    def __init__(self, batch: BatchGradients, clipping: Clipping, bound: float, trainable: list[Tensor]) -> None:
+    def __init__(
+        self,
+        batch: BatchGradients,
+        clipping: Clipping,
+        bound: float,
+        trainable: list[Tensor],
+        readback: Readback | None = None,
+    ) -> None:
         self._held = {
             parameter: batch.parameters[parameter] for parameter in trainable if parameter in batch.parameters
         }
         batch.parameters.clear()
-        self.norms = torch.empty(0, dtype=torch.float64)  # not private, and nor is which examples were `clipped`
+        self.norms = torch.empty(0, dtype=torch.float64)  # on the host. Not private, and nor is `clipped`.
         self.clipped = self.norms.bool()
         if not self._held:
             return
-        with full_precision(trainable[0].device):
-            squared = [held.squared_norms() for held in self._held.values()]
-        gain = torch.as_tensor(batch.gain, dtype=torch.float64, device=squared[0].device)
-        squares = torch.stack([part.to(gain.device) for part in squared]) * gain**2
-        norms = squares.sum(0, keepdim=True).sqrt()
-        usable = norms.isfinite()
-        if clipping.mode == ClippingMode.AUTOMATIC:
-            scales = bound / (norms + _STABILITY)
-        elif clipping.mode == ClippingMode.FLAT:
-            scales = (bound / norms).clamp(max=1)
-        else:
-            shares = squares.new_tensor([clipping.share(parameter, len(trainable)) for parameter in self._held])
-            scales = (bound * shares[:, None] / squares.sqrt()).clamp(max=1)
-        self.norms, self.clipped = norms[0], (scales < 1).any(0)
-        scales = (scales * gain).where(usable, 0).expand(len(self._held), -1)
-        self._scales = dict(zip(self._held, scales, strict=True))
-        self._clean = bool(usable.all())
+        device, readback = trainable[0].device, readback or Readback()
+        gain = batch.gain.to(device, torch.float64) if isinstance(batch.gain, Tensor) else batch.gain
+        is_per_layer = clipping.mode == ClippingMode.PER_LAYER
+        shares = tuple(clipping.share(parameter, len(trainable)) for parameter in self._held if is_per_layer)
+
+        def measure(squared: list[Tensor]) -> Tensor:
+            squares = torch.stack([part.to(device) for part in squared]) * gain**2
+            norms = squares.sum(0, keepdim=True).sqrt()
+            if is_per_layer:
+                scales = (bound * _column(shares, device) / squares.sqrt()).clamp(max=1)
+            elif clipping.mode == ClippingMode.AUTOMATIC:
+                scales = bound / (norms + _STABILITY)
+            else:
+                scales = (bound / norms).clamp(max=1)
+            self.norms, clipped = readback.read(torch.cat([norms[0], (scales < 1).any(0)])).view(2, -1)
+            self.clipped, self._clean = clipped.bool(), bool(self.norms.isfinite().all())
+            return scales * gain if self._clean else (scales * gain).where(norms.isfinite(), 0)
+
+        with full_precision(device):
+            self._scales = measure(quick := [held.quick_squared_norms() for held in self._held.values()])
+            if not self._clean:
+                self._scales = measure([*map(Gradients.completed, self._held.values(), quick)])
+        self._rows = {parameter: row * is_per_layer for row, parameter in enumerate(self._held)}
+        self._weighted: dict[tuple[Any, ...], Sequence[Tensor]] = {}
 
     def add_to(self, parameter: Tensor, out: Tensor, weight: float) -> None:
         """Add `weight` times this parameter's part of the sum to `out`, and let go of its factors."""
         if (held := self._held.pop(parameter, None)) is not None:
+            if (kind := (weight, out.dtype, out.device)) not in self._weighted:
+                self._weighted[kind] = (weight * self._scales).to(out).unbind()
             with full_precision(out.device):
-                held.add_to(out, weight * self._scales[parameter].to(out.device), self._clean)
+                held.add_to(out, self._weighted[kind][self._rows[parameter]], self._clean)
+
+
+@functools.lru_cache(maxsize=8)
+def _column(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)[:, None]
 
 
 class ClippedTotal:
@@ -122,8 +145,8 @@ class ClippedTotal:
     The latest physical batch stays in factors until `fold`, so a step that has only one needs no buffer here.
     """
 
-    def __init__(self, clipping: Clipping) -> None:
-        self._clipping = clipping
+    def __init__(self, clipping: Clipping, readback: Readback | None = None) -> None:
+        self._clipping, self._readback = clipping, readback
         self.bound = 0.0  # the largest that was used: how far one unit can move the sum
         self.norms: list[tuple[Tensor, Tensor]] = []  # with which were clipped; not private
         self.sums: dict[Tensor, Tensor] = {}
@@ -131,7 +154,7 @@ class ClippedTotal:
 
     def add(self, gradients: BatchGradients, bound: float, trainable: list[Tensor]) -> None:
         self.fold()
-        clipped = ClippedSum(gradients, self._clipping, bound, trainable)
+        clipped = ClippedSum(gradients, self._clipping, bound, trainable, self._readback)
         self._latest, self.bound = (clipped, trainable), max(self.bound, bound)
         self.norms.append((clipped.norms, clipped.clipped))
 

@@ -11,6 +11,7 @@ from torch.nn import grad
 
 from privacy.core.sample_index import Chunk, ListedSampleIndex, SampleAxis, SampleIndex
 
+_PIECE = 1 << 16
 _GROUPED = 32  # examples in one grouped convolution: a fixed number, so that its kernel is compiled once
 
 
@@ -35,55 +36,70 @@ class Dense:
 
     def squared_norms(self) -> Tensor:
         # In pieces, because one float32 sum over millions of terms comes out too small.
-        pieces = [torch.linalg.vector_norm(piece, dim=1).double() for piece in self._flat()[0].split(1 << 16, dim=1)]
-        return sum((piece.square() for piece in pieces[1:]), pieces[0].square())
+        flat = self._flat()[0]
+        if (whole := flat.shape[1] // _PIECE * _PIECE) == 0:
+            return torch.linalg.vector_norm(flat, dim=1).double().square()
+        pieces = flat[:, :whole].unflatten(1, (-1, _PIECE)), flat[:, None, whole:]
+        return torch.cat([torch.linalg.vector_norm(piece, dim=2) for piece in pieces], 1).double().square().sum(1)
 
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
         flat, order = self._flat()
         target = out.permute(order)
-        target.add_((scale.to(flat.dtype) @ _finite(flat, clean)).view(target.shape))
+        if target.is_contiguous() and target.dtype == flat.dtype:
+            target.view(1, -1).addmm_(scale.to(flat.dtype)[None], _finite(flat, clean))
+        else:
+            target.add_((scale.to(flat.dtype) @ _finite(flat, clean)).view(target.shape))
 
 
 @dataclass
 class Lookup:
-    """Rows of an embedding table: example `sample[u]` has gradient `values[u]` at row `ids[u]`, each pair once."""
+    """Rows of an embedding table: the sample of row r has the gradient `values[r]` at the table's row `ids[r]`.
 
-    samples: ListedSampleIndex
+    Where a sample has an id several times, one of those rows holds their sum, and the others zeros. So do rows with no
+    sample. No size then depends on the ids, which would have to be read back from a device.
+    """
+
+    samples: SampleIndex  # if it is even, each sample's rows are side by side
     ids: Tensor
     values: Tensor
     table_rows: int
 
     @classmethod
-    def summing(cls, count: int, sample: Tensor, ids: Tensor, values: Tensor, table_rows: int) -> "Lookup":
-        """Sum the rows that share a sample and an id. Those whose sample is -1 are left out."""
-        keys, slots = torch.unique(sample.to(ids.device) * table_rows + ids, return_inverse=True)
-        sums = values.new_zeros(len(keys), values.shape[1]).index_add_(0, slots, values)
-        first = int((keys < 0).sum())
-        return cls(
-            ListedSampleIndex(count, keys[first:] // table_rows), keys[first:] % table_rows, sums[first:], table_rows
-        )
+    def summing(cls, samples: SampleIndex, ids: Tensor, values: Tensor, table_rows: int) -> "Lookup":
+        sample = samples.index_on(ids.device)
+        ordered, order = (keys := sample * table_rows + ids).sort()
+        values = values if samples.is_even else values.where(sample[:, None] >= 0, 0)
+        sums = values.new_zeros(values.shape).index_add_(0, order[torch.searchsorted(ordered, keys)], values)
+        return cls(samples, ids, sums, table_rows)
 
     def joined(self, other: "Lookup") -> "Lookup":
-        sample = torch.cat([self.samples.index, other.samples.index])
+        count, both = self.samples.count, (self, other)
+        if self.samples.is_even and other.samples.is_even:
+            ids = torch.cat([one.samples.take(one.ids, slice(None)) for one in both], 1).flatten()
+            values = torch.cat([one.samples.take(one.values, slice(None)) for one in both], 1).flatten(0, 1)
+            return Lookup.summing(SampleIndex(count, len(ids)), ids, values, self.table_rows)
+        samples = ListedSampleIndex(count, torch.cat([one.samples.index_on(one.ids.device) for one in both]))
         ids, values = torch.cat([self.ids, other.ids]), torch.cat([self.values, other.values])
-        return Lookup.summing(self.samples.count, sample, ids, values, self.table_rows)
+        return Lookup.summing(samples, ids, values, self.table_rows)
 
     def squared_norms(self) -> Tensor:
         return self.samples.total(torch.linalg.vector_norm(self.values, dim=1).double().square())
 
     def dense(self) -> Dense:
         values = self.values.new_zeros(self.samples.count, self.table_rows, self.values.shape[1])
-        values[self.samples.index, self.ids] = self.values
+        rows = self.samples.index_on(self.ids.device).clamp(min=0) * self.table_rows + self.ids
+        values.flatten(0, 1).index_add_(0, rows, self.values)
         return Dense(values)
 
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
-        weights = scale[self.samples.index].to(out.dtype)[:, None]
-        out.index_add_(0, self.ids, _finite(self.values, clean) * weights)
+        weights = self.samples.spread(scale.to(out.dtype))[:, None]
+        out.index_add_(0, self.ids, (_finite(self.values, clean) * weights).to(out.dtype))
 
 
 class Product(ABC):
     """A [p, q] gradient that is a sum of outer products, left_r ⊗ right_r, over the rows r that an example owns."""
 
+    left: Tensor
     rows: SampleAxis
     p: int
     q: int
@@ -94,7 +110,7 @@ class Product(ABC):
         return self.rows.samples
 
     def chunks(self) -> list[Chunk]:
-        return self.samples.chunks((self.p + self.q) * self.terms // max(1, self.samples.size))
+        return self.samples.chunks((self.p + self.q) * self.terms // max(1, self.samples.size), self.left.device)
 
     @abstractmethod
     def blocks(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -132,7 +148,7 @@ class Outer(Product):
         if not self.samples.is_even or self.left.element_size() < 4:
             return super().chunks()
         each = self.terms // self.samples.count  # blocks are views, so only their products take room
-        return self.samples.chunks(2 * each * self.terms // max(1, self.samples.size))
+        return self.samples.chunks(2 * each * self.terms // max(1, self.samples.size), self.left.device)
 
     def blocks(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         left, right = self.rows.take(self.left, chunk), self.rows.take(self.right, chunk)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from privacy.core import nested
+from privacy.core.ragged import batches as graphs
+from privacy.core.ragged.batches import Joined, Uncollated
 from privacy.core.randomness import (
     PYTHON_WORDS,
     TORCH_WORDS,
@@ -24,7 +26,7 @@ from privacy.errors import PrivacyError
 @dataclass(frozen=True)
 class Stack:
     """The batches of units that differ in nothing but their tensors' values, with those stacked along a new first
-    dimension. A batch that can't be compared with others, such as a graph, is kept as it is, with `count` None."""
+    dimension. A batch that can't be compared with others is kept as it is, with `count` None."""
 
     batch: Any
     count: int | None
@@ -38,6 +40,25 @@ class Stack:
         return [nested.replace(self.batch, lambda tensor: tensor[index]) for index in range(self.count)]  # noqa: B023
 
 
+class GraphStack(Stack):
+    """The batches of units that also differ in the sizes of their graphs. Here `batch` is the list of them."""
+
+    def take(self, members: Tensor) -> Stack:
+        return GraphStack([self.batch[index] for index in members.tolist()], len(members))
+
+    def units(self) -> list[Any]:
+        return [nested.replace(one, Uncollated.collated, Uncollated) for one in self.batch]
+
+    def joined(self) -> Any:
+        """One batch, with the units' tensors stacked, and with `Joined` in place of their graphs."""
+        leaves = [list[Any]() for _ in self.batch]
+        for batch, own in zip(self.batch, leaves, strict=True):
+            _outline(batch, own)
+        columns = zip(*leaves, strict=True)
+        joined = [torch.stack(one) if isinstance(one[0], Tensor) else Joined.of([*one]) for one in columns]
+        return _filled(self.batch[0], leaves[0], joined)
+
+
 def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], secret: Source) -> list[Stack]:
     """`units` holds each one's indices into `dataset`. Whatever is drawn at random on the way comes from `secret`."""
     while type(dataset) is Subset:
@@ -45,13 +66,17 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
     if type(dataset) is TensorDataset and collate is default_collate and {*map(len, units)} == {1}:
         rows = torch.tensor(units)  # the same as below, at once: no code of the user's runs here
         return [Stack([tensor[rows] for tensor in dataset.tensors], len(units))]
-    batches, runs_users_code = [], type(dataset) not in (list, TensorDataset) or collate is not default_collate
+    batches, is_pygs = [], graphs.is_pygs_collator(collate)
+    is_plain = type(dataset) in (list, TensorDataset) or graphs.is_pygs_untransformed(dataset)
+    runs_users_code = not (is_plain and (is_pygs or collate is default_collate))
     with generators_kept():
         for unit in units:
-            if runs_users_code:  # a record that seeds a generator must not set the next one's draws
+            if runs_users_code or not batches:  # a record that seeds a generator must not set the next one's draws
                 seed_torch(secret.words(TORCH_WORDS))
                 seed_python_and_numpy(secret.words(PYTHON_WORDS))
-            batches.append(collate(nested.copied(read_records(dataset, unit))))
+            records = nested.copied(read_records(dataset, unit))
+            is_one = is_pygs and type(records) is list and len(records) == 1
+            batches.append(graphs.collate_one(collate, records[0]) if is_one else collate(records))
     return stacked(batches)
 
 
@@ -62,26 +87,35 @@ def read_records(dataset: Any, indices: list[int]) -> Any:
 
 
 def stacked(batches: list[Any]) -> list[Stack]:
-    alike: dict[Hashable, list[tuple[Any, list[Tensor]]]] = {}
+    alike: dict[Hashable, list[tuple[Any, list[Any]]]] = {}
     stacks = []
     for batch in batches:
         try:
-            alike.setdefault(_outline(batch, tensors := list[Tensor]()), []).append((batch, tensors))
+            alike.setdefault(_outline(batch, leaves := list[Any]()), []).append((batch, leaves))
         except TypeError:
-            stacks.append(Stack(batch, None))
+            stacks.append(Stack(nested.replace(batch, Uncollated.collated, Uncollated), None))
     for members in alike.values():
-        columns = [*map(torch.stack, zip(*(tensors for _, tensors in members), strict=True))]
         first, own = members[0]
-        stack = Stack(nested.filled(first, columns), len(members))
-        are_apart = [*map(id, nested.tensors([stack.batch, first]))] == [*map(id, columns + own)]
-        if not are_apart:  # or every unit would be given the first one's data
-            raise PrivacyError(f"A {type(first).__name__} can't be copied. Have collate_fn return a dict or a tuple.")
-        stacks.append(stack)
+        if not all(isinstance(one, Tensor) for one in own):
+            stacks.append(GraphStack([batch for batch, _ in members], len(members)))
+            continue
+        columns = [*map(torch.stack, zip(*(tensors for _, tensors in members), strict=True))]
+        stacks.append(Stack(_filled(first, own, columns), len(members)))
     return stacks
 
 
-def _outline(value: Any, tensors: list[Tensor] | None) -> Hashable:
-    """All that there is to `value`, but for the values of its tensors, which go into `tensors`."""
+def _filled(batch: Any, leaves: list[Any], columns: list[Any]) -> Any:
+    """A copy of `batch`, with `columns` in place of its `leaves`."""
+    remaining, kinds = iter(columns), tuple({type(one) for one in leaves})
+    filled, found = nested.replace(batch, lambda _: next(remaining), kinds), list[Any]()
+    nested.replace([filled, batch], lambda one: (found.append(one), one)[1], (*kinds, Joined))
+    if [*map(id, found)] != [*map(id, columns + leaves)]:  # every unit would be given the first one's data
+        raise PrivacyError(f"A {type(batch).__name__} can't be copied. Have collate_fn return a dict or a tuple.")
+    return filled
+
+
+def _outline(value: Any, tensors: list[Any] | None) -> Hashable:
+    """All that there is to `value`, but for the values of its tensors and graphs, which go into `tensors`."""
     kind = type(value)
     if kind is Tensor and tensors is not None and value.layout == torch.strided and not value.is_nested:
         tensors.append(value)
@@ -93,4 +127,7 @@ def _outline(value: Any, tensors: list[Tensor] | None) -> Hashable:
     if isinstance(value, dict | UserDict):  # another mapping's copy might share its items
         attributes = [(name, one) for name, one in getattr(value, "__dict__", {}).items() if name != "data"]
         return kind, _outline(attributes, None), *((key, _outline(item, tensors)) for key, item in value.items())
+    if tensors is not None and graphs.is_joinable(value):
+        tensors.append(value)
+        return graphs.outline(value)
     raise TypeError(kind)

@@ -6,6 +6,7 @@
 """
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -20,22 +21,47 @@ _Blocks = list[tuple[Tensor, Tensor]]
 
 
 def squared_norms(products: list[Product], lookup: Lookup | None) -> Tensor:
-    """Of the sum of `products` and of the embedding rows that are tied to the same weight. [examples], in float64."""
+    """Of the sum of `products` and of the embedding rows that are tied to the same weight. [examples], in float64.
+
+    One whose terms cancel is −∞, which no clipping can take for a small norm. It needs `in_float64`.
+    """
     first = products[0]
-    guide = next((product for product in products if isinstance(product.samples, ListedSampleIndex)), first)
     if lookup is None and len(products) == 1 and first.terms == first.samples.count and first.samples.is_even:
         left, right = (torch.linalg.vector_norm(block, dim=(1, 2)).double() for block in first.blocks(slice(None)))
         return (left * right).square()
-    if lookup is None and (found := first.samples.quick_squared_norms(products)) is not None:
+    total, size = _total_and_size(products, lookup)
+    return total.masked_fill(total < CANCELLED * size, -math.inf)
+
+
+def in_float64(products: list[Product], lookup: Lookup | None, examples: Tensor) -> Tensor:
+    """The squared norms of `examples`. The clipped sum will round their large terms too, so these cover that error."""
+    found = []
+    for chunk in examples.split(max(1, products[0].samples.count // len(_chunks(products)))):
+        blocks, tied = _blocks(products, lookup, chunk)
+        total, size = _sums(
+            [(left.double(), right.double()) for left, right in blocks], [(ids, rows.double()) for ids, rows in tied]
+        )
+        rounding = 2 * torch.finfo(blocks[0][0].dtype).eps * (sum(left.shape[1] for left, _ in blocks) * size).sqrt()
+        found.append((total.clamp(min=0).sqrt() + rounding).square())
+    return torch.cat(found)
+
+
+def _total_and_size(products: list[Product], lookup: Lookup | None) -> Tensor:
+    """[2, examples]: each one's squared norm, and the sum of the absolute values of its terms."""
+    first = products[0]
+    if lookup is None and (found := first.samples.sums_over_pairs(products)) is not None:
         return found
     if lookup is None and len(products) == 1 and isinstance(first, Patches) and first.slides:
-        chunks = first.samples.chunks(2 * (first.terms // first.samples.count) ** 2)
-        return torch.cat([_from_shifts(first, chunk) for chunk in chunks])
-    parts = [(chunk, from_blocks(products, lookup, chunk)) for chunk in guide.chunks()]
-    norms = parts[0][1].new_empty(first.samples.count)
-    for chunk, part in parts:
-        norms[chunk] = part
-    return norms
+        chunks = first.samples.chunks(2 * (first.terms // first.samples.count) ** 2, first.left.device)
+        return torch.cat([_from_shifts(first, chunk) for chunk in chunks], 1)
+    chunks = _chunks(products)
+    found = torch.cat([_sums(*_blocks(products, lookup, chunk)) for chunk in chunks], 1)
+    order = [chunk for chunk in chunks if isinstance(chunk, Tensor)]
+    return found[:, torch.cat(order).argsort()] if order else found
+
+
+def _chunks(products: list[Product]) -> list[Chunk]:
+    return next((one for one in products if isinstance(one.samples, ListedSampleIndex)), products[0]).chunks()
 
 
 def _from_shifts(patches: Patches, chunk: Chunk) -> Tensor:
@@ -52,11 +78,7 @@ def _from_shifts(patches: Patches, chunk: Chunk) -> Tensor:
                 moved = pixels.narrow(dim, start + shift, length).narrow(dims + dim, start + shift, length)
                 right.narrow(dim, start, length).narrow(dims + dim, start, length).add_(moved)
     terms = right.mul_(left).flatten(0, -2)
-    total, size = terms.sum(0).double(), terms.abs_().sum(0)
-    if (cancelled := total < CANCELLED * size).any():
-        examples = torch.arange(patches.samples.count)[chunk]
-        total[cancelled] = from_blocks([patches], None, examples[cancelled.cpu()])
-    return total
+    return torch.stack([terms.sum(0), terms.abs_().sum(0)]).double()
 
 
 def _pixel_products(maps: Tensor) -> Tensor:
@@ -65,34 +87,22 @@ def _pixel_products(maps: Tensor) -> Tensor:
     return (flat.mT @ flat).flatten(1).T.contiguous().view(*maps.shape[2:], *maps.shape[2:], len(maps))
 
 
-def from_blocks(products: list[Product], lookup: Lookup | None, chunk: Chunk) -> Tensor:
+def _blocks(products: list[Product], lookup: Lookup | None, chunk: Chunk) -> tuple[_Blocks, _Blocks]:
     blocks = [product.blocks(chunk) for product in products]
     tied = (
         [] if lookup is None else [(lookup.samples.take(lookup.ids, chunk), lookup.samples.take(lookup.values, chunk))]
     )
     if len(blocks) > 3:  # a recurrent cell, say: one product of all its rows beats one for each pair of uses
         blocks = [(torch.cat([left for left, _ in blocks], 1), torch.cat([right for _, right in blocks], 1))]
-    total, size = _sums(blocks, tied)
-    if not (cancelled := total < CANCELLED * size).any():
-        return total
-    exact, _ = _sums(
-        [(left[cancelled].double(), right[cancelled].double()) for left, right in blocks],
-        [(ids[cancelled], values[cancelled].double()) for ids, values in tied],
-    )
-    # The clipped sum will round these large terms too, so the norm must cover that error.
-    rows = sum(left.shape[1] for left, _ in blocks)
-    rounding = 2 * torch.finfo(blocks[0][0].dtype).eps * (rows * size[cancelled]).sqrt()
-    total[cancelled] = (exact.clamp(min=0).sqrt() + rounding).square()
-    return total
+    return blocks, tied
 
 
-def _sums(blocks: _Blocks, tied: _Blocks) -> tuple[Tensor, Tensor]:
-    """Each example's squared norm, and the sum of the absolute values of its terms."""
+def _sums(blocks: _Blocks, tied: _Blocks) -> Tensor:
     parts = [(left @ left.mT).mul_(right @ right.mT) for left, right in blocks]
     parts += [(one[0] @ two[0].mT).mul_(one[1] @ two[1].mT).mul_(2) for one, two in itertools.combinations(blocks, 2)]
     for ids, values in tied:
         parts.append(values.square())
         for left, right in blocks:
             parts.append(2 * left.gather(2, ids[:, None, :].expand(-1, left.shape[1], -1)) * (right @ values.mT))
-    totals = torch.stack([part.sum((1, 2)) for part in parts]).double().sum(0)
-    return totals, torch.stack([part.abs_().sum((1, 2)) for part in parts]).double().sum(0)
+    sums = torch.stack([one for part in parts for one in (part.sum((1, 2)), part.abs_().sum((1, 2)))])
+    return sums.view(len(parts), 2, -1).sum(0, dtype=torch.float64)

@@ -48,11 +48,21 @@ class Gradients:
 
     def squared_norms(self) -> Tensor:
         """[examples], in float64. Up to rounding, never less than the norm of what `add_to` adds."""
+        return self.completed(self.quick_squared_norms())
+
+    def quick_squared_norms(self) -> Tensor:
+        """The same without a read from the device, but −∞ wherever float32 has lost too many digits."""
         if not self._products:
             held = self._dense or self._lookup
             assert held is not None
             return held.squared_norms()
         return ghost_norm.squared_norms(self._products, self._lookup)
+
+    def completed(self, quick: Tensor) -> Tensor:
+        """`quick`, with each −∞ replaced by the squared norm."""
+        if self._products and len(examples := quick.isneginf().nonzero()[:, 0]):
+            quick[examples] = ghost_norm.in_float64(self._products, self._lookup, examples.cpu())
+        return quick
 
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
         """out += Σ_i scale_i · gradient_i. Unless `clean`, examples with scale 0 may hold NaN or infinity."""

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core import nested, sharding
+from privacy.core.decompositions import OPENED
 from privacy.core.model_state import MAX_NORM, RUNNING_STATS, StateWrittenError
-from privacy.core.rules import open_attention
 from privacy.errors import PrivacyError
 
 METADATA = {
@@ -57,9 +57,9 @@ class Guard(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in METADATA:
             return func(*args, **kwargs)
-        if func is F.multi_head_attention_forward:
+        if func in OPENED:
             with self:
-                return open_attention(*args, **kwargs)
+                return OPENED[func](*args, **kwargs)
         require_no_hidden_write(func, args, kwargs)
         if self._has_peers:
             _require_no_collective(func, args, kwargs)
@@ -85,8 +85,9 @@ class Guard(TorchFunctionMode):
         self.saw_float16 |= isinstance(result, Tensor) and result.dtype == torch.float16
         return result
 
-    def receive(self, batch: Any) -> None:
-        """`batch` is what the loss is about to be called on."""
+    def receive(self, batch: Any) -> Any:
+        """What the loss is to be called on."""
+        return batch
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)

@@ -104,7 +104,7 @@ class Mechanism:
             out = buffer(parameter)
             if self.sampler.randomness.secure and std > 0:
                 total.add_to(parameter, out.zero_(), share)
-                for piece in [out.view(-1)] if self._bands else out.view(-1).split(noise.CACHED):
+                for piece in [out.view(-1)] if self._bands or not out.is_cpu else out.view(-1).split(noise.CACHED):
                     drawn = fill(parameter, torch.empty_like(piece, dtype=torch.float64))
                     piece.copy_(noise.round_to_grid(drawn.add_(piece), std))
             else:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from privacy.core import sharding
+from privacy.core.devices import NO_MPS, Readback
 from privacy.core.nested import PLAIN
 from privacy.errors import PrivacyError
 
@@ -24,6 +25,7 @@ BATCH_NORM_REMEDY = (
     "public data, call privacy.freeze_batch_norm(model)."
 )
 _COPIED = 1 << 16  # values, up to which a tensor is copied rather than summed
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by width; any other is read as int64
 _CONTAINERS = (dict, list, set, deque)
 _MOST_ITEMS = 10_000  # in a container that is put back
 
@@ -65,7 +67,11 @@ def _problem_in_any_loop(layer: nn.Module) -> str | None:
         return "is compiled to TorchScript, which hides its operations from clipping. Pass the uncompiled module."
     if vars(layer).get("cached") is True and hasattr(layer, "propagate"):
         return "has cached=True, so it would reuse the first batch's edges for every other. Set cached=False."
-    if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
+    if not (layer._parameters or layer._buffers):
+        return None
+    if any(one is not None and one.is_mps for one in layer._parameters.values()):
+        return NO_MPS
+    if any(map(nn.parameter.is_lazy, layer._parameters.values())):
         return "has no weights yet. Give its input size, or run it once on made-up input before building the optimizer."
     if any(one is not None and one.is_meta for one in (*layer._parameters.values(), *layer._buffers.values())):
         if getattr(vars(layer).get("_hf_hook"), "offload", False):
@@ -91,44 +97,74 @@ class Values:
     """
 
     def __init__(self, module: nn.Module, *, buffers_only: bool = False) -> None:
-        self._named = lambda: dict([*module.named_buffers(), *([] if buffers_only else module.named_parameters())])
-        self.tensors = self._named()
-        self._before = {name: _witness(tensor).clone() for name, tensor in self.tensors.items()}
+        self.again = functools.partial(Values, module, buffers_only=buffers_only)
+        self.tensors = dict([*module.named_buffers(), *([] if buffers_only else module.named_parameters())])
+        self._places: dict[str, tuple[Any, ...]] = {}  # the tensor's identity and type, and where its witness is
+        alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        lengths = Counter[tuple[torch.device, torch.dtype]]()
+        for name, tensor in self.tensors.items():
+            witness = _witness(tensor)
+            alike.setdefault(kind := (witness.device, witness.dtype), []).append(witness)
+            self._places[name] = id(tensor), tensor.dtype, witness.numel(), kind, lengths[kind]
+            lengths[kind] += witness.numel()
+        self._witnesses = {kind: torch.cat(parts) for kind, parts in alike.items()}
 
-    def changed(self) -> list[str]:
-        now = self._named()
-        same = {name for name, one in self.tensors.items() if now.get(name) is one and self._is_same(name)}
-        return [name for name in self.tensors | now if name not in same]
+    def differ_from(self, other: "Values") -> Tensor | bool:
+        """This reads nothing back from a device."""
+        if self._places != other._places:
+            return True
+        found = [(own != other._witnesses[kind]).any() for kind, own in self._witnesses.items()]
+        if any(one for one in found if one.is_cpu):
+            return True
+        found = [one for one in found if not one.is_cpu]
+        return functools.reduce(lambda first, one: first | one.to(first.device), found) if found else False
 
-    def require_unchanged(self) -> None:
-        if changed := self.changed():
+    def require_unchanged(self, readback: Readback | None = None) -> None:
+        """With a `readback`, the error may wait for that."""
+        now = self.again()
+        if readback:
+            readback.when(self.differ_from(now), functools.partial(self._refuse, now))
+        elif self.differ_from(now):
+            self._refuse(now)
+
+    def _refuse(self, now: "Values") -> None:
+        if changed := self._changed(now):
             undone = [self._undo(name) for name in changed]
-            raise StateWrittenError(", ".join(changed), undone=all(undone) and not self.changed())
+            raise StateWrittenError(", ".join(changed), undone=all(undone) and not self._changed(self.again()))
 
-    def _is_same(self, name: str) -> bool:
-        now, before = _witness(self.tensors[name]), self._before[name]
-        return (now.dtype, now.device) == (before.dtype, before.device) and now.equal(before)
+    def _changed(self, now: "Values") -> list[str]:
+        def is_same(name: str) -> bool:
+            is_alike = name in self._places and self._places[name][:4] == now._places.get(name, ())[:4]
+            return is_alike and self._witness_of(name).equal(now._witness_of(name))
+
+        return [name for name in self.tensors | now.tensors if not is_same(name)]
+
+    def _witness_of(self, name: str) -> Tensor:
+        _, _, length, kind, start = self._places[name]
+        return self._witnesses[kind][start : start + length]
 
     def _undo(self, name: str) -> bool:
         if name not in self.tensors:
             return False
-        tensor = sharding.local(self.tensors[name])
-        if tensor.layout != torch.strided or self._before[name].shape != (tensor.nbytes,):
+        tensor, before = sharding.local(self.tensors[name]), self._witness_of(name)
+        if tensor.layout != torch.strided or tensor.numel() > _COPIED or before.nbytes != tensor.nbytes:
             return False
-        tensor.detach().copy_(self._before[name].view(tensor.dtype).view(tensor.shape))
+        tensor.detach().copy_(before.clone().view(tensor.dtype).view(tensor.shape))
         return True
 
 
 def _witness(tensor: Tensor) -> Tensor:
+    """Its bits as integers, which are equal even where the values are NaN."""
     tensor = sharding.local(tensor)
     values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse_coo().coalesce().values()
-    raw = values.contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8)
-    if values.numel() <= _COPIED:
-        return raw
-    if raw.storage_offset() % 8:
+    values = values.contiguous().as_strided((values.numel(),), (1,))
+    if len(values) <= _COPIED:
+        return values.view(_INTEGERS.get(values.element_size(), torch.int64))
+    if (raw := values.view(torch.uint8)).storage_offset() % 8:
         raw = raw.clone()
     whole = len(raw) // 4096 * 4096  # in rows, so that moving values about changes it too
-    return torch.cat([raw[:whole].view(torch.int64).view(-1, 512).sum(1), raw[whole:].long()])[None]
+    sums = raw[:whole].view(torch.int64).view(-1, 512).sum(1)
+    return sums if whole == len(raw) else torch.cat([sums, raw[whole:]])
 
 
 class Attributes:

@@ -38,18 +38,18 @@ def tensors(value: Any) -> list[Tensor]:
     return [tensor for item in items for tensor in tensors(item)]
 
 
-def replace(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """`value` with `change` applied to each tensor. Containers are copied where they change, and keep their class."""
-    if isinstance(value, Tensor):
+def replace(value: Any, change: Callable[[Any], Any], kind: type | tuple[type, ...] = Tensor) -> Any:
+    """`value` with `change` applied to each `kind`. Containers are copied where they change, and keep their class."""
+    if isinstance(value, kind):
         return change(value)
     if type(value) in PLAIN:
         return value
     if isinstance(value, list | tuple):
-        items = [replace(item, change) for item in value]
+        items = [replace(item, change, kind) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
-    changed = {key: new for key, old in _fields(value).items() if (new := replace(old, change)) is not old}
+    changed = {key: new for key, old in _fields(value).items() if (new := replace(old, change, kind)) is not old}
     if not changed:
         return value
     result = copy.copy(value)

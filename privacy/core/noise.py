@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from privacy.core.devices import chunk_values
 from privacy.core.randomness import Source, SystemSource
 
-_CHUNK = 1 << 19
-_SMALL = 1 << 15
 _TAIL = 2.0**-16  # a uniform value below this is drawn again, at a finer scale
-CACHED = 1 << 16  # float64 values that are worked on at once
+_FAR_TAIL = 2.0**-40  # the same on a device, where a value has 63 bits
+CACHED = 1 << 16  # values that are worked on at once, on the CPU
 
 _Integers = Callable[[int, Tensor], Tensor]  # (count, like) -> uniform signed integers, as wide as like's values
 
@@ -22,20 +22,20 @@ class Noise:
     """One step's N(0, std²) values. Those of the small tensors are drawn together, as each draw has a fixed cost."""
 
     def __init__(self, std: float, source: Source, sizes: list[int]) -> None:
-        self._std, self._source = std, source
-        self._wanted = sum(size for size in sizes if size <= _SMALL)
-        self._pool = torch.empty(0)
+        self._std, self._source, self._sizes = std, source, sizes
+        self._pool, self._pooled = torch.empty(0), 0
 
     def fill(self, out: Tensor) -> None:
-        size = out.numel()
-        if size > _SMALL:
+        size, most = out.numel(), chunk_values(out.device)
+        if size > most // 16:
             fill(out, self._std, self._source)
             return
         if len(self._pool) < size or (self._pool.dtype, self._pool.device) != (out.dtype, out.device):
-            self._pool = out.new_empty(max(size, min(self._wanted, _CHUNK)))
+            wanted = sum(one for one in self._sizes if one <= most // 16) - self._pooled
+            self._pool = out.new_empty(max(size, min(wanted, most)))
             fill(self._pool, self._std, self._source)
         out.view(-1).copy_(self._pool[:size])
-        self._pool, self._wanted = self._pool[size:], self._wanted - size
+        self._pool, self._pooled = self._pool[size:], self._pooled + size
 
 
 def fill(out: Tensor, std: float, source: Source) -> None:
@@ -45,20 +45,24 @@ def fill(out: Tensor, std: float, source: Source) -> None:
     elif isinstance(source, SystemSource):
         # One floating-point Gaussian reaches only some values, which can give it away. A sum of four fills the gaps
         # (Holohan and Braghin 2021, arXiv 2107.10138).
-        for piece in out.view(-1).split(_CHUNK):
+        for piece in out.view(-1).split(8 * CACHED):
             fill_float64(draws := torch.empty(4 * len(piece), dtype=torch.float64), std / 2, source)
             piece.copy_(draws.view(4, -1).sum(0))
-    elif out.is_cuda:
+    elif not out.is_cpu:
         fill_on_device(out, std, source)
     else:
-        for piece in out.view(-1).split(_CHUNK):
-            _box_muller(piece, std, partial(_integers, source))
+        for piece in out.view(-1).split(2 * CACHED):
+            _fill_on_host(piece, std, partial(_integers, source))
 
 
 def fill_float64(out: Tensor, std: float, source: Source) -> None:
     """Noise for a sum that `round_to_grid` will round: one float64 draw for each value."""
+    if not out.is_cpu:
+        fill_float64(on_host := torch.empty(out.shape, dtype=out.dtype), std, source)
+        out.copy_(on_host)
+        return
     for piece in out.view(-1).split(CACHED):
-        _box_muller(piece, std, partial(_integers, source))
+        _fill_on_host(piece, std, partial(_integers, source))
 
 
 def round_to_grid(noisy: Tensor, std: float) -> Tensor:
@@ -72,16 +76,25 @@ def round_to_grid(noisy: Tensor, std: float) -> Tensor:
 
 
 def fill_on_device(out: Tensor, std: float, source: Source) -> None:
-    """A CUDA generator's seed has 64 bits, so this joins the bits of two, each freshly seeded from `source`."""
+    """A CUDA generator's seed has 64 bits, so this joins the bits of two, each freshly seeded from `source`.
+
+    Nothing is read back. The host draws which uniform values fall below `_FAR_TAIL`, which is nearly always none, and
+    draws those itself. The device draws the others, above it.
+    """
     generators = [torch.Generator(out.device).manual_seed(int(word)) for word in source.words(2)]
-
-    def integers(count: int, like: Tensor) -> Tensor:
-        empty = partial(like.new_empty, count, dtype=torch.int64)
+    for piece in out.view(-1).split(chunk_values(out.device) // 2):
+        values = _of_even_length(piece)
+        empty = partial(values.new_empty, len(values), dtype=torch.int64)
         first, second = (empty().random_(-(2**63), None, generator=generator) for generator in generators)
-        return first.bitwise_xor_(second).view(torch.int32 if like.element_size() == 4 else torch.int64)[:count]
-
-    for piece in out.view(-1).split(32 * _CHUNK):
-        _box_muller(piece, std, integers)
+        radius, angle = values.copy_(first.bitwise_xor_(second)).chunk(2)
+        radius.abs_().mul_((1 - _FAR_TAIL) * 2.0**-63).add_(_FAR_TAIL).clamp_(max=1).log_()
+        if len(far := source.poisson(len(radius), _FAR_TAIL)):
+            integers, logs = partial(_integers, source), torch.empty(len(far), dtype=torch.float64)
+            logs = _log_uniform(logs.copy_(integers(len(far), logs)), integers) + math.log(_FAR_TAIL)
+            radius[torch.from_numpy(far)] = logs.to(radius)
+        _box_muller(radius, angle.mul_(math.pi * 2.0**-63), std)
+        if values is not piece:
+            piece.copy_(values[:-1])
 
 
 def _integers(source: Source, count: int, like: Tensor) -> Tensor:
@@ -90,15 +103,23 @@ def _integers(source: Source, count: int, like: Tensor) -> Tensor:
     return torch.from_numpy(source.words(count).view(np.int64))
 
 
-def _box_muller(out: Tensor, std: float, integers: _Integers) -> None:
-    values = out.new_empty(len(out) + 1) if len(out) % 2 else out
+def _fill_on_host(out: Tensor, std: float, integers: _Integers) -> None:
+    values = _of_even_length(out)
     radius, angle = values.copy_(integers(len(values), out)).chunk(2)
-    _log_uniform(radius, integers).mul_(-2).sqrt_().mul_(std)
-    sine = angle.mul_(math.pi * 2.0 ** (1 - 8 * out.element_size())).sin()
-    angle.cos_().mul_(radius)
-    radius.mul_(sine)
+    _box_muller(_log_uniform(radius, integers), angle.mul_(math.pi * 2.0 ** (1 - 8 * out.element_size())), std)
     if values is not out:
         out.copy_(values[:-1])
+
+
+def _of_even_length(out: Tensor) -> Tensor:
+    return out.new_empty(len(out) + 1) if len(out) % 2 else out
+
+
+def _box_muller(log_uniform: Tensor, angle: Tensor, std: float) -> None:
+    """Turn both, in place, into normal values."""
+    radius, sine = log_uniform.mul_(-2).sqrt_().mul_(std), angle.sin()
+    angle.cos_().mul_(radius)
+    radius.mul_(sine)
 
 
 def _log_uniform(values: Tensor, integers: _Integers) -> Tensor:
@@ -108,8 +129,8 @@ def _log_uniform(values: Tensor, integers: _Integers) -> Tensor:
     Given that u < t, u/t is uniform again, so small values are redrawn as log t plus a fresh log u, to any depth.
     """
     values.abs_().add_(0.5).mul_(2.0 ** (1 - 8 * values.element_size())).clamp_(max=1)
-    small = torch.from_numpy(np.flatnonzero(values.numpy() < _TAIL)) if values.is_cpu else (values < _TAIL).nonzero()
+    small = torch.from_numpy(np.flatnonzero(values.numpy() < _TAIL))
     values.log_()
     if len(small):
-        values[small.flatten()] = _log_uniform(integers(len(small), values).to(values), integers) + math.log(_TAIL)
+        values[small] = _log_uniform(integers(len(small), values).to(values), integers) + math.log(_TAIL)
     return values

@@ -19,10 +19,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core import nested
 from privacy.core.clipping import BatchGradients
+from privacy.core.devices import Readback
 from privacy.core.factors import Dense, precise
-from privacy.core.fetch import Stack
+from privacy.core.fetch import GraphStack, Stack
 from privacy.core.guard import Guard, address
 from privacy.core.model_state import Attributes, StateWrittenError, Values, layer_problems
+from privacy.core.ragged.mode import OnGraphs
+from privacy.core.ragged.tensors import Ragged
 from privacy.core.randomness import (
     PYTHON_WORDS,
     TORCH_WORDS,
@@ -116,14 +119,17 @@ class PerRecordLoss:
         self.made: list[weakref.ref[Tensor]] | None = None  # if a list, it gets what the loss makes under vmap
 
     @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """On leaving, the model and the global generators are as they were, or this raises."""
+    def isolated(self, readback: Readback | None = None) -> Iterator[None]:
+        """On leaving, the model and the global generators are as they were, or this or `readback` raises."""
         try:
             with generators_kept(), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
                 yield
+        except BaseException:
+            readback = None  # which no step will read
+            raise
         finally:
             torch.clear_autocast_cache()
-            self._values.require_unchanged()
+            self._values.require_unchanged(readback)
 
     def gradients(self, stacks: list[Stack]) -> Iterator[tuple[BatchGradients, bool]]:
         """The gradients of some units at a time, and whether they are the last. Each unit is in exactly one."""
@@ -141,7 +147,7 @@ class PerRecordLoss:
                 continue
             yield found.pop(), not waiting and not singles
         if singles:
-            self.why_slow = self.why_slow or "A batch holds more than tensors and plain values, as a graph does."
+            self.why_slow = self.why_slow or "A batch holds more than tensors, plain values and homogeneous graphs."
         size = max(1, _STACKED // sum(parameter.numel() for parameter in self._parameters))
         for start in range(0, len(singles), size):
             yield self._one_by_one(singles[start : start + size]), start + size >= len(singles)
@@ -164,12 +170,13 @@ class PerRecordLoss:
         count = stack.count or 1
         gradients, seed, losses = BatchGradients(1.0), self._secret.words(TORCH_WORDS), torch.empty(0)
         anchor, modes = torch.zeros((), requires_grad=True), list[Vectorized]()
+        kind, batch = (OnGraphs, stack.joined()) if isinstance(stack, GraphStack) else (Vectorized, stack.batch)
 
         def one_unit(point: Point, stand_ins: list[Tensor], tensors: list[Tensor]) -> Tensor:
             by_id = dict(zip(map(id, self._parameters), stand_ins, strict=True))
-            modes.append(mode := Vectorized(by_id, self._protected, self._written))
+            modes.append(mode := kind(by_id, self._protected, self._written))
             mode.begin(point.values, count, gradients, anchor, self.made)
-            loss = self._call(mode, nested.filled(stack.batch, tensors), lambda loss: loss)
+            loss = self._call(mode, nested.filled(batch, tensors), lambda loss: loss)
             if mode.failure is None:
                 return loss
             if mode.has_drawn and not isinstance(mode.failure, Regroup) and not is_limit_of_vmap(mode.failure):
@@ -186,7 +193,7 @@ class PerRecordLoss:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     mapped = torch.vmap(one_unit, in_dims=(None, 0, 0), randomness="different")
-                    losses = mapped(point, leaves, nested.tensors(stack.batch))
+                    losses = mapped(point, leaves, nested.tensors(batch))
                 if point is self._points[0] and modes[0].saw_float16:
                     gradients.gain = 1 / FLOAT16_SCALE
                 formed = self._backward(
@@ -277,12 +284,14 @@ class PerRecordLoss:
         batch = nested.replace(nested.copied(batch), lambda tensor: tensor.to(self._device, copy=True))
 
         def call() -> Any:
-            guard.receive(batch)
+            given = guard.receive(batch)
             with guard:
-                loss = self._loss(self._module, batch)
+                loss = self._loss(self._module, given)
             self._require_slots(swapped)
             for stand_in in swapped.values():  # the loss may have frozen it for a while, as switching adapters does
                 stand_in.requires_grad_()
+            if isinstance(loss, Ragged):
+                raise Regroup("The loss has a value for each node or edge.")
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise PrivacyError(f"The loss must be a tensor of one number, such as a .mean(); got {got}.")

@@ -4,17 +4,17 @@ A rule is called with the operation's arguments, where each trainable one is wra
 a case that it doesn't cover, whose gradients are then left to autograd.
 """
 
-import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from privacy.core.factors import Dense, Factor, Lookup, Outer, Patches, Window, precise
-from privacy.core.sample_index import SampleAxis
+from privacy.core.sample_index import ListedSampleIndex, SampleAxis, SampleIndex
 
 Contribution = tuple[Tensor, Factor]  # a parameter, and a part of its per-sample gradients
 Contributions = Iterator[Contribution]
@@ -47,12 +47,17 @@ class Weight:
         return self.receive(Dense(rows.samples.total(per_row).reshape(rows.samples.count, *own)))
 
     def receive_lookup(self, ids: Tensor, gradient: Tensor, rows: SampleAxis, padding: int | None) -> Contributions:
-        size, width = self.tensor.shape
-        sample = rows.along(rows.samples.index.to(ids.device), ids.ndim).expand_as(ids)
+        (size, width), samples = self.tensor.shape, rows.samples
+        ids, values = rows.lead(ids).long(), rows.lead(precise(gradient))
         if padding is not None:
-            sample = sample.masked_fill(ids == padding % size, -1)
-        values = precise(gradient).reshape(-1, width)
-        return self.receive(Lookup.summing(rows.samples.count, sample.flatten(), ids.flatten().long(), values, size))
+            values = values.where(ids[..., None] != padding % size, 0)
+        if samples.is_even:
+            ids, values = samples.take(ids, slice(None)), samples.take(values, slice(None))
+            samples = SampleIndex(samples.count, ids.numel())
+        else:
+            index = samples.index_on(ids.device).repeat_interleave(ids.shape[1:].numel())
+            samples = ListedSampleIndex(samples.count, index)
+        return self.receive(Lookup.summing(samples, ids.flatten(), values.reshape(-1, width), size))
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def value_of(operand: Any) -> Any:
     return operand.tensor.detach() if isinstance(operand, Weight) else operand
 
 
-def _linear(input: Any, weight: Any, bias: Any = None, *, transposed: bool = False) -> Use | None:
+def linear(input: Any, weight: Any, bias: Any = None, *, transposed: bool = False) -> Use | None:
     if isinstance(input, Weight) or value_of(weight).ndim != 2 or input.layout != torch.strided:
         return None
 
@@ -83,11 +88,11 @@ def _linear(input: Any, weight: Any, bias: Any = None, *, transposed: bool = Fal
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Use | None:
-    return _linear(mat1, mat2, input, transposed=True) if beta == alpha == 1 else None
+    return linear(mat1, mat2, input, transposed=True) if beta == alpha == 1 else None
 
 
 def _matmul(input: Any, other: Any) -> Use | None:
-    return _linear(input, other, transposed=True)
+    return linear(input, other, transposed=True)
 
 
 def _convolution(
@@ -124,59 +129,13 @@ def _transposed_convolution(
     input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, output_padding: Any = 0,
     groups: int = 1, dilation: Any = 1,
 ) -> Use | None:  # fmt: skip
-    if (torch.tensor(output_padding) >= torch.tensor(stride)).any():
+    if np.greater_equal(output_padding, stride).any():
         return None
     return _convolution(input, weight, bias, stride, padding, dilation, groups, transposed=True)
 
 
 def _embedding(input: Tensor, weight: Weight, padding_idx: int | None = None, *_: Any, **__: Any) -> Use:
     return Use(lambda gradient, rows, ids: weight.receive_lookup(ids, gradient, rows, padding_idx), (input,), [-1])
-
-
-def embedding_bag(
-    input: Any, weight: Any, offsets: Tensor | None = None, *, mode: str = "mean", per_sample_weights: Any = None,
-    include_last_offset: bool = False, padding_idx: int | None = None, scale_grad_by_freq: bool = False, **_: Any,
-) -> Use | None:  # fmt: skip
-    """Each id's row gets its bag's gradient: all of it, its share of a mean, or where it is the largest."""
-    if (
-        not isinstance(weight, Weight)
-        or isinstance(per_sample_weights, Weight)
-        or input.is_nested
-        or scale_grad_by_freq
-    ):
-        return None
-    table = weight.tensor.detach()
-
-    def contribute(gradient: Tensor, rows: SampleAxis, ids: Tensor, starts: Tensor, *scales: Tensor) -> Contributions:
-        ids, places = ids.flatten().long(), torch.arange(ids.numel(), device=ids.device)
-        bags = torch.searchsorted(starts.long().contiguous(), places, right=True) - 1
-        kept = (bags < len(gradient)) & (ids != (-1 if padding_idx is None else padding_idx % len(table)))
-        ids, bags = ids[kept], bags[kept]
-        values = precise(gradient)[bags] * (scales[0].flatten()[kept, None] if scales else 1)
-        if mode == "mean":
-            values = values / bags.bincount()[bags, None]
-        elif mode == "max":
-            values = values.where(_first_largest(table[ids], bags, len(gradient)), 0)
-        sample = rows.along(rows.samples.index.to(ids.device), 2).expand(len(gradient), 1)[bags, 0]
-        return weight.receive(Lookup.summing(rows.samples.count, sample, ids, values, len(table)))
-
-    if offsets is None:
-        offsets = torch.arange(len(input), device=input.device) * input.shape[-1]
-    return Use(contribute, (input, offsets, *([] if per_sample_weights is None else [per_sample_weights])), [-1])
-
-
-def _first_largest(values: Tensor, bags: Tensor, count: int) -> Tensor:
-    """For each bag and column, which of the bag's rows of `values` is the first to hold its largest."""
-    index, places = bags[:, None].expand_as(values), torch.arange(len(values), device=values.device)[:, None]
-    largest = values.new_zeros(count, values.shape[1]).scatter_reduce_(0, index, values, "amax", include_self=False)
-    ranks = places.where(values == largest[bags], len(values))
-    return ranks == ranks.new_full(largest.shape, len(values) - 1).scatter_reduce_(0, index, ranks, "amin")[bags]
-
-
-def _bags_of_one_length(input: Any, weight: Any, **options: Any) -> Use | None:
-    """Under `vmap`, the units' bags are joined along the first dimension, which offsets would not follow."""
-    is_plain = options.get("offsets") is None and options.get("per_sample_weights") is None
-    return embedding_bag(input, weight, **options) if is_plain and value_of(input).ndim == 2 else None
 
 
 def affine(
@@ -219,9 +178,8 @@ def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = Non
 
 
 RULES: dict[Callable[..., Any], Callable[..., Use | None]] = {
-    F.linear: _linear,
+    F.linear: linear,
     F.embedding: _embedding,
-    F.embedding_bag: _bags_of_one_length,
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,
     F.group_norm: _group_norm,
@@ -230,9 +188,3 @@ RULES: dict[Callable[..., Any], Callable[..., Use | None]] = {
     **dict.fromkeys([torch.addmm, Tensor.addmm], _addmm),
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm], _matmul),
 }
-
-# Attention is written in Python, of operations that have rules, but it hands itself to a mode whole. This copy doesn't.
-_ATTENTION: Any = F.multi_head_attention_forward
-open_attention = types.FunctionType(
-    _ATTENTION.__code__, vars(F) | {"has_torch_function": lambda _: False}, argdefs=_ATTENTION.__defaults__
-)

@@ -5,27 +5,49 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from privacy.core.devices import chunk_values
+
 Chunk = slice | Tensor  # some of a batch's examples
-_CHUNK_VALUES = 1 << 19  # the values handled at once, so that a chunk's temporaries stay in cache
+_HOST = torch.device("cpu")
 
 
 class SampleIndex:
     """The sample of each of `size` rows, where all `count` samples have equally many: side by side, or interleaved."""
 
-    complete = is_even = True
+    is_even = True
 
     def __init__(self, count: int, size: int, *, interleaved: bool = False) -> None:
         self.count, self.size, self._interleaved = count, size, interleaved
+        self._indices: dict[torch.device, Tensor] = {}
 
-    @cached_property
+    @property
+    def complete(self) -> bool:
+        """Whether every row has a sample."""
+        return True
+
+    @property
     def index(self) -> Tensor:
-        rows = torch.arange(self.size)
-        return rows % self.count if self._interleaved else rows // max(1, self.size // self.count)
+        return self.index_on(_HOST)
 
-    def chunks(self, values_per_row: int) -> list[Chunk]:
-        step = max(2, _CHUNK_VALUES * self.count // max(1, values_per_row * self.size))
+    def index_on(self, device: torch.device) -> Tensor:
+        if device not in self._indices:
+            self._indices[device] = self._new_index(device)
+        return self._indices[device]
+
+    def _new_index(self, device: torch.device) -> Tensor:
+        return self.spread(torch.arange(self.count, device=device))
+
+    def spread(self, per_sample: Tensor) -> Tensor:
+        """[count] -> [size], the value of each row's sample."""
+        if (each := self.size // self.count) == 1:
+            return per_sample
+        return per_sample.repeat(each) if self._interleaved else per_sample[:, None].expand(-1, each).flatten()
+
+    def chunks(self, values_per_row: int, device: torch.device = _HOST) -> list[Chunk]:
+        step = max(2, chunk_values(device) * self.count // max(1, values_per_row * self.size))
         return [slice(start, start + step) for start in range(0, self.count, step)]
 
     def take(self, rows: Tensor, chunk: Chunk) -> Tensor:
@@ -35,8 +57,8 @@ class SampleIndex:
             return rows.unflatten(0, (each, self.count)).transpose(0, 1)[chunk]
         return rows.unflatten(0, (self.count, each))[chunk]
 
-    def quick_squared_norms(self, products: Any) -> Tensor | None:
-        """Where a subclass knows a quicker way to the ghost norms of these products."""
+    def sums_over_pairs(self, products: Any) -> Tensor | None:
+        """Where a subclass knows a quicker way to the ghost norms of these products, and to the size of their terms."""
         return None
 
     def total(self, rows: Tensor) -> Tensor:
@@ -47,12 +69,27 @@ class SampleIndex:
 class ListedSampleIndex(SampleIndex):
     """Given row by row, such as the graph of each node. A row marked -1 has none, and is left out."""
 
+    is_even = False
+
     def __init__(self, count: int, index: Tensor) -> None:
         super().__init__(count, len(index))
-        self.index = index.cpu()
-        self.complete, self.is_even = bool((index >= 0).all()), False
-        self._slots = self.index.remainder(count + 1)
-        self._tables: dict[int, tuple[Chunk, Tensor, Tensor]] = {}
+        self._indices[index.device] = index
+        self._tables: dict[tuple[int, torch.device], tuple[Chunk, Tensor, Tensor]] = {}
+
+    @cached_property
+    def complete(self) -> bool:
+        return bool((self.index >= 0).all())
+
+    def _new_index(self, device: torch.device) -> Tensor:
+        return next(iter(self._indices.values())).to(device)
+
+    def spread(self, per_sample: Tensor) -> Tensor:
+        """A row with no sample gets zero."""
+        return F.pad(per_sample, (1, 0)).index_select(0, self.index_on(per_sample.device) + 1)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        return self.index.remainder(self.count + 1)
 
     @cached_property
     def _sizes(self) -> Tensor:
@@ -65,10 +102,10 @@ class ListedSampleIndex(SampleIndex):
         scale = sizes.clamp(min=8).float().log2().mul(1.5).ceil()
         return list(order.split(scale.unique_consecutive(return_counts=True)[1].tolist()))
 
-    def chunks(self, values_per_row: int) -> list[Chunk]:
+    def chunks(self, values_per_row: int, device: torch.device = _HOST) -> list[Chunk]:
         found: list[Chunk] = []
         for bucket in self._buckets:
-            step = max(2, 2 * _CHUNK_VALUES // max(1, values_per_row * int(self._sizes[bucket[-1]])))
+            step = max(2, 2 * chunk_values(device) // max(1, values_per_row * int(self._sizes[bucket[-1]])))
             found.extend(bucket.split(step) if step < len(bucket) else [bucket])
         return found
 
@@ -77,18 +114,19 @@ class ListedSampleIndex(SampleIndex):
         return self._slots.argsort(stable=True)
 
     def take(self, rows: Tensor, chunk: Chunk) -> Tensor:
-        if id(chunk) not in self._tables:
+        if (key := (id(chunk), rows.device)) not in self._tables:
             sizes, starts = self._sizes[chunk], (self._sizes.cumsum(0) - self._sizes)[chunk]
             offsets = torch.arange(int(sizes.max()))
             table = self._order[(starts[:, None] + offsets).clamp(max=self.size - 1)]
-            self._tables[id(chunk)] = (chunk, table, (offsets >= sizes[:, None]).flatten().nonzero()[:, 0])
-        _, table, padding = self._tables[id(chunk)]
-        taken = rows.index_select(0, table.flatten().to(rows.device)).index_fill_(0, padding.to(rows.device), 0)
+            padding = (offsets >= sizes[:, None]).flatten().nonzero()[:, 0]
+            self._tables[key] = chunk, table.to(rows.device), padding.to(rows.device)
+        _, table, padding = self._tables[key]
+        taken = rows.index_select(0, table.flatten()).index_fill_(0, padding, 0)
         return taken.view(*table.shape, *rows.shape[1:])
 
     def total(self, rows: Tensor) -> Tensor:
         sums = rows.new_zeros(self.count + 1, *rows.shape[1:])
-        return sums.index_add_(0, self._slots.to(rows.device), rows)[:-1]
+        return sums.index_add_(0, self.index_on(rows.device) + 1, rows)[1:]
 
 
 @dataclass(frozen=True)
@@ -109,9 +147,8 @@ class SampleAxis:
 
     def along(self, per_row: Tensor, ndim: int) -> Tensor:
         """One value per row, shaped to broadcast against a tensor with `ndim` dimensions."""
-        return per_row.view([-1 if dim == self.dim else 1 for dim in range(ndim)])
+        return per_row.reshape([-1 if dim == self.dim else 1 for dim in range(ndim)])
 
     def spread(self, per_example: Tensor, ndim: int) -> Tensor:
         """The value of each row's sample, shaped as in `along`; zero for a row that has none."""
-        padded = torch.cat([per_example, per_example.new_zeros(1)])
-        return self.along(padded[self.samples.index], ndim)
+        return self.along(self.samples.spread(per_example), ndim)

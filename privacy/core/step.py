@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from privacy.core.clipping import ClippedTotal, Clipping
+from privacy.core.devices import Readback
 from privacy.core.fetch import Stack, fetch
 from privacy.core.gathering import Shards
 from privacy.core.mechanism import Means, Mechanism, Release
@@ -24,11 +25,18 @@ _Request = tuple[BatchPosition, list[list[int]], Source]
 
 
 def private_gradient(
-    mechanism: Mechanism, loss: PerRecordLoss, batch: Iterable[tuple[list[Stack], bool]], step: Release, shards: Shards
+    mechanism: Mechanism,
+    loss: PerRecordLoss,
+    batch: Iterable[tuple[list[Stack], bool]],
+    step: Release,
+    shards: Shards,
+    readback: Readback,
 ) -> tuple[Means, ClippedTotal]:
     """DP-SGD's gradient (Abadi et al. 2016, arXiv 1607.00133, Algorithm 1) on `batch`, one of `sampled_batches`."""
     with stopping_all_ranks(mechanism, step.parameters, shards):
-        total = clipped_total(loss, batch, mechanism.clipping, step.max_grad_norm, step.parameters, shards.parameters)
+        total = clipped_total(
+            loss, batch, mechanism.clipping, step.max_grad_norm, step.parameters, shards.parameters, readback
+        )
     shards.serve()
     return mechanism.release(total, step), total
 
@@ -51,17 +59,24 @@ def clipped_total(
     bound: float,
     parameters: Any,
     sharded: Mapping[Tensor, Tensor] | None = None,
+    readback: Readback | None = None,
 ) -> ClippedTotal:
     """`sharded` gives the parameter behind each one that `loss` knows by a stand-in."""
-    total, bound = ClippedTotal(clipping), require_positive("max_grad_norm", bound)
-    with loss.isolated():
+    readback, bound, last = readback or Readback(), require_positive("max_grad_norm", bound), None
+    total = ClippedTotal(clipping, readback)
+    with loss.isolated(readback):
         for stacks, is_last_part in batch:
             for gradients, is_last in loss.gradients(stacks):
                 if sharded:
                     gradients.parameters = {sharded.get(one, one): held for one, held in gradients.parameters.items()}
-                total.add(gradients, bound, parameters)
-                if not (is_last and is_last_part):
+                if is_last and is_last_part:
+                    last = gradients
+                else:
+                    total.add(gradients, bound, parameters)
                     total.fold()  # frees its factors before the next forward pass
+    if last is not None:  # only now, so that its norms and the check of the model's state are read together
+        total.add(last, bound, parameters)
+    readback.settle()
     return total
 
 

@@ -9,6 +9,7 @@ import functools
 import re
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,10 +20,12 @@ from torch.func import debug_unwrap
 
 from privacy.core import nested
 from privacy.core.clipping import BatchGradients
+from privacy.core.decompositions import embedding_bag
 from privacy.core.gathering import loaded
 from privacy.core.guard import Guard, address, written_by
 from privacy.core.randomness import is_torch_state, torch_state
-from privacy.core.rules import RULES, Weight
+from privacy.core.recurrent import LAYERS, Recurrence
+from privacy.core.rules import RULES, Use, Weight
 from privacy.core.sample_index import SampleAxis, SampleIndex
 
 _MOST_FORMED = 1 << 28  # values of per-sample gradients that autograd may form at once
@@ -30,7 +33,7 @@ _OF_VMAP = re.compile("vmap|functorch|Batching rule|doesn't have storage|does(n'
 _TRANSPOSES = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_ANY_RANK = {F.linear, F.embedding, F.layer_norm, F.rms_norm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+ANY_RANK = {F.linear, F.embedding, F.layer_norm, F.rms_norm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
 _INDEX_TYPES = (torch.int64, torch.int32)
 # An index that is out of one unit's range is an error in each of these, as a test shows.
 CHECK_THEIR_INDICES = {"getitem", "setitem", "gather", "index_select", "scatter", "scatter_add", "take_along_dim"}
@@ -52,6 +55,15 @@ def is_limit_of_vmap(error: BaseException) -> bool:
     return (isinstance(error, Regroup) and error.parts is None) or bool(_OF_VMAP.search(str(error)))
 
 
+@dataclass(frozen=True)
+class _Rule:
+    """`apply(rows, samples)` runs the operation on the physical rows of `data`, and keeps the factors."""
+
+    data: Tensor
+    use: Use
+    apply: Callable[[Tensor, SampleIndex], Tensor]
+
+
 class Vectorized(Guard):
     """For one call of the loss under `vmap`. The backward pass to `anchor` then adds the factors to `gradients`."""
 
@@ -67,13 +79,16 @@ class Vectorized(Guard):
         self._settled: dict[int, weakref.ref[Tensor]] = {}
         self.failure: BaseException | None = None  # the first, which counts even if the loss catches it
 
-    def receive(self, batch: Any) -> None:
+    def receive(self, batch: Any) -> Any:
         self._settled = {id(tensor): weakref.ref(tensor) for tensor in nested.tensors(batch)}
+        return batch
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         is_settled = all(map(self._is_settled, nested.operands((*args, *kwargs.values()))))
         before = torch_state() if is_settled and self.has_drawn else self._random
         try:
+            if _seeds() != self._seeds:  # known draws would be dealt out by each unit's place
+                raise Regroup("It sets a seed.")
             result = self._run(func, args, kwargs)
         except (Exception, Regroup) as error:
             self.failure = self.failure or error
@@ -90,13 +105,18 @@ class Vectorized(Guard):
         return result
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if _seeds() != self._seeds:  # known draws would be dealt out by each unit's place
-            raise Regroup("It sets a seed.")
         if func is Tensor.__bool__:
-            return self._branch(args[0])
+            is_shared = debug_unwrap(args[0]) is args[0] or args[0].numel() != 1
+            return bool(args[0]) if is_shared else self._common_value(args[0], Tensor.bool)
         if func == _REQUIRES_GRAD:
             return debug_unwrap(args[0]).requires_grad
         if func is F.scaled_dot_product_attention and (result := self._attention(*args, **kwargs)) is not None:
+            return result
+        if func is F.embedding_bag:
+            with self:
+                if (result := embedding_bag(*args, **kwargs)) is not None:
+                    return result
+        if func in LAYERS and (result := self._recurrent(func, args, kwargs)) is not None:
             return result
         operands = nested.operands((*args, *kwargs.values()))
         if not (weights := [self._weights[id(one)] for one in operands if id(one) in self._weights]):
@@ -110,16 +130,20 @@ class Vectorized(Guard):
         if func in RULES and (result := self._by_rule(func, args, kwargs, operands)) is not None:
             return result
         if (result := self._generic(func, args, kwargs)) is not args[0] and nested.operands([result]):
-            self._formed |= {id(one.parameter): one.tensor.numel() for one in weights}
-            if self._count > (most := max(1, _MOST_FORMED // max(1, sum(self._formed.values())))):
-                raise Regroup(parts=[*torch.arange(self._count).split(most)])
+            self._limit_formed(weights)
         return result
+
+    def _limit_formed(self, weights: list[Weight]) -> None:
+        """Autograd will form each unit's gradient of these."""
+        self._formed |= {id(one.parameter): one.tensor.numel() for one in weights}
+        if self._count > (most := max(1, _MOST_FORMED // max(1, sum(self._formed.values())))):
+            raise Regroup(parts=[*torch.arange(self._count).split(most)])
 
     def _generic(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Two kinds of `vmap`'s own rules let units meet, so neither is used unless it is known not to. Some join the
         units' tensors and shift their indices, so that one out of range lands in the next unit. And some, made for
         assertions, reduce over all units."""
-        name, operands = _name(func), nested.operands((*args, *kwargs.values()))
+        name, operands = name_of(func), nested.operands((*args, *kwargs.values()))
         mapped = [debug_unwrap(one) is not one for one in operands]
         if name in ("is_all_true", "is_any_true"):
             return operands[0].all() if name == "is_all_true" else operands[0].any()
@@ -133,23 +157,43 @@ class Vectorized(Guard):
             raise Regroup(f"{name} gives one result for all records.")
         return result
 
-    def _branch(self, condition: Tensor) -> bool:
-        """Units that take different branches are parted, and tried again with new draws. If the branch depended on the
-        draws, that would favour the one that the others take, so such a loss leaves `vmap`."""
-        if debug_unwrap(condition) is condition or condition.numel() != 1:
-            return bool(condition)
-        if self.has_drawn and not self._is_settled(condition):
+    def _common_value(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Any:
+        self.require_no_draw_behind(tensor)
+        return self.common(debug_unwrap(self._physically(lambda values: convert(values).flatten(), tensor)).cpu())
+
+    def common(self, values: Tensor) -> Any:
+        """The value that all units have. Units that differ in it may take different branches, so they are parted."""
+        with torch._C.DisableTorchFunction():
+            if len(found := values.unique()) == 1:
+                return found.item()
+            self.failure = self.failure or Regroup(parts=[(values == one).nonzero()[:, 0] for one in found])
+        raise self.failure
+
+    def require_no_draw_behind(self, tensor: Tensor) -> None:
+        """Parted units are tried again with new draws. If their branch depended on the draws, that would favour the one
+        that the others take, so such a loss leaves `vmap`."""
+        if self.has_drawn and not self._is_settled(tensor):
             raise Regroup("It branches on a value that may depend on a random draw.")
-        taken = self._physically(lambda values: values.flatten() != 0, condition)
-        if (taken := debug_unwrap(taken).cpu()).all() or not taken.any():
-            return bool(taken[0])
-        raise Regroup(parts=[taken.nonzero()[:, 0], (~taken).nonzero()[:, 0]])
 
     def _is_settled(self, tensor: Tensor) -> bool:
         """Whether it is known to follow from the batch and from constants alone, with no weight and no draw."""
         return debug_unwrap(tensor) is tensor or self._settled.get(id(tensor), lambda: None)() is tensor
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Tensor | None:
+        joins = func not in ANY_RANK  # it takes exactly one leading dimension, so the units' rows are joined in it
+        rule = self._rule(func, args, kwargs, operands)
+        if rule is None or rule.data.ndim < len(rule.use.fixed) + joins - (func is F.embedding):
+            return None
+
+        def on_rows(values: Tensor) -> Tensor:
+            rows = values.flatten(0, 1) if joins else values
+            output = rule.apply(rows, SampleIndex(self._count, len(rows)))
+            return output.unflatten(0, values.shape[:2]) if joins else output
+
+        return self._physically(on_rows, rule.data)
+
+    def _rule(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _Rule | None:
+        """None unless one operand is data, and all units share the others."""
         place = int(func in (torch.addmm, Tensor.addmm))
         if len(args) <= place or id(data := args[place]) in self._weights or kwargs.get("scale_grad_by_freq"):
             return None
@@ -167,18 +211,35 @@ class Vectorized(Guard):
             use = on_weights(RULES[func], data)
         except TypeError:  # an overload or keyword that the rule doesn't know
             return None
-        joins = func not in _ANY_RANK  # it takes exactly one leading dimension, so the units' rows are joined in it
-        if use is None or data.ndim < len(use.fixed) + joins - (func is F.embedding):
+
+        def apply(rows: Tensor, samples: SampleIndex) -> Tensor:
+            return self._tapped(samples, on_values(func, rows), on_weights(RULES[func], rows))
+
+        return use and _Rule(data, use, apply)
+
+    def _tapped(self, samples: SampleIndex, output: Tensor, use: Use) -> Tensor:
+        """`output` is a physical tensor, and `samples` indexes its first dimension."""
+        collect = partial(_collect, self._gradients, use.contribute, samples)
+        return _Tap.apply(output, self._anchor, collect, use.saved)
+
+    def _recurrent(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A recurrence keeps its sequences apart, so those of all units are joined in one batch."""
+        if len(args) != 9 or not isinstance(args[3], bool):  # the sequences are packed
+            return None
+        weights = [self._weights.get(id(one), one) for one in args[2]]
+        recurrence = Recurrence.of(func, (*args[:2], weights, *args[3:]), kwargs)
+        if not recurrence or any(isinstance(one, Tensor) and debug_unwrap(one) is not one for one in weights):
             return None
 
-        def on_rows(values: Tensor) -> Tensor:
-            rows = values.flatten(0, 1) if joins else values
-            output, use = on_values(func, rows), on_weights(RULES[func], rows)
-            collect = partial(_collect, self._gradients, use.contribute, SampleIndex(self._count, len(rows)))
-            output = _Tap.apply(output, self._anchor, collect, use.saved) if output.numel() else output
-            return output.unflatten(0, values.shape[:2]) if joins else output
+        def joined(inputs: Tensor, *initial: Tensor) -> tuple[Tensor, ...]:
+            inputs = inputs.transpose(1, 2 - recurrence.time_dim)
+            units, states = inputs.shape[:2], [one.transpose(0, 1).flatten(1, 2) for one in initial]
+            together = replace(recurrence, inputs=inputs.flatten(0, 1), initial=states, time_dim=1)
+            output, *finals = together.run(partial(self._tapped, SampleIndex(self._count, units.numel())))
+            output = output.unflatten(0, units).transpose(1, 2 - recurrence.time_dim)
+            return output, *(one.unflatten(1, units).transpose(0, 1) for one in finals)
 
-        return self._physically(on_rows, data)
+        return self._physically(joined, recurrence.inputs, *recurrence.initial)
 
     def _attention(self, *args: Any, attn_mask: Tensor | None = None, **options: Any) -> Tensor | None:
         """Attention keeps the rows of its first dimension apart, and its fused kernels have no form under `vmap`."""
@@ -193,7 +254,7 @@ class Vectorized(Guard):
 
         return self._physically(joined, *nested.operands(given))
 
-    def _physically(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    def _physically(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
         """`function` of the tensors as they are stored, with the units along the first dimension."""
         return _Physical.apply(function, self._refuse_nesting, self._mapped, *tensors)
 
@@ -242,11 +303,12 @@ class _Tap(torch.autograd.Function):
 def _collect(
     gradients: BatchGradients, contribute: Any, samples: SampleIndex, gradient: Tensor, *saved: Tensor
 ) -> None:
-    for parameter, factor in contribute(gradient, SampleAxis(0, samples), *map(loaded, saved)):
-        gradients.add(parameter, factor)
+    if gradient.numel():
+        for parameter, factor in contribute(gradient, SampleAxis(0, samples), *map(loaded, saved)):
+            gradients.add(parameter, factor)
 
 
-def _name(func: Callable[..., Any]) -> str:
+def name_of(func: Callable[..., Any]) -> str:
     return getattr(func, "__name__", "").partition(".")[0].strip("_")
 
 

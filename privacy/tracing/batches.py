@@ -60,7 +60,8 @@ class IssuedBatch:
         if tensor.layout != strided:
             return False
         intact = [own for own, version in self.held if own._version == version]
-        return any(own.untyped_storage() is tensor.untyped_storage() for own in intact) or any(
+        same = self.followed.with_copies(intact)
+        return any(own.untyped_storage() is tensor.untyped_storage() for own in same) or any(
             own.numel() == tensor.numel() and own.to(tensor).flatten().equal(tensor.detach().flatten())
             for own in intact
         )

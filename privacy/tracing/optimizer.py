@@ -167,6 +167,7 @@ class PrivateOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The original's, with the ledger and DiSK's state. It holds no noise and no generator."""
+        self._recorder.settle()
         return state.pack(
             self.original_optimizer,
             self._run.ledger,
@@ -205,6 +206,7 @@ class PrivateOptimizer(Optimizer):
             self._observations.seen_in(self._run.entry).doubts.add(Doubt.PUBLIC)
         self._note(Doubt.PUBLIC)
         self._spot_check.forget_weights()
+        recorder.settle()
         recorder.is_public = self._loaded = self._has_public_steps = True
         try:
             with recorder.weights.changed_by_engine():
@@ -293,7 +295,9 @@ class PrivateOptimizer(Optimizer):
             self._coefficients.note(recording.penalty)
             self._observe(recording, step.observed)
             self._observations.admit(step.observed)
+            self._recorder.weights.look()
             self._spot_check.add(recording, step.total, bound, trainable, step.observed)
+            self._recorder.weights.readback.settle()
         except MixingError:
             self._void("loss")
             raise
@@ -303,6 +307,8 @@ class PrivateOptimizer(Optimizer):
             else:
                 self._run.mechanism.refuse(trainable)
             raise
+        if self._recorder.weights.were_rewritten:
+            step.observed.doubts.add(Doubt.REWRITTEN)
         self._measure(recording, trainable)
         self.step_was_skipped = place.part + 1 < place.parts
         if self.step_was_skipped:
@@ -364,7 +370,6 @@ class PrivateOptimizer(Optimizer):
             Doubt.PADDED: draw.padded,
             Doubt.TRANSFORMED: not recording.recognised,
             Doubt.SKIPPED: place.batch != expected or self._loader.draws.has_companion(draw),
-            Doubt.REWRITTEN: self._recorder.weights.were_rewritten(),
             Doubt.CARRIED: self._recorder.reads_earlier_batches,
             Doubt.UNDECIDED: self._recorder.planner.undecided,
         }
@@ -429,7 +434,8 @@ class PrivateOptimizer(Optimizer):
     def _continue(self, place: BatchPosition) -> _PendingStep:
         step, self._pending = self._pending, None
         if place.part == 0:
-            return _PendingStep(place, ClippedTotal(self._run.mechanism.clipping), self._settings())
+            total = ClippedTotal(self._run.mechanism.clipping, self._recorder.weights.readback)
+            return _PendingStep(place, total, self._settings())
         if step is None or step.place != replace(place, part=place.part - 1):
             raise PrivacyError("A part of a split batch was skipped. Call step() on every part, in order.")
         step.place = place

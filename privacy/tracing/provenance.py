@@ -27,6 +27,7 @@ _READS = {
 }
 AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
 VALUES_OF_FIRST = {Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as}
+_MOVES = {Tensor.to, Tensor.cuda}
 _SHAPE_OF_FIRST = {
     *(torch.zeros_like, torch.ones_like, torch.full_like, torch.empty_like, torch.rand_like, torch.randn_like),
     *(torch.randint_like, Tensor.new_tensor, Tensor.new),
@@ -81,6 +82,7 @@ class Followed:
         self.is_whole = self.reached_model = self.was_lost = False
         self.first_read: int | None = None
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._copies: list[tuple[weakref.ref[Tensor], int, weakref.ref[Tensor]]] = []  # with version and original
 
     def begin(self, batch: Any) -> None:
         self.is_whole = _holds_only_tensors(batch)
@@ -95,6 +97,17 @@ class Followed:
 
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors
+
+    def note_copy(self, copy: Tensor, original: Tensor) -> None:
+        self._copies.append((weakref.ref(copy), copy._version, weakref.ref(original)))
+
+    def with_copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        """`tensors`, and their unchanged copies on other devices, which are thus known without comparing values."""
+        found = list(tensors)
+        for copy, version, original in self._copies:
+            if (alive := copy()) is not None and alive._version == version and any(original() is one for one in found):
+                found.append(alive)
+        return found
 
     def end(self) -> None:
         _open.pop(id(self), None)
@@ -148,6 +161,8 @@ def note(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: An
     for followed in _alive(_open):
         if any(type(one) is not FromBatch or followed.holds(one) for one in sources):
             followed.add(made)
+            if func in _MOVES and result.device != args[0].device and not result.is_inference():
+                followed.note_copy(result, args[0])
     for tensor in made if _process.follows_past_steps else ():
         tensor.__class__ = FromBatch if type(tensor) is Tensor else type(tensor)
 

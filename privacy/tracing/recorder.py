@@ -138,6 +138,7 @@ class Recorder:
         self.trainable()
 
     def detach(self) -> None:
+        self.settle()
         if self._attachment:
             self._attachment.remove()
         self._attachment = None
@@ -207,10 +208,19 @@ class Recorder:
         finally:
             self.is_inside = False
 
+    def settle(self) -> None:
+        """On an accelerator, a pass that no step has followed may have written to the model unnoticed so far."""
+        with self._voiding_on_writes():
+            self.weights.readback.settle()
+
     def _watched(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._voiding_on_writes(), self.weights.forward_pass(recorded=(recorded := torch.is_grad_enabled())):
+            return (self._record if recorded else self._run_plain)(function, args, kwargs)
+
+    @contextmanager
+    def _voiding_on_writes(self) -> Iterator[None]:
         try:
-            with self.weights.forward_pass(recorded=(recorded := torch.is_grad_enabled())):
-                return (self._record if recorded else self._run_plain)(function, args, kwargs)
+            yield
         except ChangingWriteError as error:
             if error.was_applied:  # with numbers that may have come from the data too
                 self.void(is_contaminated=True)

@@ -1,4 +1,4 @@
-"""The core's rules, and those for the elementwise operations that `vmap` needs none for."""
+"""The core's rules, and those for the operations that need none under `vmap`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from privacy.core import rules
-from privacy.core.factors import precise
-from privacy.core.rules import Contributions, Use, affine, value_of
-from privacy.core.sample_index import SampleAxis
+from privacy.core.factors import Lookup, precise
+from privacy.core.rules import Contributions, Use, Weight, affine, value_of
+from privacy.core.sample_index import ListedSampleIndex, SampleAxis
 from privacy.tracing.shared import Shared
 
 
@@ -27,6 +27,50 @@ def _running_norm(
         return precise(function(x, running_mean, running_var, None, None, *args, **kwargs))
 
     return affine(input, weight, bias, normalise)
+
+
+def _embedding_bag(
+    input: Any, weight: Any, offsets: Tensor | None = None, *, mode: str = "mean", per_sample_weights: Any = None,
+    include_last_offset: bool = False, padding_idx: int | None = None, scale_grad_by_freq: bool = False, **_: Any,
+) -> Use | None:  # fmt: skip
+    """Each id's row gets its bag's gradient: all of it, its share of a mean, or where it is the largest."""
+    if (
+        not isinstance(weight, Weight)
+        or isinstance(per_sample_weights, Weight)
+        or input.is_nested
+        or scale_grad_by_freq
+    ):
+        return None
+    table = weight.tensor.detach()
+
+    def contribute(gradient: Tensor, rows: SampleAxis, ids: Tensor, starts: Tensor, *scales: Tensor) -> Contributions:
+        ids, places = ids.flatten().long(), torch.arange(ids.numel(), device=ids.device)
+        bags = torch.searchsorted(starts.long().contiguous(), places, right=True) - 1
+        kept = (bags < len(gradient)) & (ids != (-1 if padding_idx is None else padding_idx % len(table)))
+        bags, per_bag = bags.where(kept, len(gradient)), F.pad(precise(gradient), (0, 0, 0, 1))  # and a bag of no one's
+        if mode == "mean":
+            per_bag = per_bag / bags.new_zeros(len(per_bag)).index_add_(0, bags, kept.long()).clamp(min=1)[:, None]
+        values = per_bag.index_select(0, bags)
+        if scales:
+            values = values * scales[0].reshape(-1, 1)
+        if mode == "max":
+            values = values.where(_first_largest(table[ids], bags, len(per_bag)), 0)
+        sample = F.pad(rows.samples.index_on(ids.device).expand(len(gradient)), (0, 1), value=-1)
+        return weight.receive(
+            Lookup.summing(ListedSampleIndex(rows.samples.count, sample[bags]), ids, values, len(table))
+        )
+
+    if offsets is None:
+        offsets = torch.arange(len(input), device=input.device) * input.shape[-1]
+    return Use(contribute, (input, offsets, *([] if per_sample_weights is None else [per_sample_weights])), [-1])
+
+
+def _first_largest(values: Tensor, bags: Tensor, count: int) -> Tensor:
+    """For each bag and column, which of the bag's rows of `values` is the first to hold its largest."""
+    index, places = bags[:, None].expand_as(values), torch.arange(len(values), device=values.device)[:, None]
+    largest = values.new_zeros(count, values.shape[1]).scatter_reduce_(0, index, values, "amax", include_self=False)
+    ranks = places.where(values == largest[bags], len(values))
+    return ranks == ranks.new_full(largest.shape, len(values) - 1).scatter_reduce_(0, index, ranks, "amin")[bags]
 
 
 def _add(input: Any, other: Any, *, alpha: float = 1, sign: int = 1) -> Use:
@@ -68,7 +112,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Use | None:
 
 RULES: dict[Callable[..., Any], Callable[..., Use | None]] = {
     **rules.RULES,
-    F.embedding_bag: rules.embedding_bag,
+    F.embedding_bag: _embedding_bag,
     F.batch_norm: partial(_running_norm, F.batch_norm),
     F.instance_norm: partial(_running_norm, F.instance_norm),
     **dict.fromkeys([torch.add, Tensor.add], _add),

@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from privacy.core import nested
+from privacy.core.decompositions import OPENED
 from privacy.core.guard import METADATA
-from privacy.core.rules import Use, open_attention
+from privacy.core.recurrent import LAYERS, Recurrence
+from privacy.core.rules import Use
 from privacy.errors import PrivacyError
 from privacy.tracing import fallback, provenance
 from privacy.tracing.checks import check_operation
@@ -89,9 +90,9 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _NO_VALUES:
             return func(*args, **kwargs)
-        if func is F.multi_head_attention_forward:
+        if func in OPENED:
             with self:
-                return open_attention(*args, **kwargs)
+                return OPENED[func](*args, **kwargs)
         check_operation(func, args, kwargs)
         if func is Tensor.__getitem__ and id(args[0]) in self._shared and _is_number(args[1]):
             args = (args[0], int(args[1]))  # picks one expert's weights, whichever rows then meet them
@@ -156,8 +157,10 @@ class Trace(TorchFunctionMode):
 
     def _meet(self, func: Any, ruled_as: Any, args: Any, kwargs: Any, shared: dict[int, Shared]) -> Any:
         name, use, mark = _describe(ruled_as, shared), None, self._mark
+        rule_args, rule_kwargs = nested.replace((args, kwargs), lambda t: shared.get(id(t), t))  # type: ignore[arg-type,return-value]
+        if func in LAYERS and not self._differentiates and (recurrence := Recurrence.of(func, rule_args, rule_kwargs)):
+            return recurrence.run(lambda output, use: self._mark(output, name, use))
         if rule := RULES.get(ruled_as):
-            rule_args, rule_kwargs = nested.replace((args, kwargs), lambda t: shared.get(id(t), t))  # type: ignore[arg-type,return-value]
             with suppress(TypeError):  # an overload or keyword that the rule doesn't know
                 use = rule(*rule_args, **rule_kwargs)
         if self._differentiates:

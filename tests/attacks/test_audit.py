@@ -79,7 +79,7 @@ def test_banded_noise_is_audited(way, fault, monkeypatch):
 def no_clipping(patch):
     made = clipping.ClippedSum.__init__
     patch.setattr(
-        clipping.ClippedSum, "__init__", lambda self, batch, rule, _, rest: made(self, batch, rule, 1e12, rest)
+        clipping.ClippedSum, "__init__", lambda self, batch, rule, _, *rest: made(self, batch, rule, 1e12, *rest)
     )
 
 
@@ -92,9 +92,9 @@ def noise_from_the_global_seed(patch):
 
 
 def one_parameter_left_out_of_the_norm(patch):
-    norms = Gradients.squared_norms
+    norms = Gradients.quick_squared_norms
     patch.setattr(
-        Gradients, "squared_norms", lambda self: norms(self) * (not self._dense or self._dense.values.ndim != 2)
+        Gradients, "quick_squared_norms", lambda self: norms(self) * (not self._dense or self._dense.values.ndim != 2)
     )
 
 

@@ -349,9 +349,8 @@ def test_a_masked_transformer_with_dropout_is_computed_together():
     case.model.bert.embeddings.dropout.p = 0.1
     (steps := Steps.of(case)).step()
     assert steps.steps.why_slow is None
-    for name, cause in (("lstm", "lstm"), ("gcn", "graph")):
-        (steps := Steps.of(ALL[name]())).step()
-        assert cause in steps.steps.why_slow
+    (steps := Steps.of(SLOW["projected lstm"]())).step()
+    assert "lstm" in steps.steps.why_slow
 
 
 def test_a_leftover_loop_is_refused_and_a_change_of_the_weights_is_noted():

@@ -253,6 +253,8 @@ FAST = {
     "sequence first, as long as the batch": sequence_first,
     "mask as large as the batch": square_mask,
     "adapter that starts at zero": zero_start,
+    "lstm": lambda: net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), 4, 6, rnn=nn.LSTM(6, 3, 2, True, True, 0, True)),
+    "gru state": lambda: net(lambda m, x: m.head(m.rnn(x)[1][0]), 4, 6, rnn=nn.GRU(6, 6, batch_first=True)),
     "gpt2": gpt2,
     "gpt2, wide vocabulary": lambda: gpt2(vocabulary=1200),
     "wide classifier": lambda: case(nn.Linear(4, 1000), 4),
@@ -274,8 +276,9 @@ FAST = {
 }  # fmt: skip
 
 SLOW = {
-    "lstm": lambda: net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), 4, 6, rnn=nn.LSTM(6, 3, 2, True, True, 0, True)),
-    "gru state": lambda: net(lambda m, x: m.head(m.rnn(x)[1][0]), 4, 6, rnn=nn.GRU(6, 6, batch_first=True)),
+    "projected lstm": lambda: net(
+        lambda m, x: m.head(m.rnn(x)[0][:, -1]), 4, 6, rnn=nn.LSTM(6, 7, batch_first=True, proj_size=6)
+    ),
     "prelu": lambda: stack(nn.Linear(4, 5), nn.PReLU(), shape=(4,)),
     "einsum": lambda: net(lambda m, x: m.head(torch.einsum("bi,ij->bj", x, m.w)), 6, w=torch.randn(6, 6)),
     "bilinear": lambda: net(lambda m, x: m.head(m.a(x, x)), 6, a=nn.Bilinear(6, 6, 6)),

@@ -1,0 +1,158 @@
+"""Graphs in the engine's own loop, against a loop over one graph at a time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from hypothesis import given
+from hypothesis import strategies as st
+from support.loops import Case, Steps, clipped_sum, gradients_alone
+from support.neighbours import sensitivity
+from support.zoo import FAST, Net, Rounded, gin, gnn, graphs
+from torch import nn
+from torch_geometric.data import Batch
+from torch_geometric.loader import DataLoader
+from torch_geometric.utils import dropout_edge, softmax
+
+from privacy import DiSK, PrivacyError
+from privacy.core.ragged.batches import collate_one
+
+
+def why_slow(case, **options):
+    """After checking that the sum is exact."""
+    expected, steps = clipped_sum(gradients_alone(case), 0.1), Steps.of(case, max_grad_norm=0.1, **options)
+    torch.testing.assert_close(steps.step(), expected)
+    return steps.steps.why_slow
+
+
+def of_nodes(function, records=None):
+    """A loss on `function(h, graph)`, where h is a linear layer's output."""
+    model = Net(lambda m, g: function(m.a(g.x), g), a=nn.Linear(24, 4)).double()
+    return Case(model, records or graphs(), lambda model, batch: model(batch).sin().sum(), Batch.from_data_list)
+
+
+@pytest.mark.parametrize(
+    "name", ["gcn", "gat with edge features", "gatv2", "sage, no head", "gin, learnt eps", "node labels"]
+)
+def test_the_usual_layers_are_computed_together(name):
+    assert why_slow(FAST[name]()) is None
+
+
+@pytest.mark.parametrize(
+    ("make", "edges"),
+    [
+        (lambda g: g.SAGEConv(24, 24, aggr="max", normalize=True), False),
+        (lambda g: g.GraphConv(24, 24), False),
+        (lambda g: g.TransformerConv(24, 12, heads=2, edge_dim=2, beta=True), True),
+        (lambda g: g.GINEConv(gin(g).nn, edge_dim=2), True),
+        (lambda g: g.TAGConv(24, 24, K=2), False),
+        (lambda g: g.ResGatedGraphConv(24, 24), False),
+        (lambda g: g.EdgeConv(nn.Linear(48, 24)), False),
+    ],
+)
+def test_layers_that_it_was_not_written_for(make, edges):
+    assert why_slow(gnn(make, edges=edges)) is None
+
+
+TOGETHER = {
+    "mean over nodes": lambda h, g: h - h.mean(0, keepdim=True) * h.amax(0) + h.max(),
+    "by the number of nodes": lambda h, g: h.sum(0) / g.num_nodes + h.sum() * len(g),
+    "branch on the size": lambda h, g: h * 2 if h.size(0) > 4 else h.exp(),
+    "size from the indices": lambda h, g: pyg.global_add_pool(h, torch.arange(h.size(0)).clamp(max=2)),
+    "mask from the weights": lambda h, g: h[h[:, 0] > 0],
+    "first node": lambda h, g: h[g.ptr[:-1]][g.batch] * h,
+    "attention": lambda h, g: pyg.global_max_pool(softmax(h, g.batch) * h, g.batch),
+    "joined": lambda h, g: torch.cat([h, h[g.edge_index[0]], h.mean(0)[None]]).t().unsqueeze(0)[..., 1:3, :],
+    "stacked": lambda h, g: torch.stack(h.view(-1, 2, 2).unbind(1)).flatten(2).softmax(0).norm(2, -1),
+    "in place": lambda h, g: (
+        torch.zeros(h.size(0), 4).double().index_add_(0, g.edge_index[1], h[g.edge_index[0]]).mul_(h)
+    ),
+    "weighted edges": lambda h, g: pyg.APPNP(1, 0.1)(h, g.edge_index, g.edge_attr[:, 0].abs()),
+    "graph norm": lambda h, g: pyg.GraphNorm(4).double().requires_grad_(False)(h, g.batch),
+}
+ALONE = {
+    "a node by its number": lambda h, g: h[0] * h[-1],
+    "an index from the end": lambda h, g: h[g.edge_index[0] - 1],
+    "all pairs": lambda h, g: h @ h.T,
+    "sorted": lambda h, g: h.sort(0).values.cumsum(0),
+    "softmax over nodes": lambda h, g: h.softmax(0)[:, 0],
+    "nodes mixed by a view": lambda h, g: h.view(4, -1)[0],
+    "a loop over nodes": lambda h, g: sum(h[node] * node for node in range(len(h))),
+    "a custom function": lambda h, g: Rounded.apply(h),
+    "the list of graphs": lambda h, g: h * g.to_data_list()[0].x[:, :4],
+    "the size as a number": lambda h, g: h / h.size(0) ** 0.5,
+    "the size in a tensor": lambda h, g: h * torch.tensor(h.shape[0]),
+    "the number of values": lambda h, g: h / torch.numel(h),
+}
+
+
+@pytest.mark.parametrize("name", TOGETHER | ALONE)
+def test_any_function_of_one_graph(name):
+    assert (why_slow(of_nodes((TOGETHER | ALONE)[name])) is None) == (name in TOGETHER)
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=6), st.sampled_from(["GCNConv", "GATConv", "SAGEConv"]))
+def test_graphs_of_any_sizes_through_pygs_loader(sizes, layer):
+    case = gnn(lambda g: getattr(g, layer)(24, 24), records=graphs(sizes))
+    for number, graph in enumerate(case.records):
+        graph.name, graph.num_nodes = f"graph {number}", sizes[number]
+    assert why_slow(case, loader=DataLoader(case.records, len(sizes))) is None
+
+
+def test_a_graph_left_uncollated_has_the_fields_that_pyg_gives_it():
+    graph, collate = graphs()[0], DataLoader([]).collate_fn
+    light, label = collate_one(collate, (graph, 2))
+    torch.testing.assert_close([light.fields, label], [collate([graph]).to_dict(), torch.tensor([2])])
+
+
+def test_a_field_of_text_is_each_graphs_own():
+    case = of_nodes(lambda h, g: h * len(g.name[0]))
+    for number, graph in enumerate(case.records):
+        graph.name = "x" * number
+    assert why_slow(case, loader=DataLoader(case.records, 8))
+
+
+def test_an_edge_that_leaves_its_graph_is_an_error_and_reaches_no_other():
+    case = of_nodes(lambda h, g: h[g.edge_index[0]])
+    case.records[0].edge_index[0, 0] = len(case.records[0].x)
+    with pytest.raises(IndexError):
+        Steps.of(case).step()
+
+
+def test_one_graph_moves_the_sum_by_at_most_the_bound_even_with_a_nan():
+    case = FAST["gat"]()
+    case.records[1].x[0, 0] = torch.nan
+    assert sensitivity(case, Steps, removed=(0, 1, 2)).moved == pytest.approx(1)
+
+
+def test_a_users_graphs_are_one_unit_and_both_of_disks_points_are_taken():
+    def run(function):
+        torch.manual_seed(0)
+        steps = Steps.of(of_nodes(function), user_ids=[0, 0, 1, 1, 2, 2, 3, 4], batch_size=5, denoiser=DiSK(0.6, 0.3))
+        return torch.stack(steps.take(2)), steps.steps.why_slow
+
+    together, alone = (
+        run(lambda h, g: pyg.global_mean_pool(h, g.batch)),
+        run(lambda h, g: pyg.global_mean_pool(h + 0 * h[0], g.batch)),
+    )
+    torch.testing.assert_close(together[0], alone[0])
+    assert (together[1], bool(alone[1])) == (None, True)
+
+
+def test_dropout_differs_between_graphs_and_a_size_never_follows_a_draw():
+    def loss(model, batch):
+        return pyg.global_add_pool(F.dropout(batch.x[:, :1].expand(-1, 400) * 0 + 1) * model.w, batch.batch).sum()
+
+    steps = Steps.of(
+        Case(Net(None, w=torch.zeros(400)).double(), graphs([1, 1]), loss, Batch.from_data_list), max_grad_norm=1e3
+    )
+    assert (set(steps.step().tolist()), steps.steps.why_slow) == ({0, 2, 4}, None)
+    (steps := Steps.of(of_nodes(lambda h, g: h[dropout_edge(g.edge_index)[0][0]]))).step()
+    assert "random draw" in steps.steps.why_slow
+
+
+def test_what_the_loss_keeps_of_one_call_is_of_no_use_in_the_next():
+    kept = []
+    steps = Steps.of(of_nodes(lambda h, g: (kept.append(h.detach()), h + kept[len(kept) // 2].mean())[1]))
+    with pytest.raises((RuntimeError, PrivacyError)):
+        steps.take(3)
