@@ -21,6 +21,7 @@ from privacy.accounting.events import Event
 Array = NDArray[np.float64]
 _MOST_POINTS, _MOST_POINTS_EACH = 400_000, 150_000  # in the single steps of all mechanisms, and of any one
 _MOST_COMPOSED = 1e5  # grid steps in one standard deviation of the total loss
+_ROUNDING = 2.0**-51  # of δ, for each step that is composed
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,9 @@ def composed(events: tuple[Event, ...], grid: float, *, among_many: bool = False
     if times == 1:
         return step
     if not among_many or times > 64:  # self_compose has a fixed cost that only a long run repays
-        return step.self_compose(times)
+        # A power of the Fourier transform multiplies its rounding error, which can take 0.4 · 2⁻⁵² off δ for each step.
+        # dp-accounting counts all of this mass as an infinite loss, and cuts at most half of it from the upper tail.
+        return step.self_compose(times, tail_mass_truncation=1e-15 + times * _ROUNDING)
     half = composed((events[0]._replace(times=times // 2),), grid, among_many=True)
     return half.compose(half).compose(step) if times % 2 else half.compose(half)
 

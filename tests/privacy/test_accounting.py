@@ -70,6 +70,14 @@ def test_a_delta_below_the_reach_of_pld_falls_back_to_rdp():
     assert bound.epsilon == pytest.approx(5.591, rel=0.01)
 
 
+@pytest.mark.parametrize("mu", [0.4, 2.5])
+@pytest.mark.parametrize("delta", [1e-11, 1e-12, 1e-13])
+def test_rounding_in_a_long_composition_never_understates_epsilon(mu, delta):
+    """A rate just under 1 has the Gaussian's closed form, but is composed step by step."""
+    exact = gaussian_epsilon(mu, delta)
+    assert exact <= accountant.epsilon([Event(1 - 1e-9, 100 / mu, 10_000)], delta).epsilon <= 1.05 * exact
+
+
 def test_attack_risk_of_the_running_example():
     risk = Risk.of([Event(0.01, 1, 1000)])
     assert risk.tpr([0.001, 0.01, 0.1]) == pytest.approx([0.0041, 0.029, 0.194], rel=0.02)
