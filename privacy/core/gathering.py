@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -130,6 +131,9 @@ class Shards:
                 hooks = getattr(layer, kind)
                 others = ((key, one) for key, one in hooks.items() if not _is_fsdps(one))
                 self._swap(vars(layer), kind, OrderedDict(others))
+            for name, method in [*vars(layer).items()]:
+                if _is_registered(method):
+                    self._swap(vars(layer), name, method.__wrapped__)
         for name, parameter in [*layer._parameters.items()]:
             if parameter is not None and sharding.is_sharded(parameter):
                 if parameter not in self._places:  # it may be tied to another
@@ -183,3 +187,9 @@ class Shards:
 
 def _is_fsdps(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def _is_registered(method: Any) -> bool:
+    """Whether `register_fsdp_forward_method` made it. It calls the hooks itself, under the original's `__module__`."""
+    origin = getattr(method, "__globals__", {}).get("__name__", "") if isinstance(method, MethodType) else ""
+    return origin.startswith("torch.distributed.fsdp")

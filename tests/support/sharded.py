@@ -51,14 +51,19 @@ def shard(model, blocks, **options):
             fully_shard(layer, **options)
 
 
-def case(frozen=False, whole_adapters=False, recomputes=False):
+def case(frozen=False, whole_adapters=False, recomputes=False, by_method=False):
     torch.manual_seed(0)
     model, records = Model(recomputes).double(), labelled(torch.randint(7, (24, 4)))
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not frozen or "adapter" in name or "mix" in name
     adapters = {one for name, one in model.named_parameters() if "adapter" in name}
     shard(model, model.blocks, ignored_params=adapters if whole_adapters else None)
-    return Case(model, [(ids[: 3 + index % 2], label) for index, (ids, label) in enumerate(records)])
+    made = Case(model, [(ids[: 3 + index % 2], label) for index, (ids, label) in enumerate(records)])
+    if by_method:
+        model.scores, made.loss = model.forward, lambda model, batch: classify(model.scores, batch)
+        if distributed.is_initialized():
+            distributed.fsdp.register_fsdp_forward_method(model, "scores")
+    return made
 
 
 SETTINGS = {
@@ -66,6 +71,7 @@ SETTINGS = {
     "frozen base": ({"frozen": True}, {}),
     "whole adapters": ({"frozen": True, "whole_adapters": True}, {"denoiser": DiSK()}),
     "recomputed": ({"recomputes": True}, {"max_physical_batch_size": 2}),
+    "registered method": ({"by_method": True}, {}),
     "mostly empty": ({}, {"batch_size": 1}),
     "two points": ({}, {"denoiser": DiSK(0.5, 0.3), "clipping": "per_layer"}),
     "users": ({}, {"user_ids": [record % 8 for record in range(24)], "batch_size": 3}),
