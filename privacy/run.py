@@ -137,7 +137,6 @@ class Run:
             user_ids=options.user_ids,
         )
         lies_outside, disk = admission.data_lies_outside_records(module, sampler), options.denoiser
-        uses = math.ceil(steps / sampler.sampling.steps_per_use(sampler.batches_per_epoch))
         entry = Entry(
             sampler.sampling,
             "adaptive" if adaptive else clipping.mode.value,
@@ -145,7 +144,6 @@ class Run:
             randomness.kind,
             sampler.unit,
             checks=checks,
-            commitment=Commitment(uses) if options.noisy_means else None,
         )
         adaptive_bound = AdaptiveBound(adaptive, sampler.sampling.batch_size) if adaptive else None
         means = NoisyMeans(options.noisy_means, sampler.batches_per_epoch)
@@ -157,7 +155,9 @@ class Run:
         plan = make_plan(sampler)
         if sampler.ranks.size > 1:
             entry.id, plan = admission.agree(sampler, entry, plan, trainable)
-        entry.commitment = entry.commitment and Commitment(uses, entry.id)
+        if options.noisy_means:  # under the id that all ranks now share
+            uses = math.ceil(steps / sampler.sampling.steps_per_use(sampler.batches_per_epoch))
+            entry.commitment = Commitment(uses, entry.id)
         if statistics and plan.noise_multiplier < math.inf:
             gradient_noise_multiplier(plan.noise_multiplier, statistics)  # which refuses what is impossible
             names = ["the count of unclipped records"] * bool(adaptive) + [f"the mean of {name}" for name in means]
