@@ -27,6 +27,7 @@ from privacy.core.vectorized import Regroup
 from privacy.engine import PrivacyEngine
 from privacy.errors import PrivacyError, install
 from privacy.integrations import trainer_records, trl_loss
+from privacy.integrations.trl_preparation import SeparateRecords
 from privacy.options import OpacusClipping
 from privacy.steps import PrivateSteps
 
@@ -43,7 +44,7 @@ except ImportError as error:
     raise ImportError(f"PrivateTrainer needs {error.name}. {install('trainer')}") from error
 
 
-class PrivateTrainer(Trainer):
+class PrivateTrainer(SeparateRecords, Trainer):
     """A `Trainer` whose steps are private. `privacy` holds arguments of `PrivacyEngine.private_steps`.
 
     >>> trainer = PrivateTrainer(model=model, args=args, train_dataset=records,
@@ -114,6 +115,8 @@ class PrivateTrainer(Trainer):
         model.train()
         for layer in self._frozen_statistics:
             layer.eval()
+        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes too
+            self.optimizer.train()
         if len(self._steps):
             self._steps._set_gradients()
         self.control.should_training_stop |= not len(self._steps)  # a resumed run can end early, or have ended
@@ -221,6 +224,7 @@ class PrivateTrainer(Trainer):
 
     def _made_private(self) -> "_Batches":
         args, user_ids = self.args, self._privacy.get("user_ids")
+        trainer_records.require_no_repeats(self.train_dataset, user_ids)  # it may have been replaced
         trainer_records.require_unpacked(self.train_dataset, packing=self._packs, by_users=user_ids is not None)
         if getattr(args, "train_sampling_strategy", "random") not in ("random", "sequential"):
             raise PrivacyError("Private batches are drawn uniformly. Leave train_sampling_strategy as 'random'.")
@@ -296,7 +300,7 @@ def _loss(trainer: Any, model: nn.Module, batch: Any) -> Tensor:
     with trainer.compute_loss_context_manager():
         inputs = trainer._prepare_inputs(batch)
         is_mapped = any(debug_unwrap(one) is not one for one in nested.tensors(inputs))
-        if is_mapped and getattr(model, "is_gradient_checkpointing", False):
+        if is_mapped and getattr(model, "is_activation_checkpointing", False):
             raise Regroup("Activation checkpointing is on, as it is by default in TRL.")
         if trl_loss.trl_name(type(trainer)):
             return trl_loss.record_loss(trainer, model, inputs, is_mapped=is_mapped)

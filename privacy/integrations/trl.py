@@ -1,13 +1,9 @@
 """TRL's trainers, made private. Each takes its original's arguments, and `privacy` as `PrivateTrainer` does."""
 
-from typing import Any
-
-from privacy.errors import PrivacyError, install
-from privacy.integrations import trl_loss
+from privacy.errors import install
 from privacy.integrations.trainer import PrivateTrainer
 
 try:
-    import datasets
     from trl import DPOTrainer, RewardTrainer, SFTTrainer
 except ImportError as error:
     raise ImportError(f"The private trainers for TRL need {error.name}. {install('trl')}") from error
@@ -25,20 +21,6 @@ class PrivateSFTTrainer(PrivateTrainer, SFTTrainer):
 
 class PrivateDPOTrainer(PrivateTrainer, DPOTrainer):
     """Direct preference optimization. A prompt with its two answers is one record. The reference model is public."""
-
-    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
-        """In a padded batch, how one pair's values are rounded would depend on the pairs beside it."""
-        if self.args.world_size > 1 and not (getattr(dataset, "cache_files", True) and datasets.is_caching_enabled()):
-            raise PrivacyError(
-                f"The ranks share precomputed values through the cache of the {name} data set, which is in memory or "
-                "has caching turned off. Set precompute_ref_log_probs=False; or leave caching on, and read the data "
-                "set with datasets.load_from_disk from a folder that all ranks see."
-            )
-        return super()._precompute_ref_logps(dataset, name, 1 if name == "train" else batch_size)
-
-    def compute_ref_log_probs(self, model: Any, inputs: Any) -> Any:
-        with trl_loss.forgetting(model):
-            return super().compute_ref_log_probs(model, inputs)
 
 
 class PrivateRewardTrainer(PrivateTrainer, RewardTrainer):

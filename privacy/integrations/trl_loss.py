@@ -102,10 +102,11 @@ def _unfused_head(model: Any) -> Iterator[None]:
 def _from_logits(forward: Callable[..., Any], *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
     if not fused_lm_head:
         return forward(*args, **kwargs)
-    labels = kwargs.pop("labels")
+    labels, shifted = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
     logits = forward(*args, **kwargs).logits.flatten(0, 1).float()
-    targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
-    log_probs = -F.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)[:, :-1]
-    mask, unknown = targets[:, :-1] != _IGNORED, torch.full(log_probs.shape, math.nan)
+    targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORED) if shifted is None else shifted
+    scored = slice(-1 if shifted is None else None)
+    log_probs = -F.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)[:, scored]
+    mask, unknown = targets[:, scored] != _IGNORED, torch.full(log_probs.shape, math.nan)
     loss = -log_probs.sum() / mask.sum().clamp(min=1)
     return SimpleNamespace(loss=loss, log_probs=log_probs, label_mask=mask, entropy=unknown, is_top1=unknown)

@@ -1,7 +1,9 @@
 """TRL's trainers, against a loop over records whose losses are written out."""
 
 import copy
+import random
 import re
+import warnings
 from pathlib import Path
 
 import bitsandbytes
@@ -133,6 +135,69 @@ def test_a_long_pair_leaves_nothing_in_the_reference_model_for_the_others(tmp_pa
     long = rows[0] | {"prompt": [{"role": "user", "content": "w05 w09 " * 30}]}
     moved = clipped_total([rows[0], long, *rows[1:]]) - clipped_total(rows)
     assert moved.norm() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("way", ["after a run without privacy", "in a class of the user's"])
+def test_precomputed_values_never_come_from_a_batch_of_pairs(tmp_path, way):
+    class Joined(PrivateTrainer, trl.DPOTrainer):
+        pass
+
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    base = tuning.save_base(tmp_path / "base", max_position_embeddings=4, rope_parameters=rope)
+    settings = TOGETHER | {"precompute_ref_log_probs": True, "max_length": None}
+
+    def precomputed(rows):
+        datasets.Dataset.from_list(rows).save_to_disk(folder := str(tmp_path / str(len(rows))))
+        records, cls = datasets.load_from_disk(folder), Joined
+        if way == "after a run without privacy":
+            trl.DPOTrainer(base, args=trl.DPOConfig(str(tmp_path), use_cpu=True, **settings), train_dataset=records)
+            cls = None
+        made = tuning.trainer("dpo", base, tmp_path, records=records, cls=cls, **settings)
+        return made.train_dataset["ref_chosen_logps"][:]
+
+    rows = tuning.rows("dpo")[:2]
+    long = rows[0] | {"prompt": [{"role": "user", "content": "w05 w09 " * 30}]}
+    assert precomputed([long, *rows])[1:] == precomputed(rows)
+
+
+def test_a_formatting_functions_draws_dont_follow_from_the_seed_and_a_records_place(base, tmp_path):
+    def formatted(row):
+        return f"{random.random()} {torch.rand((), dtype=torch.float64)}"
+
+    def draws():
+        records, given = [{"number": index} for index in range(COUNT)], {"formatting_func": formatted}
+        made = tuning.trainer("sft", base, tmp_path, records=records, given=given, **TOGETHER)
+        return {draw for text in made.train_dataset["text"] for draw in text.split()}
+
+    assert draws().isdisjoint(draws())
+
+
+def test_a_collators_shift_labels_are_the_targets_as_in_trl(base, tmp_path):
+    def collate(records):
+        ids, labels = (torch.tensor([one[name] for one in records]) for name in ("input_ids", "labels"))
+        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids, "shift_labels": shifted}
+
+    made = tuning.trainer("sft", base, tmp_path, given={"data_collator": collate}, **ONE_STEP | TOGETHER)
+    with warnings.catch_warnings(action="error", category=FutureWarning):  # nor is a deprecated name read
+        assert_exact("sft", made, None)
+    assert made.why_slow is None
+
+
+def test_an_optimizer_with_modes_is_put_in_training_mode_as_by_the_trainer(base, tmp_path):
+    class ScheduleFree(torch.optim.SGD):
+        def train(self):
+            self.param_groups[0]["lr"] = float(COUNT)
+
+    given = {"optimizer_cls_and_kwargs": (ScheduleFree, {"lr": 0.0}), "peft_config": tuning.adapters("sft")}
+    assert_exact("sft", tuning.trainer("sft", base, tmp_path, given=given, **ONE_STEP | TOGETHER), None)
+
+
+def test_rows_that_are_repeated_after_the_trainer_was_built_are_refused(base, tmp_path):
+    made = tuning.trainer("sft", base, tmp_path, **ONE_STEP | TOGETHER)
+    made.train_dataset = made.train_dataset.select([0] * COUNT)
+    with pytest.raises(PrivacyError, match="more than once"):
+        made.train()
 
 
 def test_oversampled_rows_are_refused_unless_they_are_numbered(base, tmp_path):
