@@ -49,7 +49,9 @@ def _one_step(
     cell: Cell, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
     state = hx if cell is _lstm else [hx]
-    from_input, from_state = F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh)
+    # A first state of zeros has rows for each record, which adding an empty sum of the input makes known to a tracer.
+    hidden = state[0] if state[0].requires_grad else state[0] + input[..., :0].sum(-1, keepdim=True)
+    from_input, from_state = F.linear(input, w_ih, b_ih), F.linear(hidden, w_hh, b_hh)
     state = cell(from_state if cell is _gru else from_state + from_input, from_input, state)
     return tuple(state) if cell is _lstm else state[0]
 

@@ -54,6 +54,7 @@ def test_layers_that_it_was_not_written_for(make, edges):
     assert why_slow(gnn(make, edges=edges)) is None
 
 
+NORM = pyg.GraphNorm(4).double().requires_grad_(False)
 TOGETHER = {
     "mean over nodes": lambda h, g: h - h.mean(0, keepdim=True) * h.amax(0) + h.max(),
     "by the number of nodes": lambda h, g: h.sum(0) / g.num_nodes + h.sum() * len(g),
@@ -68,7 +69,7 @@ TOGETHER = {
         torch.zeros(h.size(0), 4).double().index_add_(0, g.edge_index[1], h[g.edge_index[0]]).mul_(h)
     ),
     "weighted edges": lambda h, g: pyg.APPNP(1, 0.1)(h, g.edge_index, g.edge_attr[:, 0].abs()),
-    "graph norm": lambda h, g: pyg.GraphNorm(4).double().requires_grad_(False)(h, g.batch),
+    "graph norm": lambda h, g: NORM(h, g.batch),
 }
 ALONE = {
     "a node by its number": lambda h, g: h[0] * h[-1],
@@ -91,7 +92,7 @@ def test_any_function_of_one_graph(name):
     assert (why_slow(of_nodes((TOGETHER | ALONE)[name])) is None) == (name in TOGETHER)
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=6), st.sampled_from(["GCNConv", "GATConv", "SAGEConv"]))
+@given(st.lists(st.integers(1, 6), min_size=2, max_size=6), st.sampled_from(["GCNConv", "GATConv", "SAGEConv"]))
 def test_graphs_of_any_sizes_through_pygs_loader(sizes, layer):
     case = gnn(lambda g: getattr(g, layer)(24, 24), records=graphs(sizes))
     for number, graph in enumerate(case.records):

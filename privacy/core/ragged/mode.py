@@ -54,7 +54,7 @@ class OnGraphs(Vectorized, Units):
         operands = nested.operands((*args, *kwargs.values()))
         if func in ANY_RANK:
             return self._on_each_row(func, args, kwargs, operands)
-        if func not in OPERATIONS or "out" in kwargs:
+        if func not in OPERATIONS or kwargs.get("out") is not None:
             raise Regroup(f"{name_of(func)} has no batched form for graphs.")
         self._limit_formed([self._weights[id(one)] for one in operands if id(one) in self._weights])
         try:
