@@ -16,6 +16,7 @@ from attacks.graph.reading.convolutions import Convolution
 from attacks.graph.reading.gradients import checked
 from attacks.graph.reading.probing import Layers
 from attacks.graph.reconstruction import Reconstruction
+from attacks.graph.replay import Client, Replay
 from attacks.graph.schema import FeatureSchema, UnattackableError
 from privacy.errors import require_choice, require_count, require_positive
 
@@ -34,11 +35,16 @@ def dlg(
     optimizer: str = "adam",
     distance: str = "cosine",
     time_limit: float = 60,
+    local_steps: int = 1,
+    lr: float | None = None,
 ) -> Reconstruction:
     """Fit soft features, edges and labels to `gradients` under a cross-entropy, then round them.
 
     Unlike `grain`, it must be told the number of nodes in each graph, `sizes`. With several `runs` it is TabLeak: their
     nodes are aligned, and the median is taken. `stopped` is "no_fit" or "time_limit", since it proves nothing.
+
+    With several `local_steps`, `gradients` is the weights that the client was sent less those it returned. That is
+    matched as one gradient, taken halfway along those steps. Only the squared distance needs their learning rate, `lr`.
     """
     started, limits = time.perf_counter(), Limits(require_positive("time_limit", time_limit), float("inf"))
     require_choice("optimizer", optimizer, ["adam", "lbfgs"])
@@ -48,7 +54,11 @@ def dlg(
         raise ValueError(f"sizes must add up to between 1 and {MOST_NODES} nodes.")
     if getattr(schema, "edge_fields", None):
         raise UnattackableError("The baselines don't recover edge features. GRAIN does.")
-    relaxed, tries = _Relaxed(Layers(model, schema), gradients, schema, sizes, distance), []
+    if require_count("local_steps", local_steps) > 1 and lr is None and distance == "squared":
+        raise ValueError("After local steps, distance='squared' needs their lr. Give it, or use distance='cosine'.")
+    scale = 1 if lr is None or local_steps == 1 else local_steps * require_positive("lr", lr)
+    halfway = Replay(model, gradients, schema, Client(local_steps, lr, len(sizes))).halfway()
+    relaxed, tries = _Relaxed(Layers(halfway, schema), gradients, scale, schema, sizes, distance), []
     for seed in range(require_count("runs", runs)):
         tries.append(relaxed.fit(seed, require_count("steps", steps), rate, optimizer, limits))
         if limits.expired:
@@ -77,6 +87,7 @@ class _Relaxed:
         self,
         layers: Layers,
         gradients: Mapping[str, Tensor],
+        scale: float,
         schema: FeatureSchema,
         sizes: Sequence[int],
         distance: str,
@@ -84,7 +95,7 @@ class _Relaxed:
         self._layers, self._schema, self._distance = layers, schema, distance
         given = checked(layers, gradients)
         self._parameters = [parameter.requires_grad_() for parameter in given]
-        self._target = torch.cat([one.flatten() for one in given.values()]).float()
+        self._target = torch.cat([one.flatten() for one in given.values()]).float() / scale
         bias = given.get(getattr(layers.calls[-1].module, "bias", None), torch.zeros(1)).float()  # type: ignore[arg-type]
         bias = torch.cat([-bias, bias]) if len(bias) == 1 and bias.any() else bias
         self._hint = -3 * F.normalize(bias, dim=0)  # the last bias's gradient is lowest at the label (iDLG)
@@ -141,7 +152,7 @@ class _Relaxed:
             if self._distance == "cosine":
                 gap = 1 - F.cosine_similarity(flat, self._target, 0, 1e-20)
             else:
-                gap = (flat - self._target).square().sum() / self._target.square().sum()
+                gap = (flat - self._target).square().sum() / (self._target.square().sum() or 1)
             if gap.item() < best[0]:
                 best = (gap.item(), x.detach(), self._links.detach())
             optimizer.zero_grad()

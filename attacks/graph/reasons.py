@@ -28,6 +28,8 @@ def explained(found: Reconstruction, network: Network, client: Client) -> str:
     if found.unique:
         return ""
     sentences = [_STOPPED[found.stopped] if found.stopped != "solved" else _rivals(found, network)]
+    if found.stopped == "noise" and not found.neighbourhoods:
+        sentences = ["No neighbourhood stands out of the noise."]
     if network.depth == 1:
         last = network.names[network.convs[-1].module]
         sentences.append(f"No activation follows {last}, so the gradient holds little beyond one-hop neighbourhoods.")

@@ -44,16 +44,18 @@ class Replay:
         given = checked(self._layers, self._named)
         return {name: given[one].float() for name, one in self._layers.model.named_parameters() if one in given}
 
-    def _moved(self, share: float) -> nn.Module:
-        moved, given = copy.deepcopy(self._model).cpu().float(), self._given
+    def halfway(self) -> nn.Module:
+        """The model at about the mean of the weights at which the client took its gradients."""
+        if self.steps == 1:
+            return self._model
+        moved, share = copy.deepcopy(self._model).cpu().float(), (1 - 1 / self.steps) / 2
         for name, parameter in moved.named_parameters():
-            parameter.data -= share * given.get(name, 0)
+            parameter.data -= share * self._given.get(name, 0)
         return moved
 
     @cached_property
     def middle(self) -> Network:
-        """The model at about the mean of the weights at which the client took its gradients."""
-        return Network(self._moved((1 - 1 / self.steps) / 2) if self.steps > 1 else self._model, self._schema)
+        return Network(self.halfway(), self._schema)
 
     @cached_property
     def path(self) -> list[Network]:

@@ -179,7 +179,7 @@ class Dlg(_Inversion):
         from attacks.graph import dlg
 
         own = {key: getattr(self, key) for key in ("runs", "steps", "rate", "optimizer", "distance", "time_limit")}
-        return dlg(view.model, given, view.schema, sizes, **own)
+        return dlg(view.model, given, view.schema, sizes, local_steps=self.local_steps, lr=self.local_lr, **own)
 
 
 def _summary(scores: list[dict[str, Any]]) -> dict[str, Any]:

@@ -192,6 +192,7 @@ def test_heavy_noise_is_named_and_never_called_solved():
     model, truth = gcn(), molecule(ASPIRIN)
     found = grain(model, {k: v + torch.randn_like(v) for k, v in gradient(model, truth).items()}, SCHEMA)
     assert (found.stopped, found.graph, found.unique) == ("noise", None, None)
+    assert (found.neighbourhoods, found.reason) == ([], "No neighbourhood stands out of the noise.")
 
 
 def test_at_a_limit_it_returns_what_it_has():

@@ -145,7 +145,7 @@ def test_a_sweep_shows_that_grain_fails_before_the_gradient_is_private(cli):
     page = Path("o/report.html").read_text()
     for words in ("fails long before the gradient is private", "recovered exactly", "noise multiplier σ of disk"):
         assert words in page
-    assert "Noise hides the rarer neighbourhoods" in page
+    assert "No neighbourhood stands out of the noise" in page or "Noise hides the rarer neighbourhoods" in page
     assert "<script" not in page
 
 
@@ -157,6 +157,14 @@ def test_the_baseline_and_the_canary_run_against_compression(cli):
     assert json.loads(Path("a/result.json").read_text())["attack"]["gsm0"] > 0.4
     done = cli("run", "attack=canary", "attack.steps=20", "epochs=1", "defense=clip", "max_grad_norm=1e-3", "out=b")
     assert "attack wins" in done.out
+
+
+def test_the_baseline_does_as_well_after_local_steps_as_on_a_gradient(cli):
+    Path("données (1).smi").write_text("\n".join([ASPIRIN] * 6))
+    words = ["attack=dlg", "attack.clients=1", "attack.steps=80", "attack.distance=squared", "attack.local_steps=1,3"]
+    assert cli("run", "-m", *SMALL, *words, "defense=none", "baseline=false", "out=o").status == 0
+    scores = [json.loads(path.read_text())["attack"]["gsm0"] for path in Path("o").glob("runs/*/result.json")]
+    assert (len(scores), min(scores) > 0.4) == (2, True), scores
 
 
 @pytest.mark.parametrize(

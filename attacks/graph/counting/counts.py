@@ -25,10 +25,6 @@ class Counts:
     is_exact: bool
 
 
-def of_graphs(fit: Fit, limits: Limits) -> Counts:
-    return next(readings(fit, limits))
-
-
 def readings(fit: Fit, limits: Limits) -> Iterator[Counts]:
     """The counts that the amounts may stand for, the likeliest first.
 
