@@ -62,10 +62,18 @@ def words_in(table: Table, name: str, width: int, rows: Iterable[int]) -> list[l
     cells, found = table.column(name), []
     require_count(f"data.words.{name}", width)
     for row in rows:
-        found.append([int(word) if word.isdecimal() else -1 for word in spelling(cells[row]).split()])
+        found.append([*map(_whole, cells[row].split())])
         if not all(0 <= one < width for one in found[-1]):
-            raise UsageError(f"{table.path}, line {table.lines[row]}: {name} must list numbers below {width}.")
+            raise UsageError(
+                f"{table.path}, line {table.lines[row]}: {name} must list numbers below {width}, split by spaces."
+            )
     return found
+
+
+def _whole(word: str) -> int:
+    """Or −1. A lone number may have been saved as 7.0, but "no" isn't 0 here, and 3,0 is no way to write 3."""
+    word = spelling(word) if "." in word or "+" in word else word
+    return int(word) if word.isdecimal() else -1
 
 
 def read_edges(

@@ -222,6 +222,17 @@ def _generated(people: int, fields: Mapping[str, int], directed: bool) -> NodeSo
     network = generate(people, fields)
     count, notes = len(network.labels), [*network.notes]
     x = sum(F.one_hot(places, sum(fields.values())).float() for places in torch.tensor(network.columns).T)
+    if (accuracy := _accuracy_without_edges(torch.as_tensor(x), network.labels)) > 0.95:
+        notes.append(
+            f"The attributes alone give the class of {accuracy:.1%} of these nodes, so accuracy can't show what the "
+            "edges are worth. Give each of data.fields fewer values, such as 4, or use data=cora."
+        )
     edge_index = _simple(np.array(network.graph.edges).T, count, directed, notes)
     ids, classes = [*map(str, range(count))], [*map(str, range(network.classes or 0))]
     return NodeSource(torch.as_tensor(x), network.labels, edge_index, directed, ids, classes, notes)
+
+
+def _accuracy_without_edges(x: Tensor, labels: Tensor) -> float:
+    """Of naive Bayes for classes of one size, fitted on every other node and scored on the rest."""
+    counts = F.one_hot(labels[::2]).float().T @ x[::2]
+    return float(((x[1::2] @ counts.log1p().T).argmax(1) == labels[1::2]).float().mean())

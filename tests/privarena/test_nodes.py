@@ -263,3 +263,17 @@ def test_parts_that_do_not_fit_name_the_remedy(cli, words, cause):
     write_communities()
     done = cli("run", *words.format(files=" ".join(FILES), stated=" ".join(STATED)).split(), "out=o")
     assert cause in done.out + done.err
+
+
+@pytest.mark.parametrize("cell", ["no", "TRUE", '"3,0"', '"3,1"', "8", "1.5"])
+def test_a_cell_of_words_lists_numbers_and_nothing_that_is_spelled_like_one(cell):
+    text = "node,label,bag\nann,a,0 03\nbob,b,2.0\ncy,a,\ndi,b,"
+    assert loaded(f"{text}1e+00\n", words={"bag": 4}).x.nonzero().tolist() == [[0, 0], [0, 3], [1, 2], [3, 1]]
+    with pytest.raises(UsageError, match="line 5: bag must list numbers below 4"):
+        loaded(f"{text}{cell}\n", words={"bag": 4})
+
+
+@pytest.mark.parametrize(("width", "is_said"), [(100, True), (4, False)])
+def test_a_generated_network_says_when_its_classes_need_no_edges(width, is_said):
+    source = nodes.load(people=1000, fields=dict.fromkeys("abcde", width), sizes=[])
+    assert ("attributes alone" in " ".join(source.notes)) == is_said
