@@ -31,6 +31,7 @@ _STATE_ENCODING = "Save it as UTF-8, or state its encoding, as in file_encoding=
 _PARQUET, _EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".gz", *_PARQUET, *_EXCEL)
 _UTF_16, _WINDOWS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "privarena-windows-1252"
+_Line = tuple[int, str, list[str]]  # the number of a row's last line, its separator or its sheet, and its cells
 
 
 def _as_windows(error: Any) -> tuple[str, int]:
@@ -145,12 +146,14 @@ def read_table(
     back: it keeps them, and each of its other rows must have just the header's cells. Where the header
     `is_published`, it can only be the first line that isn't empty and has those names, so no row decides it.
     """
+    _require_file(path)
+    search = _HeaderSearch(path, needed, advice, is_published)
     if is_parquet(path):
-        table = _parquet(path, needed, advice)
+        table = _parquet(path, search)
     elif path.suffix.lower() in _EXCEL:
-        table = _excel(path, needed, advice, is_published)
+        table = _excel(path, search)
     else:
-        table = _delimited(path, needed, advice, encoding, verbatim, is_published)
+        table = _delimited(path, search, encoding, verbatim)
     if verbatim:
         return table
     kept = is_data(table)
@@ -183,10 +186,14 @@ def _trimmed(column: pd.Categorical) -> pd.Categorical:
     return categorical(column.codes, [one.strip() if isinstance(one, str) else one for one in column.categories])
 
 
-def _bytes(path: Path) -> bytes:
+def _require_file(path: Path) -> None:
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     _require_small(path, path.stat().st_size)
+
+
+def _bytes(path: Path) -> bytes:
+    _require_file(path)
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
     try:
@@ -205,32 +212,75 @@ def _require_small(path: Path, size: int, cells: int = 0) -> None:
         raise UsageError(f"{path} has {cells:,} cells, and the limit is {MOST_CELLS:,}.")
 
 
-def _parquet(path: Path, needed: Sequence[str], advice: str) -> Table:
+@dataclass(frozen=True)
+class _HeaderSearch:
+    """What `read_table` was told of the header."""
+
+    path: Path
+    needed: Sequence[str]
+    advice: str
+    is_published: bool
+
+    def absent(self, cells: list[str]) -> list[str]:
+        names = set(map(folded, cells))
+        return [name for name in self.needed if folded(name) not in names]
+
+    def among(self, readings: list[_Line]) -> _Line:
+        """The header, with its names trimmed. A title may hold a needed name too, but has far fewer cells."""
+
+        def filled(cells: list[str]) -> int:
+            return sum(bool(cell.strip()) for cell in cells)
+
+        if not (fitting := [one for one in readings if not self.absent(one[2])]):
+            best = min((one[2] for one in readings), key=lambda one: (len(self.absent(one)), -filled(one)), default=[])
+            absent = self.absent(best)
+            raise UsageError(
+                f"{self.path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."
+                f"{suggestion(absent[0], best)}{self.advice}"
+            )
+        first = min((one for one in fitting if filled(one[2])), key=lambda one: (one[0], -filled(one[2])), default=None)
+        if not self.needed:  # any line could be it, so it is the first of the widest
+            fitting = [one for one in fitting if filled(one[2]) + 1 >= max(filled(own[2]) for own in readings)]
+        most = max(filled(one[2]) for one in fitting)
+        line, source, cells = min((one for one in fitting if 2 * filled(one[2]) > most), key=lambda one: one[0])
+        if self.is_published and first and first[:2] != (line, source):
+            raise UsageError(
+                f"The header of {self.path} could be line {first[0]} or line {line}, and a header is published as it "
+                "is. Remove any title above it and any cells to its right. Or, to skip a title, name a column, as with "
+                "label=."
+            )
+        names = [cell.strip() for cell in cells]
+        return line, source, names[: max(place for place, name in enumerate(names) if name) + 1]
+
+
+def _parquet(path: Path, search: _HeaderSearch) -> Table:
     try:
         file = parquet.ParquetFile(path)
         names = [field.name for field in file.schema_arrow if not pa.types.is_nested(field.type)]
         names = [name for name in names if not name.startswith("__index_level")]
-        _require_small(path, path.stat().st_size, file.metadata.num_rows * len(names))
-        _header(path, [(0, "", names)], needed, advice)
-        cells = {}
-        for place, name in enumerate(names):
-            column = file.read([name]).column(0)
-            column = column.cast(getattr(column.type, "value_type", column.type)).combine_chunks().dictionary_encode()
-            cells[place] = categorical(column.indices.fill_null(-1).to_numpy(), column.dictionary.to_pylist())
-    except pa.ArrowException as error:
-        raise UsageError(f"{path} can't be read as Parquet: {error}") from error
+        _require_small(path, 0, file.metadata.num_rows * len(names))
+        search.among([(0, "", names)])
+        cells = {place: _arrow_cells(file.read([name]).column(0)) for place, name in enumerate(names)}
+    except (pa.ArrowException, OSError, OverflowError, UnicodeError) as error:  # a damaged page is an OSError
+        raise UsageError(f"{path} can't be read as Parquet: {' '.join(str(error).split())}") from error
     return Table(path, names, pd.DataFrame(cells), np.arange(file.metadata.num_rows) + 1, [])
 
 
-def _excel(path: Path, needed: Sequence[str], advice: str, is_published: bool) -> Table:
-    """From the one sheet that has the `needed` columns."""
+def _arrow_cells(column: pa.ChunkedArray) -> pd.Categorical:
+    if isinstance(column.type, pa.BaseExtensionType):  # such as UUIDs, which Arrow can't encode as a dictionary
+        return as_cells(column.to_pandas())
+    coded = column.cast(getattr(column.type, "value_type", column.type)).combine_chunks().dictionary_encode()
+    return categorical(coded.indices.fill_null(-1).to_numpy(), coded.dictionary.to_pylist())
+
+
+def _excel(path: Path, search: _HeaderSearch) -> Table:
+    """From the one sheet that has the needed columns."""
     from python_calamine import CalamineError
 
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 _require_small(path, sum(one.file_size for one in archive.infolist()))
-        _require_small(path, path.stat().st_size)
         sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
     except (CalamineError, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} can't be read as a spreadsheet: {error}.") from error
@@ -238,33 +288,33 @@ def _excel(path: Path, needed: Sequence[str], advice: str, is_published: bool) -
         name: [(number, name, [*map(str, row)]) for number, row in enumerate(sheet[:_TITLE_LINES].to_numpy(), 1)]
         for name, sheet in sheets.items()
     }
-    fitting = [name for name, top in tops.items() if any(not _absent(needed, cells) for *_, cells in top)]
+    fitting = [name for name, top in tops.items() if any(not search.absent(cells) for *_, cells in top)]
     if len(fitting) > 1:
         raise UsageError(f"The sheets {' and '.join(fitting)} of {path} both fit. Save the one to use by itself.")
-    start, name, header = _header(path, [one for top in tops.values() for one in top], needed, advice, is_published)
+    start, name, header = search.among([one for top in tops.values() for one in top])
     body = sheets[name].iloc[start:, : len(header)]
     cells = {place: categorical(np.arange(len(body)), column) for place, column in body.items()}
     return Table(path, header, pd.DataFrame(cells), np.arange(len(body)) + start + 1, [], titles=start - 1)
 
 
-def _delimited(
-    path: Path, needed: Sequence[str], advice: str, encoding: str | None, verbatim: bool, is_published: bool
-) -> Table:
+def _delimited(path: Path, search: _HeaderSearch, encoding: str | None, verbatim: bool) -> Table:
     text = read_text(path, encoding, is_lenient=not (encoding or verbatim))
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8 text. {_STATE_ENCODING}")
-    start, separator, header = find_header(path, text, needed, advice, is_published)
+    if not text or text.isspace():
+        raise UsageError(f"{path} is empty.")
+    start, separator, header = search.among([one for own in _SEPARATORS for one in _top_lines(text, own)])
     top = list(itertools.islice(io.StringIO(text[:_TOP]), start))
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": not verbatim or f"{separator} " in top[-1]}
     body, size = text[sum(map(len, top)) :].encode(), len(header)
     del text
 
-    def parsed(width: int, left_out: Iterable[int] = ()) -> pd.DataFrame:
+    def parsed(width: int) -> pd.DataFrame:
         """A first row that is wider than `width` would be taken for an index, so an empty one goes before it."""
         _require_small(path, 0, width * body.count(b"\n"))
         return pd.read_csv(
             io.BytesIO(b'""\n' + body), names=range(width), dtype="category", na_filter=False, skip_blank_lines=False,
-            skiprows=[row + 1 for row in left_out] or None, **dialect,
+            **dialect,
         )[1:]  # fmt: skip
 
     cells, ragged = None, list[int]()
@@ -273,9 +323,12 @@ def _delimited(
     lines = np.arange(0 if cells is None else len(cells)) + start + 1
     if cells is None or verbatim or len(cells) != body.count(b"\n") + (body[-1:] not in b"\n"):
         lines, widths, fits = _records(path, body, start, size, dialect, verbatim)
-        ragged, lines = lines[~fits].tolist(), lines[fits]
         if cells is None:
-            cells = parsed(int(widths[fits].max(initial=size)), np.flatnonzero(~fits).tolist())
+            if not fits.all():  # pandas' skiprows reads quotes otherwise than its parser, and would end a row too soon
+                spans = np.diff(lines, append=start + body.count(b"\n") + 2)
+                body = b"".join(itertools.compress(io.BytesIO(body), fits.repeat(spans)))
+            cells = parsed(int(widths[fits].max(initial=size)))
+        ragged, lines = lines[~fits].tolist(), lines[fits]
     titles = start - 1 - sum(name.count("\n") for name in header)
     return Table(path, header, cells.iloc[:, :size].reset_index(drop=True), lines, ragged, separator, titles)
 
@@ -299,56 +352,7 @@ def _records(path: Path, body: bytes, start: int, size: int, dialect: dict[str, 
     return lines, widths, are_fitting.astype(bool)
 
 
-def find_header(
-    path: Path, text: str, needed: Sequence[str], advice: str = "", is_published: bool = False
-) -> tuple[int, str, list[str]]:
-    """The header's last line, the separator and the names."""
-
-    def readings(separator: str) -> Iterator[tuple[int, str, list[str]]]:
-        reader = csv.reader(io.StringIO(text[:_TOP]), delimiter=separator, skipinitialspace=True)
-        with suppress(csv.Error):
-            yield from ((reader.line_num, separator, cells) for cells in itertools.islice(reader, _TITLE_LINES))
-
-    if not text or text.isspace():
-        raise UsageError(f"{path} is empty.")
-    return _header(
-        path, [one for separator in _SEPARATORS for one in readings(separator)], needed, advice, is_published
-    )
-
-
-def _absent(needed: Sequence[str], cells: list[str]) -> list[str]:
-    names = set(map(folded, cells))
-    return [name for name in needed if folded(name) not in names]
-
-
-def _header(
-    path: Path,
-    readings: list[tuple[int, str, list[str]]],
-    needed: Sequence[str],
-    advice: str,
-    is_published: bool = False,
-) -> tuple[int, str, list[str]]:
-    """A title may hold a needed name too, but has far fewer cells."""
-
-    def filled(cells: list[str]) -> int:
-        return sum(bool(cell.strip()) for cell in cells)
-
-    if not (fitting := [one for one in readings if not _absent(needed, one[2])]):
-        best = min((one[2] for one in readings), key=lambda one: (len(_absent(needed, one)), -filled(one)), default=[])
-        absent = _absent(needed, best)
-        raise UsageError(
-            f"{path} has no column {', '.join(absent)} in a header within its first {_TITLE_LINES} lines."
-            f"{suggestion(absent[0], best)}{advice}"
-        )
-    first = min((one for one in fitting if filled(one[2])), key=lambda one: (one[0], -filled(one[2])), default=None)
-    if not needed:  # any line could be it, so it is the first of the widest
-        fitting = [one for one in fitting if filled(one[2]) + 1 >= max(filled(own[2]) for own in readings)]
-    most = max(filled(one[2]) for one in fitting)
-    line, source, cells = min((one for one in fitting if 2 * filled(one[2]) > most), key=lambda one: one[0])
-    if is_published and first and first[:2] != (line, source):
-        raise UsageError(
-            f"The header of {path} could be line {first[0]} or line {line}, and a header is published as it is. Remove "
-            "any title above it and any cells to its right. Or, to skip a title, name a column, as with label=."
-        )
-    names = [cell.strip() for cell in cells]
-    return line, source, names[: max(place for place, name in enumerate(names) if name) + 1]
+def _top_lines(text: str, separator: str) -> Iterator[_Line]:
+    reader = csv.reader(io.StringIO(text[:_TOP]), delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):
+        yield from ((reader.line_num, separator, cells) for cells in itertools.islice(reader, _TITLE_LINES))

@@ -1,15 +1,20 @@
 """The one reader of tables, and how cells are read."""
 
+import csv
 import gzip
+import io
 import tracemalloc
+import uuid
 from datetime import date
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from generative.columns import Number
 from privacy import PrivacyError
@@ -72,6 +77,32 @@ def test_whatever_pandas_writes_is_read_back_with_its_lines(rows):
     table = tables.read_table(Path("t.csv"), ["one"])
     assert table.rows == [*map(list, rows)]
     assert table.lines.tolist() == np.cumsum([2] + [1 + "".join(row).count("\n") for row in rows])[:-1].tolist()
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.lists(st.sampled_from(["x", '5"', '"p,q"', '"m\nn"', '"a""b"']), min_size=1, max_size=4), max_size=4),
+    st.sampled_from([",", ", "]),
+)
+def test_a_row_with_too_many_cells_is_left_out_whole(rows, separator):
+    body = "\n".join(map(separator.join, rows))
+    fitting = [[*row, ""][:2] for row in csv.reader(io.StringIO(body), skipinitialspace=True) if len(row) <= 2]
+    table = tables.read_table(Path(written(f"one,two\n{body}")), ["one"])
+    assert (table.rows, len(table.ragged)) == (fitting, len(rows) - len(fitting))
+
+
+def test_a_parquet_column_of_an_extension_type_is_read_as_text():
+    ids = pa.array([(one := uuid.UUID(int=7)).bytes, None], pa.uuid())
+    parquet.write_table(pa.table({"id": ids, "month": pd.period_range("2020-01", periods=2, freq="M")}), "t.parquet")
+    assert tables.read_table(Path("t.parquet"), ["id"]).rows == [[str(one), "2020-01"], ["", "2020-02"]]
+
+
+def test_a_parquet_file_that_is_damaged_or_absent_is_named():
+    parquet.write_table(pa.table({"a": pa.array([3_000_000], pa.date32())}), "late.parquet")
+    contents = Path("late.parquet").read_bytes()
+    for name in ("late.parquet", written(contents[:4] + b"\xff" * 20 + contents[24:], "torn.parquet"), "no.xlsx"):
+        with pytest.raises(UsageError, match=name):
+            tables.read_table(Path(name), ["a"])
 
 
 @pytest.mark.parametrize(
