@@ -40,6 +40,11 @@ def as_logits(outputs: Any) -> Array:
     return np.where(np.isneginf(values), LEAST_LOGIT, values)
 
 
+def class_names(outputs: Any) -> list[str]:
+    """Those of a DataFrame's columns, which may be written as p_CLASS or logit_CLASS. Other outputs have none."""
+    return [str(one).removeprefix("p_").removeprefix("logit_") for one in getattr(outputs, "columns", ())]
+
+
 def class_numbers(labels: Any, outputs: Any, classes: int) -> NDArray[np.int64]:
     """Each label's column of `outputs`: by a DataFrame's column names, as a number, or else in sorted order."""
     given = as_array(labels)
@@ -47,7 +52,7 @@ def class_numbers(labels: Any, outputs: Any, classes: int) -> NDArray[np.int64]:
     if given.ndim != 1:
         raise ValueError(f"Expected labels [n]; got {list(given.shape)}.")
     distinct, places = np.unique(given.astype(str) if given.dtype == object else given, return_inverse=True)
-    names = [str(one).removeprefix("p_").removeprefix("logit_") for one in getattr(outputs, "columns", ())]
+    names = class_names(outputs)
     if len(names) == classes and set(map(str, distinct)) <= set(names):
         return np.array([names.index(str(one)) for one in distinct], np.int64)[places]
     if distinct.dtype.kind in "biuf" and np.isin(distinct, range(classes)).all():

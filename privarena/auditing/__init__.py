@@ -61,7 +61,8 @@ def audit(
         model: a torch, scikit-learn, XGBoost or Hugging Face model, or a function of the inputs. For a causal language
             model, it may be its folder or that of a LoRA adapter.
         synthetic: a table that was made from the rows of `real`, and not from those of `holdout`.
-        members: what `model` was trained on: (inputs, labels), or a table with a `label`; for a language model, texts.
+        members: what `model` was trained on: (inputs, labels), or a DataFrame with a `label`. For a language model,
+            texts or their file.
         non_members: the same of records from the same population that played no part in training or early stopping.
         group: a column to split the results by.
         id: a column that names each row's person. It is no feature, and a person's rows are scored together.
@@ -75,6 +76,7 @@ def audit(
         tokenizer: for texts, where it isn't in the model's folder.
         text: the column of the texts, in a table. By default it is "text".
         length: the most tokens of a text that are read: 256 by default.
+        file_encoding: of the files that are read, where it isn't UTF-8.
         out: a folder for result.json, report.html and exposed.csv, which are all confidential.
     """
     given = {key: value for key, value in locals().items() if value is not None}
@@ -86,6 +88,8 @@ def audit(
     kind = modes[0] if modes[0] != "model" else "language model" if _is_language_model(model, base) else "classifier"
     if unknown := given.keys() - {*_MODES[modes[0]], *_TAKEN[kind], "file_encoding"}:
         raise UsageError(f"{min(unknown)}= isn't for an audit of {findings.SUBJECTS[kind]}.")
+    if kind == "classifier":  # which reads no file
+        given.pop("file_encoding", None)
     if folder:
         findings.require_room(folder)
     try:

@@ -30,10 +30,16 @@ def table(given: Any, name: str, needed: Sequence[str | None], encoding: str | N
     return found
 
 
+def listed(names: Any) -> list[Any]:
+    """From a list, one column's number, or a text such as a,b or [a,b]."""
+    if isinstance(names, str):
+        return [one.strip() for one in (names[1:-1] if names[:1] + names[-1:] == "[]" else names).split(",")]
+    return [names] if isinstance(names, int) else list(names or ())
+
+
 def others(whole: Table, drop: str | Sequence[str] | None, taken: Sequence[str | None]) -> list[str]:
     """The names of the columns that are neither dropped nor `taken`."""
-    dropped = [one.strip() for one in drop.strip("[]").split(",")] if isinstance(drop, str) else list(drop or ())
-    known = set(map(folded, whole.header))
+    dropped, known = listed(drop), set(map(folded, whole.header))
     left_out = {folded(one) for one in (*dropped, *filter(None, taken))}
     for name in (name for name in dropped if folded(name) not in known):
         whole.place(name)  # which says what is wrong
@@ -95,8 +101,8 @@ def binned(values: np.ndarray, count: int) -> np.ndarray:
     return np.where(np.isfinite(values), np.searchsorted(starts, values, "right"), 0)
 
 
-def row_keys(frame: pd.DataFrame) -> np.ndarray:
-    return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+def row_keys(rows: np.ndarray) -> np.ndarray:
+    return pd.util.hash_pandas_object(pd.DataFrame(rows), index=False).to_numpy()
 
 
 def text_features(given: Sequence[str]) -> np.ndarray:

@@ -47,9 +47,19 @@ class Encoded:
         return names.index(folded(name))
 
 
-def likeness(table: Encoded, side: np.ndarray, label: int | None) -> tuple[dict[str, Any], list[Section]]:
+@dataclass(frozen=True)
+class Likeness:
+    """`sections` are of the whole table, each column and any pairs. `by_column` has the total variation from the real
+    rows of the synthetic ones and of the holdout, the worst column first."""
+
+    utility: dict[str, Any]
+    sections: list[Section]
+    by_column: dict[str, tuple[float, float]]
+
+
+def likeness(table: Encoded, side: np.ndarray, label: int | None) -> Likeness:
     """`side` is 0 for a real row, 1 for one of the holdout, and 2 for a synthetic one."""
-    codes, utility, sections = table.codes(12), dict[str, Any](), []
+    codes, utility, sections, by_column = table.codes(12), dict[str, Any](), [], {}
     orders = ((1, "column", "each column"), (2, "pair", "the 10 worst pairs of columns"))
     for order, key, title in orders[: len(table.names)]:
         held, made = (fidelity.distances(codes[side == 0], codes[side == own], order) for own in (1, 2))
@@ -57,6 +67,8 @@ def likeness(table: Encoded, side: np.ndarray, label: int | None) -> tuple[dict[
         named = {own: " and ".join(table.names[place] for place in own) for own in worst}
         utility[f"{key}_distance"] = float(np.mean(list(made.values())))
         utility[f"distance_by_{key}"] = {named[own]: made[own] for own in worst}
+        if order == 1:
+            by_column = {named[own]: (made[own], held[own]) for own in worst}
         lines = [{key: named[own], "synthetic": f"{made[own]:.3f}", "holdout": f"{held[own]:.3f}"} for own in worst]
         text = "Total variation from the real rows, from 0 (alike) to 1. The holdout shows what chance gives."
         sections.append(Section(f"Fidelity of {title}", text, lines))
@@ -77,12 +89,11 @@ def likeness(table: Encoded, side: np.ndarray, label: int | None) -> tuple[dict[
         utility |= {"trained_on_synthetic": ours[1], "trained_on_real": theirs[1]}
         test = f"{ours[0]} on the holdout of a model of {table.names[label]} that is trained on it"
         lines.append({"test": test, "synthetic": f"{ours[1]:.3f}", "real": f"{theirs[1]:.3f}"})
-    return utility, [Section("Fidelity of the whole table", "The models are gradient boosting.", lines), *sections]
+    overall = Section("Fidelity of the whole table", "The models are gradient boosting.", lines)
+    return Likeness(utility, [overall, *sections], by_column)
 
 
-def likeness_in_halves(
-    real: pd.DataFrame, synthetic: pd.DataFrame, label: str | None
-) -> tuple[dict[str, Any], list[Section]] | None:
+def likeness_in_halves(real: pd.DataFrame, synthetic: pd.DataFrame, label: str | None) -> Likeness | None:
     """With half of the real rows in the holdout's place. None if there is too little to compare."""
     if min(len(real), len(synthetic)) < _LEAST_ROWS:
         return None

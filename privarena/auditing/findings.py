@@ -15,6 +15,7 @@ from privacy.files import write_text
 from privarena import reports, results
 from privarena.api import Section
 from privarena.attacks.membership import split_scores
+from privarena.auditing.columns import row_keys
 from privarena.data.cells import as_text
 from privarena.errors import UsageError
 from privarena.reports.kinds import named
@@ -198,7 +199,7 @@ def _why_apart(candidates: Candidates) -> str | None:
     """Rows that repeat are kept together, or a classifier would know one from its twin."""
     if not candidates.features.shape[1]:
         return None
-    twins = pd.util.hash_pandas_object(pd.DataFrame(candidates.features), index=False).to_numpy()
+    twins = row_keys(candidates.features)
     owners = candidates.owners if candidates.owners is not None else twins if len(set(twins)) > len(twins) / 2 else None
     people, scores = _by_person(candidates, separation(candidates.features, candidates.is_member, owners=owners))
     if (found := score_membership(scores, people.is_member)).auc_interval[0] <= _APART:

@@ -1,5 +1,6 @@
 """Auditing a classifier or a regression that can be called."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from scipy import sparse
 from sklearn.decomposition import TruncatedSVD
 
 from attacks.membership import reference_splits
-from attacks.membership.outputs import LEAST_LOGIT, as_array, as_logits, class_numbers, widened
+from attacks.membership.outputs import LEAST_LOGIT, as_array, as_logits, class_names, class_numbers, widened
 from generative.columns import spelling
 from privacy.errors import require_choice, require_count
 from privacy.sequences import evaluating
@@ -35,7 +36,6 @@ def audited(
     train: Callable[[Any, Any], Any] | None = None,
     tokenizer: Any = None,
     task: str | None = None,
-    file_encoding: str | None = None,
 ) -> Findings:
     require_choice("task", task or "classification", ["classification", "regression"])
     sides = [_pair(one, name, label) for name, one in (("members", members), ("non_members", non_members))]
@@ -45,10 +45,8 @@ def audited(
         np.concatenate([np.arange(len(own)) for _, own in sides]),
     )
     roles = {role: _column(whole, name) for role, name in (("group", group), ("id", id)) if name is not None}
-    inputs, dropped = whole, list[Any]()
+    inputs, dropped = whole, [_column(whole, name).name for name in (*columns.listed(drop), *[id] * (id is not None))]
     if isinstance(whole, pd.DataFrame):
-        dropped = [*(drop.split(",") if isinstance(drop, str) else drop or ()), *[id] * (id is not None)]
-        dropped = [_column(whole, name).name for name in dropped]
         names = list(getattr(model, "feature_names_in_", ()))
         inputs = whole[names] if names and set(names) <= set(whole) else whole.drop(columns=dropped)
     first = _called(model, inputs, tokenizer)
@@ -99,7 +97,7 @@ def audited(
         return read(model, _called(model, changed, tokenizer))
 
     secret = None if sensitive is None else (str(sensitive), _column(inputs, sensitive))
-    features, notes = _features(inputs.drop(columns=dropped, errors="ignore") if dropped else inputs), []
+    features, notes = _features(inputs, dropped), []
     if (
         outputs.classes
         and labels.dtype.kind not in "biuf"
@@ -112,6 +110,11 @@ def audited(
 
 
 def _pair(given: Any, name: str, label: str | None) -> tuple[Any, np.ndarray]:
+    if isinstance(given, str | os.PathLike):  # a column of another type could silently spoil the model's outputs
+        raise UsageError(
+            f"{name} is a file, and a model needs each column in the type that it was trained on. Read the file as you "
+            "did for training, and give the DataFrame."
+        )
     if isinstance(given, torch.utils.data.TensorDataset):
         given = given.tensors
     if isinstance(given, pd.DataFrame) and label is not None:
@@ -161,7 +164,7 @@ def _column(inputs: Any, name: Any) -> pd.Series:
         return inputs[name]
     if not (isinstance(name, int) and getattr(inputs, "ndim", 0) == 2 and not sparse.issparse(inputs)):
         raise UsageError(f"To name the column {name}, give the records as DataFrames. In an array, give its number.")
-    return pd.Series(as_array(inputs)[:, name])
+    return pd.Series(as_array(inputs)[:, name], name=name)
 
 
 def _called(model: Any, inputs: Any, tokenizer: Any) -> Any:
@@ -200,8 +203,7 @@ def _of_module(model: torch.nn.Module, inputs: Any, tokenizer: Any) -> np.ndarra
 
 def _classes_of(model: Any, outputs: Any) -> list[str]:
     """The spellings of its columns' classes, if it states them."""
-    names = [str(one).removeprefix("p_").removeprefix("logit_") for one in getattr(outputs, "columns", ())]
-    return [spelling(str(one)) for one in getattr(model, "classes_", names)]
+    return [spelling(str(one)) for one in getattr(model, "classes_", class_names(outputs))]
 
 
 def _predictions(found: Any) -> np.ndarray:
@@ -242,13 +244,14 @@ def _first_outputs(model: Any, found: Any, labels: np.ndarray, task: str | None)
     return Outputs(logits, numbers, [names.get(place, str(place)) for place in range(logits.shape[1])])
 
 
-def _features(inputs: Any) -> Any:
+def _features(inputs: Any, dropped: list[Any]) -> Any:
     """What a record is, apart from any model."""
     if isinstance(inputs, pd.DataFrame):
-        return inputs.rename(columns=str)
+        return inputs.drop(columns=dropped, errors="ignore").rename(columns=str)
     if isinstance(inputs, list):
         return columns.text_features(inputs)
     rows: Any = inputs if sparse.issparse(inputs) else as_array(inputs).reshape(len(inputs), -1)
+    rows = np.delete(rows, dropped, 1) if dropped else rows
     if rows.dtype.kind not in "biuf":
         return pd.DataFrame(rows).rename(columns=str)
     if rows.shape[1] > 4 * _MOST_FEATURES:

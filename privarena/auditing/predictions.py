@@ -112,7 +112,7 @@ def attacked(
 ) -> Findings:
     """`ask(value)` gives the model's outputs with that value in place of every record's `secret`."""
     own = np.column_stack([candidates.features, outputs.values])
-    kept = candidates.usable(columns.row_keys(pd.DataFrame(own)), notes)
+    kept = candidates.usable(columns.row_keys(own), notes)
     candidates, outputs = candidates.take(kept), outputs.take(kept)
     if candidates.features.shape[1] < 2:
         notes.append("With no features, the quantile attack is weak, and members and non-members can't be compared.")

@@ -61,7 +61,7 @@ def audited(
         owners,
     )
     exact = np.column_stack([pd.factorize(one)[0] + 1 for one in table.values.T])
-    is_usable = everyone.usable(columns.row_keys(pd.DataFrame(exact[is_real])), notes)
+    is_usable = everyone.usable(columns.row_keys(exact[is_real]), notes)
     rows = _sample(np.flatnonzero(is_usable), side, _MOST)
     candidates, made = (
         everyone.take(rows),
@@ -93,8 +93,8 @@ def audited(
     for secret, nearest in zip(secrets, nearest_values(fine[made], fine[asked], secrets).T, strict=True):
         is_right = coarse[made[nearest], secret] == coarse[asked, secret]
         rates[f"guessing {table.names[secret]}"] = everyone.take(asked).compared(is_right, tried)
-    utility, sections = likeness(table, side, table.place(label) if label else len(table.names) - 1)
-    return Findings(candidates, scores, rates, utility, sections, notes)
+    alike = likeness(table, side, table.place(label) if label else len(table.names) - 1)
+    return Findings(candidates, scores, rates, alike.utility, alike.sections, notes)
 
 
 def _is_a_count(cells: pd.Series) -> bool:

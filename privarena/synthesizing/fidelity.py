@@ -27,7 +27,7 @@ class Comparison:
         """Writes the page, and returns its summary for the terminal."""
         if not (found := likeness_in_halves(self.real, self.synthetic, self.schema.label)):
             return "There are too few rows, or no columns of numbers, dates or categories, to measure fidelity."
-        (_, (overall, by_column, *pairs)), path, notes = found, folder / "fidelity.html", self._notes
+        (overall, by_column, *pairs), path, notes = found.sections, folder / "fidelity.html", self._notes
         sizes, shifted = self._sizes()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         sections = [one for one in (overall, by_column, sizes, *pairs) if one.rows]
@@ -35,9 +35,9 @@ class Comparison:
         changed = {"none": [], "balance": [self.schema.group]}.get(
             self.fairness, [self.schema.group, self.schema.label]
         )
-        rows = [row for row in by_column.rows if row["column"] not in changed]
-        worst = ", ".join(f"{row['column']} {row['synthetic']}" for row in rows[:_WORST])
-        far = [row["column"] for row in rows if float(row["synthetic"]) > float(row["holdout"]) + _FAR]
+        distances = [(name, *own) for name, own in found.by_column.items() if name not in changed]
+        worst = ", ".join(f"{name} {synthetic:.3f}" for name, synthetic, _ in distances[:_WORST])
+        far = [name for name, synthetic, holdout in distances if synthetic > holdout + _FAR]
         lines = [
             f"The worst columns, by total variation from the real rows (0 is alike): {worst}.",
             *[f"Visibly wrong: {', '.join(far)}. {_REMEDY}"] * bool(far),

@@ -18,6 +18,8 @@ from attacks.membership import lira_attack, loss_attack, reference_splits, score
 from attacks.membership.language import Reading, language_attacks, reading, token_quantile_attack
 from privacy.sequences import PAD
 from privarena import UsageError
+from privarena.auditing import columns
+from privarena.data.tables import table_of
 
 KEYS = {"label": "y", "member": "member"}
 
@@ -404,3 +406,22 @@ def test_a_language_model_with_no_base_gets_the_attacks_that_need_none(language)
         model=language / "whole", members=language / "in.txt", non_members=language / "out.csv", tokenizer=tokenizer
     )
     assert (list(found.attack["attacks"]), found.verdict) == (["loss", "min_k"], "attack wins")
+
+
+def test_a_model_is_given_no_file_since_only_its_owner_knows_the_types_that_it_needs():
+    with pytest.raises(UsageError, match=r"members is a file.*as you did for training"):
+        privarena.audit(model=len, members="in.csv", non_members="out.csv", label="y", file_encoding="cp1251")
+
+
+@pytest.mark.parametrize("option", [{"drop": 5}, {"id": 5}])
+def test_a_column_of_an_array_that_is_dropped_or_an_id_is_no_feature(option):
+    x, y = people(200)
+    x = np.column_stack([x, np.arange(200)])  # the row number tells the sides apart
+    model, sides = linear(x[:100, :5], y[:100]), {"members": (x[:100], y[:100]), "non_members": (x[100:], y[100:])}
+    found = privarena.audit(model=lambda rows: model.predict_proba(rows[:, :5]), **sides, **option)
+    assert (found.verdict, found.attack["reason"]) == ("near chance", None)
+
+
+@pytest.mark.parametrize("drop", ["c,pay [EUR]", "[c, pay [EUR]]", ["c", "pay [EUR]"]])
+def test_a_dropped_name_may_end_in_a_bracket(drop):
+    assert columns.others(table_of(pd.DataFrame(columns=["a", "pay [EUR]", "c"]), "t"), drop, []) == ["a"]
