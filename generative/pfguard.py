@@ -18,6 +18,7 @@ from generative.dataset import Private
 from generative.frequencies import Frequencies
 from generative.schema import ImageSchema, TableSchema
 from generative.tables import fitting
+from generative.tables.fields import Field
 from generative.tables.review import PRIVATE_REFERENCE, review
 from generative.tables.rules import Follows, Rules
 from generative.tables.sampling import RowGenerator
@@ -278,6 +279,13 @@ class PFGuard:
         if public is not None:
             weights = balance.matched(weights, model.cells, wanted, model.log_likelihoods(public))
         return replace(model, weights=weights)
+
+
+def fields_of(generator: PFGuard) -> dict[str, Field]:
+    """How a table's generator reads and writes each column."""
+    model = generator._ready().model
+    assert isinstance(model, RowGenerator)
+    return model.layout.fields
 
 
 def require_drawable(schema: ImageSchema | TableSchema, count: int) -> None:

@@ -20,9 +20,9 @@ from privacy.counts import Counter
 from privacy.errors import require_probability
 from privarena.data.features import Encoding, TableRecords
 from privarena.data.own import path_of
-from privarena.data.own_tables import LEARNED, read_columns, read_schema
+from privarena.data.own_tables import SchemaFile, read_schema
 from privarena.data.records import Records, Source
-from privarena.data.tables import folded, read_table, read_text
+from privarena.data.tables import folded, read_table
 from privarena.errors import UsageError, suggestion
 from privarena.settings import quote
 
@@ -125,8 +125,8 @@ def table(
     with suppress(LookupError, TypeError):  # as anyone would try
         file_encoding, encoding = codecs.lookup(encoding).name, "scaled"
     share = None if schema_share in (None, "auto") else require_probability("data.schema_share", schema_share)
-    schema_path = path_of(schema, root, "table") if schema else None
-    frame, stated = _read(path, schema_path, str(label), drop, file_encoding)
+    given = read_schema(path_of(schema, root, "table")) if schema else SchemaFile()
+    frame, stated = _read(path, given, str(label), drop, file_encoding)
     label, group = _named("label", str(label), stated), None if group is None else _named("group", str(group), stated)
     if label == group:
         raise UsageError("data.label and data.group must be different columns.")
@@ -148,9 +148,9 @@ def table(
     source = _source(layout, frame, group, calibrate)
     if task == "regression" and discovery.is_open(stated[label]):
         _require_one_reading(layout.label, frame[label], stated[label])
-    if schema_path and read_text(schema_path).startswith(LEARNED):
+    if given.is_learned:
         source = replace(source, caveats=[_REUSED])
-    if schema_path and read_schema(schema_path)[1]:
+    if given.rules:
         source = replace(
             source, notes=[*source.notes, "The schema's rules are for privarena synthesize, not for runs."]
         )
@@ -158,18 +158,15 @@ def table(
         return replace(source, table=TableSchema(columns, label=label, group=group) if encoding == "bins" else None)
     unique = [frame[name] for name, spec in specs.items() if spec is _TOO_MANY]
     digests = (hashlib.sha256(pd.util.hash_pandas_object(one).to_numpy().data).digest() for one in unique)
-    stated_too = repr(stated).encode() if schema_path or classes else b""
+    stated_too = repr(stated).encode() if schema or classes else b""
     raw = RawTable(frame, stated, label, group, share, b"".join(digests) + stated_too) if learns else None
     return replace(source, uncovered=[_FITTED], raw=raw)
 
 
-def _read(path: Path, schema: Path | None, label: str, drop: Any, encoding: str | None) -> tuple[pd.DataFrame, Any]:
+def _read(path: Path, schema: SchemaFile, label: str, drop: Any, encoding: str | None) -> tuple[pd.DataFrame, Any]:
     """Columns with no name, as pandas writes its index, are left out."""
-    stated: dict[str, Any] = (
-        {name: spec if spec not in ("", "null", "~") else {} for name, spec in read_columns(schema).items()}
-        if schema
-        else {}
-    )
+    stated: dict[str, Any] = schema.columns or {}
+    stated = {name: spec if spec not in ("", "null", "~") else {} for name, spec in stated.items()}
     dropped = [folded(str(one)) for one in np.ravel(drop or [])]
     whole = read_table(path, [name for name in stated if folded(name) not in dropped] or [label], encoding=encoding)
     stated = stated or {name: {} for name in whole.header if name}

@@ -1,6 +1,7 @@
 """A user's table and its public schema."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,7 @@ import yaml
 from pyarrow import parquet
 
 from privacy.files import replacing
-from privarena.data.tables import MOST_CELLS as MOST_CELLS
 from privarena.data.tables import folded, parsed_yaml, read_table, read_text
-from privarena.data.tables import is_parquet as is_parquet
 from privarena.errors import UsageError
 
 _EXAMPLE = """\
@@ -22,28 +21,32 @@ columns:  # only these are kept; leave it out to keep all
   admitted: {}
   discharged: {}
 rules: [admitted < discharged]"""
-LEARNED = "# Learned with noise"
+_LEARNED = "# Learned with noise"
 _MOST_SCHEMA_BYTES = 1_000_000
 
 
-def read_schema(path: Path) -> tuple[dict[str, Any] | None, Any]:
-    """Its `columns`, or None if it leaves them all open; and its `rules`."""
+@dataclass(frozen=True)
+class SchemaFile:
+    """`columns` is None if it leaves them all open. It `is_learned` if an earlier release wrote it."""
+
+    columns: dict[str, Any] | None = None
+    rules: Any = field(default_factory=list)
+    is_learned: bool = False
+
+
+def read_schema(path: Path) -> SchemaFile:
     if len(text := read_text(path)) > _MOST_SCHEMA_BYTES:
         raise UsageError(f"{path} is larger than the limit of 1 MB for a schema.")
     stated = parsed_yaml(path, text)
     is_schema = isinstance(stated, dict) and stated and set(stated) <= {"columns", "rules"}
     if not is_schema or not isinstance(stated.get("columns", {}), dict):
         raise UsageError(f"{path} must hold `columns:`, `rules:` or both, and nothing else, as in:\n\n{_EXAMPLE}")
-    return stated.get("columns"), stated.get("rules") or []
-
-
-def read_columns(path: Path) -> dict[str, Any]:
-    return read_schema(path)[0] or {}
+    return SchemaFile(stated.get("columns"), stated.get("rules") or [], text.startswith(_LEARNED))
 
 
 def schema_text(columns: dict[str, Any], *, is_private: bool) -> str:
     """A learned schema, as a file that `read_schema` reads."""
-    origin = f"{LEARNED}, which its release's ε covers" if is_private else "# Read off the data, and as confidential"
+    origin = f"{_LEARNED}, which its release's ε covers" if is_private else "# Read off the data, and as confidential"
     listed = yaml.safe_dump({"columns": columns}, allow_unicode=True, sort_keys=False, default_flow_style=None)
     return f"{origin}. Edit it, and give it as data.schema.\n{listed}"
 

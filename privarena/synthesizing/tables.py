@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from generative import PFGuard, TableSchema, storage
+from generative import PFGuard, TableSchema
 from generative.columns import Category
+from generative.pfguard import fields_of
 from generative.tables.fields import Field
 from generative.tables.rules import listed
-from generative.tables.sampling import RowGenerator
 from generative.tables.specs import checked, kind_of
 from privacy.errors import require_choice
 from privacy.files import write_text
 from privarena.auditing.columns import others
 from privarena.auditing.fidelity import MOST_ROWS
 from privarena.data.cells import as_text
-from privarena.data.own_tables import is_parquet, read_rows, read_schema, write_like
-from privarena.data.tables import Table, folded, read_table, require_no_typo
+from privarena.data.own_tables import SchemaFile, read_rows, read_schema, write_like
+from privarena.data.tables import Table, folded, is_parquet, read_table, require_no_typo
 from privarena.errors import UsageError
 from privarena.synthesizing.fidelity import Comparison
 from privarena.synthesizing.generators import fitted, note_for_owner
@@ -31,9 +31,7 @@ def synthesized(given: dict[str, Any], rows: int) -> tuple[PFGuard, Comparison]:
     reference = read_rows(given["reference"], names, given.get("file_encoding"))[0] if "reference" in given else None
     ids = table[given["id"]].astype(str).to_numpy() if "id" in given else None
     generator = fitted(given, schema, rows, table, ids=ids, reference=reference)
-    model = storage.read(given["out"], None).model
-    assert isinstance(model, RowGenerator)
-    real = _as_read(table, model.layout.fields, schema)
+    real = _as_read(table, fields_of(generator), schema)
     drawn: Any = generator.sample(rows, seed=given.get("seed", 0))
     written = drawn[list(spelled)].rename(columns=spelled)
     if is_parquet(given["input"]):
@@ -49,11 +47,11 @@ def more(given: dict[str, Any], generator: PFGuard, rows: int) -> None:
 
 def _read(given: dict[str, Any]) -> tuple[TableSchema, pd.DataFrame, dict[str, str]]:
     """The schema; its columns and any ids; and, in the file's order, how the file spells each of the schema's."""
-    columns, rules = read_schema(given["schema"]) if "schema" in given else (None, [])
+    stated = read_schema(given["schema"]) if "schema" in given else SchemaFile()
     roles: dict[str, Any] = {"label": given.get("label"), "group": given.get("group")}
-    roles["rules"], person = listed(rules) + given.get("rules", []), given.get("id")
+    roles["rules"], person = listed(stated.rules) + given.get("rules", []), given.get("id")
     require_choice("keep", given.get("keep", "all"), ["all"])
-    keeps_all, columns = columns is None or "keep" in given, columns or {}
+    keeps_all, columns = stated.columns is None or "keep" in given, stated.columns or {}
     if "drop" in given and not keeps_all:
         raise UsageError("drop= is for a table with no list of columns. Leave them out of the schema's instead.")
     if any(
