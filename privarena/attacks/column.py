@@ -1,11 +1,13 @@
 """Attribute inference on a model of a table: guessing one column of a row from its others and its label."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from scipy.special import log_expit
+from torch import Tensor
 
 from attacks.membership import attributes, loss_attack
 from privarena.api import Attack, AttackResult, Release
@@ -18,6 +20,20 @@ from privarena.tasks.classification import ModelTask, evidence
 _MOST = 5000
 
 
+@dataclass(frozen=True, repr=False)
+class _Knowledge:
+    """The rows' `cells`, less the column at `place`; and that column's `values`, with how common each is."""
+
+    cells: Tensor
+    expand: Callable[[Tensor], Tensor]  # from cells to the model's input
+    labels: Tensor
+    place: int
+    values: Tensor
+    shares: np.ndarray
+    evidence: Callable[..., tuple[Tensor, Tensor]]
+    device: torch.device
+
+
 @dataclass(frozen=True)
 class ColumnInference(Attack):
     """The attacker knows how common each value is. A number is guessed to the nearest of five quantiles."""
@@ -28,34 +44,21 @@ class ColumnInference(Attack):
     def check(self, task: ModelTask) -> None:
         self._place(task)
 
-    def side_knowledge(self, release: Release, task: ModelTask) -> Any:
-        records, values, truth, _ = self._rows(task)
+    def side_knowledge(self, release: Release, task: ModelTask) -> _Knowledge:
+        (records, values, truth, _), place = self._rows(task), self._place(task)
         cells, expand = records.compact()
-        cells[:, self._place(task)] = 0
-        return (
-            cells,
-            expand,
-            records.labels,
-            self._place(task),
-            values,
-            np.bincount(truth, minlength=len(values)),
-            evidence(task),
-            task.device,
-        )
+        cells[:, place] = 0
+        shares = np.bincount(truth, minlength=len(values)) / len(truth)
+        return _Knowledge(cells, expand, records.labels, place, values, shares, evidence(task), task.device)
 
-    def guess(self, release: Release, knowledge: Any) -> np.ndarray:
-        cells, expand, labels, place, values, counts, read, device = knowledge
-        likelihoods = []
-        for value in values:
-            cells[:, place] = value
-            logits = torch.cat(
-                [
-                    Records(expand(part), labels[: len(part)]).logits(release.content, device)
-                    for part in cells.split(512)
-                ]
-            )
-            likelihoods.append(log_expit(loss_attack(*read(logits, labels))))
-        return attributes.likeliest_values(np.stack(likelihoods), counts / counts.sum())
+    def guess(self, release: Release, knowledge: _Knowledge) -> np.ndarray:
+        cells, labels, likelihoods = knowledge.cells, knowledge.labels, []
+        for value in knowledge.values:
+            cells[:, knowledge.place] = value
+            parts = (Records(knowledge.expand(part), labels[: len(part)]) for part in cells.split(512))
+            logits = torch.cat([part.logits(release.content, knowledge.device) for part in parts])
+            likelihoods.append(log_expit(loss_attack(*knowledge.evidence(logits, labels))))
+        return attributes.likeliest_values(np.stack(likelihoods), knowledge.shares)
 
     def score(self, guesses: np.ndarray, task: ModelTask) -> AttackResult:
         *_, truth, is_member = self._rows(task)
@@ -71,7 +74,7 @@ class ColumnInference(Attack):
             )
         return names.index(folded(str(self.sensitive)))
 
-    def _rows(self, task: ModelTask) -> tuple[Records, torch.Tensor, np.ndarray, np.ndarray]:
+    def _rows(self, task: ModelTask) -> tuple[Records, Tensor, np.ndarray, np.ndarray]:
         """In a random order: the records, the values to try, each record's place among those, and who is a member."""
         sides = [one.take(range(min(len(one), _MOST))) for one in (task.data.ordinary, task.data.test)]
         order = np.random.default_rng([task.seed, *b"column"]).permutation(sum(map(len, sides)))

@@ -97,7 +97,24 @@ def resnet(shape: Shape, classes: int, width: int, blocks: int) -> nn.Module:
     )
 
 
-class GCN(nn.Module):
+class _Convolutions(nn.Module):
+    """Each of `convs` with a ReLU and any dropout after it; a pooling; and a head."""
+
+    convs: nn.ModuleList
+    pool: nn.Module
+    head: nn.Module
+    dropout: float
+    edge_dim: int | None
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
+        _check_edges(self.edge_dim, edge_attr)
+        for conv in self.convs:
+            x = conv(x, edge_index, edge_attr).relu()
+            x = F.dropout(x, self.dropout, self.training) if self.dropout else x
+        return self.head(self.pool(x, batch))
+
+
+class GCN(_Convolutions):
     """Stock `GCNConv` layers, or `GATConv` with several `heads`; a sum or a mean over each graph; and a linear head.
 
     `dropout` follows each layer. With `edge_dim`, the attention reads that many features of each edge.
@@ -125,15 +142,8 @@ class GCN(nn.Module):
         self.dropout, self.edge_dim, self.pool = _rate(dropout), edge_dim, _pooling(pyg, pool)
         self.head = nn.Linear(width, classes)
 
-    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
-        _check_edges(self.edge_dim, edge_attr)
-        for conv in self.convs:
-            x = conv(x, edge_index, edge_attr).relu()
-            x = F.dropout(x, self.dropout, self.training) if self.dropout else x
-        return self.head(self.pool(x, batch))
 
-
-class GINE(nn.Module):
+class GINE(_Convolutions):
     """`GINEConv` layers (Hu et al., arXiv 1905.12265), which add each edge's features to what is sent along it.
 
     With `encoder`, a linear layer first takes the nodes' features to `width`. `dropout` follows each layer.
@@ -162,12 +172,7 @@ class GINE(nn.Module):
         self.dropout, self.pool, self.head = _rate(dropout), _pooling(pyg, pool), nn.Linear(width, classes)
 
     def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor, edge_attr: Tensor | None = None) -> Tensor:
-        _check_edges(self.edge_dim, edge_attr)
-        x = self.encoder(x)
-        for conv in self.convs:
-            x = conv(x, edge_index, edge_attr).relu()
-            x = F.dropout(x, self.dropout, self.training) if self.dropout else x
-        return self.head(self.pool(x, batch))
+        return super().forward(self.encoder(x), edge_index, batch, edge_attr)
 
 
 class StockGNN(nn.Module):
