@@ -11,7 +11,7 @@ max_grad_norm: ${max_grad_norm}
 automatic: null # true lets the engine choose how to train; null is true unless you set one of those choices
 clipping: ${oc.select:unset,flat} # or per_layer, automatic, adaptive
 bands: ${oc.select:unset,1} # more correlate the noise over that many steps
-basis: auto # construction trains through private_steps, testing traces batches; auto traces only graphs
+basis: auto # auto and construction train through private_steps; testing traces an ordinary loop
 secure_mode: false
 ledger: ${ledger}
 budget: ${budget}

@@ -32,9 +32,9 @@ from privarena.tasks.classification import ModelTask, objective_of
 class PrivateTraining(Guaranteed, Training):
     """DP-SGD over `optimizer`, with DiSK where `kappa` is below 1. A `noise_multiplier` replaces `epsilon`.
 
-    `basis` "construction" trains through `private_steps`, and "testing" traces a loop over whole batches. "auto" traces
-    only graphs, for which that is many times as fast. With `automatic`, the engine chooses the optimizer, the bound,
-    the bands and the averaging, and DiSK takes the form that keeps their step length.
+    `basis` "auto" or "construction" trains through `private_steps`, and "testing" traces a loop over whole batches.
+    With `automatic`, the engine chooses the optimizer, the bound, the bands and the averaging, and DiSK takes the form
+    that keeps their step length.
     """
 
     makes: ClassVar[tuple[str, ...]] = ("model", "gradient", LANGUAGE_MODEL)
@@ -116,7 +116,7 @@ class PrivateTraining(Guaranteed, Training):
         return partial(self._engine(None).make_private, **self._for_audits(folder))
 
     def _own_loop(self, task: ModelTask, folder: Path) -> Callable[..., Any] | None:
-        return None if self._traces(task) else partial(self._engine(None).private_steps, **self._for_audits(folder))
+        return None if self.basis == Basis.TESTING else partial(self._engine(None).private_steps, **self._for_audits(folder))
 
     def _for_audits(self, folder: Path) -> dict[str, Any]:
         """The settings that trained the release, for an engine of their own: an audit's steps see no private data."""
@@ -146,10 +146,6 @@ class PrivateTraining(Guaranteed, Training):
     def _engine(self, file: LedgerFile | None) -> PrivacyEngine:
         return PrivacyEngine(secure_mode=self.secure_mode, ledger=file)
 
-    def _traces(self, task: ModelTask) -> bool:
-        has_graphs = task.data.train.are_graphs
-        return self.basis == Basis.TESTING or (self.basis == "auto" and has_graphs)
-
     def _options(self, purpose: str) -> dict[str, Any]:
         denoiser = DiSK(
             self.kappa, self.gamma, self.automatic is True if self.keep_step_length is None else self.keep_step_length
@@ -167,8 +163,12 @@ class PrivateTraining(Guaranteed, Training):
         level: dict[str, Any] = {"noise_multiplier": self.noise_multiplier}
         if self.noise_multiplier is None:
             level = {"target_epsilon": self.epsilon, "target_delta": self.delta}
-        if not self._traces(task):
-            if not records.are_graphs:  # which the engine reads fastest
+        if self.basis != Basis.TESTING:  # with the loaders that the engine reads fastest
+            if records.are_graphs:
+                from torch_geometric.loader import DataLoader as GraphLoader
+
+                loader = GraphLoader([*zip(records.features, records.labels, strict=True)], self.batch_size)
+            else:
                 stored, expand = records.compact()
                 loader = DataLoader(TensorDataset(stored, records.labels), self.batch_size)
                 loss = partial(_on_expanded, loss, expand)
