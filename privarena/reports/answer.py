@@ -25,9 +25,9 @@ def answers_for(studies: list[Study], limits: Limits | None) -> list[Answer]:
 
 
 def answer(study: Study, limits: Limits | None) -> Answer:
-    won, measure = study.won(), study.measure
+    measure = study.measure
     if limits:
-        allowed = [one for one in study.options if not limits.fault(one, won)]
+        allowed = [one for one in study.options if not limits.fault(one, study.won(one))]
     else:
         allowed = [
             one

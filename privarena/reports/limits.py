@@ -17,7 +17,8 @@ class Limits:
         return " and ".join(parts + ([] if self.success is None else [f"attack success ≤ {100 * self.success:g}%"]))
 
     def fault(self, option: Option, won: dict[str, bool]) -> str | None:
-        """Why the option isn't known to be within the limits. What wasn't measured never passes."""
+        """Why the option isn't known to be within the limits, where `won` is `Study.won(option)`. What wasn't
+        measured never passes."""
         if any(row.result.status == "failed" for row in option.rows):
             return "a run failed"
         if not option.done:
@@ -50,14 +51,13 @@ class Limits:
                 stronger = (
                     "attack=canary_edges" if option.unit in GRAPH_UNITS.values() else "attack=lira or data.canaries=100"
                 )
-                remedy = f"try {stronger}" if won else "add that to the sweep"
+                remedy = f"try {stronger}" if won else "add that to the sweep, with the same model and data settings"
                 return f"it faced no attack that wins against defense=none ({remedy})"
         return None
 
     def judge(self, study: Study) -> tuple[list[str], list[bool]]:
         """Sentences on the options that are out; and whether each defended one is within."""
-        won = study.won()
-        faults = [(one, self.fault(one, won)) for one in study.options]
+        faults = [(one, self.fault(one, study.won(one))) for one in study.options]
         judged = [(one, fault) for one, fault in faults if not (fault and one.is_undefended)]
         return [f"Ruled out: {one.title}, as {fault}." for one, fault in judged if fault][:20], [
             not fault for _, fault in judged

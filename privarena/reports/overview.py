@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 from statistics import fmean
 from typing import Any
@@ -142,13 +143,32 @@ class Study:
             dict.fromkeys(row.attack_title for one in self.options for row in one.rows if row.attack_title != "none")
         )
 
-    def won(self) -> dict[str, bool]:
-        """For each attack that was run with no defense, whether it beat chance there."""
-        found: dict[str, bool] = {}
+    def won(self, option: Option | None = None) -> dict[str, bool]:
+        """For each attack that was run with no defense, whether it beat chance there: on the model and the data of
+        `option`, or on every one if none is given. A win on one model says nothing of the attack's power on another."""
+        setups = {row.setup for one in ([option] if option else self.options) for row in one.rows}
+        return {
+            attack: all(own.get(setup, False) for setup in setups)
+            for attack, own in self._wins.items()
+            if setups & own.keys()
+        }
+
+    @cached_property
+    def _wins(self) -> dict[str, dict[tuple[str, ...], bool]]:
+        """By attack and then by setup."""
+        found: dict[str, dict[tuple[str, ...], bool]] = defaultdict(dict)
         for row in (row for one in self.options for row in one.done if row.success is not None):
             if (wins := row.kind.wins_undefended(row)) is not None:
-                found[row.attack_title] = found.get(row.attack_title, False) or wins
+                found[row.attack_title][row.setup] = found[row.attack_title].get(row.setup, False) or wins
         return found
+
+    def _described(self, setup: tuple[str, ...]) -> str:
+        """The data's name, with what sets this setup apart from the others."""
+        own = [part for part in setup if any(part not in one.rows[0].setup for one in self.options)]
+        if models := [part for part in own if part.startswith("model=")]:  # its name stands for its settings
+            is_alone = len({one.rows[0].setup for one in self.options if models[0] in one.rows[0].setup}) == 1
+            own = [part for part in own if not (is_alone and part.startswith("model."))]
+        return f"{self.data} with {' '.join(own)}" if own else self.data
 
     def flags(self) -> list[str]:
         found = [
@@ -160,8 +180,10 @@ class Study:
         ]
         shortfalls = {row.attack_title: row.kind.shortfall for one in self.options for row in one.done}
         found += [
-            f"On {self.data}, {attack} {shortfalls[attack]} with no defense, so its failure against one is no evidence."
-            for attack, wins in self.won().items()
+            f"On {self._described(setup)}, {attack} {shortfalls[attack]} with no defense, so its failure against one "
+            "is no evidence."
+            for attack, own in self._wins.items()
+            for setup, wins in own.items()
             if not wins
         ]
         for one in self.options:

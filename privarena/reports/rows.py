@@ -91,6 +91,13 @@ class Row:
     def attack_title(self) -> str:
         return " ".join([self.result.name("attack"), *(one for one in self._parts if one.startswith("attack."))])
 
+    @cached_property
+    def setup(self) -> tuple[str, ...]:
+        """KEY=VALUE for the model and the data: all that an attack faces, apart from the defense."""
+        own = {key: value for key, value in _settings(self.result).items() if key.startswith(("model.", "data."))}
+        own.pop("data.file", None)  # data.contents stands for it
+        return tuple(f"{key.removesuffix('.name')}={value}" for key, value in sorted(own.items()))
+
     @property
     def noise(self) -> float | None:
         given = self.result.config.get("defense", {}).get("noise_multiplier")

@@ -127,3 +127,20 @@ def test_a_gate_sees_unfinished_jobs_and_every_version_of_an_attack(study):
     later["inputs"]["attack.code"], later["attack"]["planted"]["auc"] = "edited", 0.6
     Path("study/runs/later/result.json").write_text(json.dumps(later))
     assert "an attack's success is 20.0%" in run("max_success=0.1", "gate=all").out
+
+
+def test_a_win_on_another_model_or_other_records_vouches_for_nothing(study):
+    run = study(("none", None, 0.9, 0.9, 0), ("none", None, 0.5, 0.9, 1), ("disk", 1, 0.5, 0.7, 0))
+    assert run("max_success=0.1", "gate=any").status == 0
+    winner, loser = (Path(f"study/runs/noneNone{seed}/result.json") for seed in (0, 1))
+    original = winner.read_text()
+    for group, change in (("model", {"name": "cnn"}), ("model", {"hidden": [999]}), ("data", {"planted": 999})):
+        other = json.loads(original)
+        other["config"][group] |= change
+        winner.write_text(json.dumps(other))
+        done = run("max_success=0.1", "gate=any")
+        assert (done.status, "no attack that wins" in done.out, "didn't beat chance" in done.out) == (1, True, True)
+    assert "On digits with data.planted=100, loss didn't beat chance" in done.out
+    loser.unlink(), loser.parent.rmdir()
+    done = run("max_success=0.1", "gate=any")
+    assert (done.status, "with the same model and data settings" in done.out) == (1, True)
