@@ -16,14 +16,25 @@ _PLAN = (*_PLAN_NUMBERS, *_PLAN_COUNTS, "sampling", "schedule", "drop_last")
 _QUESTION = ("delta", "neighbours", "group_size", "accountant", "tuning_runs", "tuning_distribution")
 _FILES = ("report", "ledger", "opacus")
 _SAVED = ("privacy.json", "privacy.html", "privacy.md")
+_CHOICES = ("sampling", "schedule", "drop_last", "neighbours", "accountant", "tuning_distribution")
+_KINDS = {
+    arguments.number: (*_PLAN_NUMBERS, "delta", "tuning_runs"),
+    arguments.count: (*_PLAN_COUNTS, "group_size"),
+    arguments.path: _FILES,
+    arguments.folder: ("out",),
+    lambda key, text: text.lower().replace("-one", "_one"): _CHOICES,
+}
 
 
 def run(words: Sequence[str]) -> int:
-    given = _parse(words)
+    given = arguments.settings(words, _KINDS, "account")
     out = given.pop("out", None)
     source = next((key for key in _FILES if key in given), None)
     if source and (extra := given.keys() - {source, *(() if source == "report" else _QUESTION)}):
         raise UsageError(f"{min(extra)} can't be combined with {source}=, which says it all.")
+    if source == "report":
+        folders = (given[source] / "release", given[source])
+        given[source] = next((one / _SAVED[0] for one in folders if (one / _SAVED[0]).is_file()), given[source])
     if source == "report" and given[source].suffix.lower() in ("", ".html", ".md"):
         raise UsageError(f"report= takes a report's JSON copy, such as privacy.json; got {given[source]}.")
     if source and not given[source].is_file():
@@ -60,21 +71,6 @@ def run(words: Sequence[str]) -> int:
         _save(report, out)
     print("\n".join(filter(None, [str(report), answer, out and f"Saved {', '.join(_SAVED)} in {out}"])))
     return int(bool(differences))
-
-
-def _parse(words: Sequence[str]) -> dict[str, Any]:
-    kinds = {
-        arguments.number: (*_PLAN_NUMBERS, "delta", "tuning_runs"),
-        arguments.count: (*_PLAN_COUNTS, "group_size"),
-        arguments.path: _FILES,
-        arguments.folder: ["out"],
-        _choice: ("sampling", "schedule", "drop_last", "neighbours", "accountant", "tuning_distribution"),
-    }
-    return arguments.settings(words, kinds, "account")
-
-
-def _choice(key: str, text: str) -> str:
-    return text.lower().replace("-one", "_one")
 
 
 def _analysis(given: dict[str, Any]) -> Analysis:

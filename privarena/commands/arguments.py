@@ -1,11 +1,16 @@
-"""The KEY=VALUE words of the commands that take no Hydra config."""
+"""The KEY=VALUE words of the commands: the names that they share, and readers for those with no Hydra config."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from privacy.errors import require_choice
+from privacy.errors import require_choice, require_positive
 from privarena.errors import UsageError, suggestion
+
+# One thing's names in Python, in a run's config and in the other commands. A command that has one takes the other too.
+_PAIRS = [("epsilon", "target_epsilon"), ("delta", "target_delta"), ("input", "data.file")]
+_PAIRS += [(key, f"data.{key}") for key in ("label", "group", "drop", "classes", "schema", "file_encoding")]
+OTHER_NAME = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 
 def settings(words: Iterable[str], kinds: Mapping[Any, Iterable[str]], command: str) -> dict[str, Any]:
@@ -14,10 +19,12 @@ def settings(words: Iterable[str], kinds: Mapping[Any, Iterable[str]], command: 
     given: dict[str, Any] = {}
     hint = f"`privarena {command} --help` lists the keys."
     for key, equals, value in (word.partition("=") for word in words):
+        key = OTHER_NAME[key] if key not in readers and OTHER_NAME.get(key) in readers else key
         if not equals and key not in readers:
             raise UsageError(f"Expected KEY=VALUE; got {key!r}. {hint}")
         if key not in readers:
-            raise UsageError(f"Unknown key {key}.{suggestion(key, readers)} {hint}")
+            others = [OTHER_NAME[name] for name in readers if name.startswith("target_") and name in OTHER_NAME]
+            raise UsageError(f"Unknown key {key}.{suggestion(key, [*others, *readers])} {hint}")
         if not value or key in given:
             raise UsageError(f"Give {key} one value, as {key}=VALUE.")
         given[key] = readers[key](key, value)
@@ -43,6 +50,30 @@ def count(key: str, text: str) -> float:
     if text.isdecimal() and len(text) < 100:
         return int(text)
     return int(value) if (value := number(key, text)).is_integer() else value
+
+
+def success(key: str, text: str) -> float:
+    """An attack's, from 0 at chance to 1 at certainty."""
+    if require_positive(key, value := number(key, text), or_zero=True) > 1:
+        raise UsageError(f"{key} is a fraction from 0 to 1.")
+    return value
+
+
+def gate(key: str, text: str) -> str:
+    require_choice(key, text, ["any", "all"])
+    return text
+
+
+def gate_status(passes: bool) -> int:
+    """Says how a gate came out, and returns the exit status."""
+    print(f"The gate {'passes' if passes else 'FAILS'}.")
+    return int(not passes)
+
+
+def names(key: str, text: str) -> list[str]:
+    """A,B or [A,B]."""
+    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [name.strip() for name in inner.split(",") if name.strip()]
 
 
 def flag(key: str, text: str) -> bool:

@@ -48,9 +48,7 @@ def solve(given: dict[str, Any], delta: float, analysis: Analysis) -> tuple[Ledg
     if "schedule" in given:
         schedule = _schedule(given["schedule"], per_use)
     elif [noise, steps, target].count(None) != 1:
-        raise UsageError(
-            "Give two of these three: noise_multiplier; steps or epochs; a target, such as target_epsilon."
-        )
+        raise UsageError("Give two of these three: noise_multiplier; steps or epochs; a target, such as epsilon.")
     elif steps is None:
         assert target is not None
         uses = planning.most_uses(use._replace(noise_multiplier=stated([[noise, 1]]).schedule[0][0]), target)

@@ -8,7 +8,12 @@ from privacy.files import write_text
 from privarena.commands import arguments
 from privarena.errors import UsageError
 
-_KINDS = {arguments.path: ("release", "input"), arguments.folder: ("out",), arguments.word: ("file_encoding", "keep")}
+_KINDS = {
+    arguments.path: ("release", "input"),
+    arguments.folder: ("out",),
+    arguments.word: ("file_encoding",),
+    arguments.names: ("keep",),
+}
 
 
 def run(words: Sequence[str]) -> int:
@@ -21,7 +26,7 @@ def run(words: Sequence[str]) -> int:
     from privarena.data.tables import read_table
     from privarena.deployment import load
 
-    model, path, kept = load(given["release"]), given["input"], [*filter(None, given.get("keep", "").split(","))]
+    model, path, kept = load(given["release"]), given["input"], given.get("keep", [])
     if path.suffix.lower() in (".npz", ".npy"):
         arrays = read_arrays(path)
         if len(names := [name for name in ("features", "x", "images") if name in arrays]) != 1 or kept:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privacy.errors import PrivacyError
+from privarena.commands.arguments import OTHER_NAME
 from privarena.commands.run import execute
 from privarena.errors import UsageError
 from privarena.results import GROUPS, Result
@@ -88,11 +89,12 @@ def run(
     """
     given, is_swept = list(words), False
     for key, value in ((key.replace("__", "."), value) for key, value in keys.items()):
+        is_list = key in _TAKE_LISTS or OTHER_NAME.get(key) in _TAKE_LISTS
         value = value.tolist() if hasattr(value, "tolist") else "none" if value is None and key in GROUPS else value
         if key in GROUPS and isinstance(value, str) and "," in value:
             value = value.split(",")
         is_nested = isinstance(value, list) and any(isinstance(one, list | tuple) for one in value)
-        sweeps = isinstance(value, list | range) and (key not in _TAKE_LISTS or is_nested)
+        sweeps = isinstance(value, list | range) and (not is_list or is_nested)
         given.append(f"{key}={','.join(map(_written, value if sweeps else [value]))}")
         is_swept |= sweeps
     try:

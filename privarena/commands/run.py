@@ -1,5 +1,7 @@
 """`privarena run`: check every job, run those that are missing, and sum up."""
 
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib.resources import files
@@ -8,11 +10,14 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from privarena import results, settings
+from privarena.commands.arguments import OTHER_NAME
 from privarena.errors import UsageError, WorkerError
 from privarena.results import Result
 from privarena.runner import earlier, identity, overrides
 from privarena.runner.job import Job, redacted
 from privarena.settings import essence, flatten
+
+_LISTS = ("data.drop", "data.classes")
 
 
 def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: bool) -> int:
@@ -24,6 +29,8 @@ def run(words: Sequence[str], multirun: bool, config_dir: Path | None, show: boo
             file=sys.stderr,
         )
         return 1
+    if done and all(result.status == "not_applicable" for result in done):
+        raise UsageError(f"Nothing was measured, as no job was applicable. {done[0].reason}")
     return int(any(result.status == "failed" or result.refuted for result in done))
 
 
@@ -31,9 +38,8 @@ def execute(
     words: Sequence[str], multirun: bool, config_dir: Path | None, show: bool = False
 ) -> tuple[Path, list[Result]]:
     """Returns the folder, and the results of this command's jobs."""
-    words = overrides.quote_paths(
-        [word for word in words if not (show and word == "job")], multirun
-    )  # Hydra writes --cfg job
+    words = [word for word in words if not (show and word == "job")]  # Hydra writes --cfg job
+    words = overrides.quote_paths(_for_hydra(words, multirun, config_dir), multirun)
     if config_dir is not None:
         if not config_dir.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder.")
@@ -107,6 +113,8 @@ def execute(
         reports.print_table(found)
         reports.print_cost(found[0])
         print(f"Result: {out / results.FILE}")
+        if found[0].status == "ok":
+            print(f"For a page with plots: {shlex.join(['privarena', 'report', str(out)])}")
     if not tuned and (releases := [folder / "release" for folder in folders if (folder / "release").exists()]):
         where = releases[0] if len(releases) == 1 else out / "runs" / "ID" / "release"
         print(f"For a reviewer: {where}, with privacy.html and privacy.json. ε covers nothing else here.")
@@ -116,3 +124,17 @@ def execute(
     for path in filter(Path.exists, ledgers):
         print(reports.ledger_total(path, jobs[0].config["delta"]))
     return out, found
+
+
+def _for_hydra(words: Sequence[str], multirun: bool, config_dir: Path | None) -> list[str]:
+    """With the other commands' keys and lists as a run's config has them. A user's own config keeps its own keys."""
+    own = "\n".join(path.read_text(errors="replace") for path in config_dir.rglob("*.yaml")) if config_dir else ""
+    found = []
+    for key, equals, value in (word.partition("=") for word in words):
+        is_other_name = key.startswith("target_") or OTHER_NAME.get(key, "").startswith("data.")
+        is_renamed = is_other_name and key in OTHER_NAME and not re.search(rf"^{key}\s*:", own, re.MULTILINE)
+        key = OTHER_NAME[key] if is_renamed else key
+        if key in _LISTS and (is_renamed or not multirun) and re.fullmatch(r"""[^][()'"]+,[^][()'"]+""", value):
+            value = f"[{value}]"
+        found.append(key + equals + value)
+    return found

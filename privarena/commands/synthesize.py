@@ -35,7 +35,7 @@ _KINDS = {
         "file_encoding",
     ),
     lambda key, text: text.split(";"): ("rules",),
-    lambda key, text: tuple(arguments.number(key, end) for end in text.split(",")): ("pixels",),
+    lambda key, text: tuple(arguments.number(key, end) for end in arguments.names(key, text)): ("pixels",),
 }
 _GIVEN, _ROWS = "given.", 10_000
 
@@ -111,7 +111,8 @@ def _draw(given: dict[str, Any], values: dict[str, str], rows: int) -> None:
 
 
 def _summary(report: object) -> str:
-    return str(report).split("\n\nGuarantee")[0]
+    """Its headline, summary and warnings, which come before its first section."""
+    return str(report).split("\n\nAbout\n")[0]
 
 
 def _confidential(given: dict[str, Any]) -> Path:

@@ -3,11 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
-from privarena.reports.rows import RECORD, Row
+from privarena.reports.rows import RECORD, Row, data_title
 from privarena.reports.utility import Measure
 from privarena.reports.utility import spread as spread
 from privarena.results import Result
@@ -215,7 +214,7 @@ def studies(rows: list[Row], by: str | None = None) -> list[Study]:
     """`by` is the utility to compare, in place of the one that suits the task."""
     grouped: dict[tuple[str, str], dict[tuple[str, str], list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        name = PurePath(str(row.result.config["data"].get("file") or row.result.name("data"))).name
+        name = data_title(row.result)
         grouped[name, row.result.inputs.get("data.contents", "")][row.result.name("model"), row.option].append(row)
     found, versions = [], Counter(name for name, _ in grouped)
     for (name, contents), own in grouped.items():

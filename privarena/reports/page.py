@@ -10,7 +10,7 @@ from privarena.reports import overview, plots
 from privarena.reports.answer import Answer, answers_for
 from privarena.reports.kinds import Detail, Figure
 from privarena.reports.pages import render
-from privarena.reports.rows import Row, cells_of, filled_columns, kinds_of
+from privarena.reports.rows import Row, cells_of, data_title, filled_columns, kinds_of
 from privarena.reports.tables import notes
 from privarena.reports.utility import Measure
 
@@ -108,7 +108,7 @@ def page(
     grouped = defaultdict(list)
     for row in rows:
         subject = next((kind.subject for kind in row.kinds if kind.subject), row.result.name("model"))
-        grouped[f"{'Runs' if subject == 'none' else subject} on {row.result.name('data')}"].append(row)
+        grouped[f"{'Runs' if subject == 'none' else subject} on {data_title(row.result)}"].append(row)
     return render(
         "report",
         sections=[Section(title, own, study_of[id(own[0])]) for title, own in grouped.items()],

@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from privacy.accounting.ledger import BY_DIRECTED_EDGE, BY_EDGE, GRAPH_UNITS, NODE
@@ -130,6 +131,11 @@ class Row:
     @cached_property
     def verdict(self) -> str:
         return self.kind.verdict(self) if self.result.status == "ok" else self.result.status.replace("_", " ")
+
+
+def data_title(result: Result) -> str:
+    """The name of the user's file, or else that of the data set."""
+    return PurePath(str(result.config["data"].get("file") or result.name("data"))).name
 
 
 def cells_of(rows: list[Row]) -> list[dict[str, str]]:

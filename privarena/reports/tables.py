@@ -17,7 +17,9 @@ from privarena.results import GROUPS, Result
 from privarena.settings import flatten
 
 _SHARED = ("data", "model", "attack", "seed")
+_NAMING = (*_SHARED, "defense", "σ", "ε", "δ")
 _MOST_LINES = 200
+_WIDEST = 24  # in a narrow terminal, a longer cell wraps
 
 
 def print_table(results: list[Result]) -> None:
@@ -25,7 +27,7 @@ def print_table(results: list[Result]) -> None:
     rows, console = distinct(rows_of(results)), Console()
     console.width = console.width if console.is_terminal else 240
     for name in dict.fromkeys(row.result.name("data") for row in rows):
-        console.print(_table(cells_of([row for row in rows if row.result.name("data") == name])))
+        console.print(*_tables(cells_of([row for row in rows if row.result.name("data") == name]), console.width))
     for note in [flag for study in overview.studies(rows) for flag in study.flags()] + notes(rows):
         console.print(Text(note), soft_wrap=True)
 
@@ -36,21 +38,41 @@ def print_cost(result: Result) -> None:
         print(f"Test {Measure(key).title} is {own}. With no privacy, {result.baseline['name']} reaches {best}.")
 
 
-def _table(cells: list[dict[str, str]]) -> Table:
+def _tables(cells: list[dict[str, str]], width: int) -> list[Table]:
+    """One table, or several where its columns don't fit side by side. Each repeats those that name the run."""
     same = [key for key in _SHARED if len({one[key] for one in cells}) == 1]
     shared = {key: cells[0][key] for key in same}
     if len(deltas := {one["δ"] for one in cells} - {"–"}) == 1:
         shared["δ"] = deltas.pop()
     columns = [key for key in filled_columns(cells) if key not in shared]
     title = Text(" ".join(f"{key}={value}" for key, value in shared.items() if value not in ("–", "")))
-    table = Table(box=box.SIMPLE_HEAD, title=title, pad_edge=False)
-    for column in columns:
-        words = column in (*_SHARED, "defense", "verdict")
-        table.add_column(column.replace(" ", "\n"), justify="left" if words else "right", overflow="fold")
-    for one in cells[:_MOST_LINES]:
-        table.add_row(*(Text(one[column]) for column in columns))
+    shown = cells[:_MOST_LINES]
+    whole = {key: max(len(key), *(len(one[key]) for one in shown)) for key in columns}
+    least = {key: max(*map(len, key.split()), *(min(len(one[key]), _WIDEST) for one in shown)) for key in columns}
+    widths = whole if _width(whole, columns) <= width else least
+    naming = [key for key in columns if key in _NAMING]
+    parts = [naming]
+    for key in (key for key in columns if key not in naming):
+        is_full = parts[-1] != naming and _width(widths, [*parts[-1], key]) > width
+        parts += [[*(naming if is_full else parts.pop()), key]]
+    tables = [_table(shown, {key: widths[key] for key in part}) for part in parts]
+    tables[0].title = title
     if len(cells) > _MOST_LINES:
-        table.caption = f"The first {_MOST_LINES} of {len(cells):,} runs. results.csv has them all."
+        tables[-1].caption = f"The first {_MOST_LINES} of {len(cells):,} runs. results.csv has them all."
+    return tables
+
+
+def _width(widths: dict[str, int], columns: list[str]) -> int:
+    return sum(widths[key] + 3 for key in columns) - 1
+
+
+def _table(cells: list[dict[str, str]], widths: dict[str, int]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column, width in widths.items():
+        is_words = column in (*_SHARED, "defense", "verdict")
+        table.add_column(Text(column), justify="left" if is_words else "right", overflow="fold", max_width=width)
+    for one in cells:
+        table.add_row(*(Text(one[column]) for column in widths))
     return table
 
 

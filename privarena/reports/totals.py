@@ -9,6 +9,7 @@ from privacy.accounting.ledger import GRAPH_UNITS, Ledger
 from privacy.accounting.ledger_store import Store
 from privacy.accounting.rounding import round_up, shown
 from privacy.files import read_json
+from privarena.reports.rows import data_title
 from privarena.results import Result
 
 
@@ -19,7 +20,8 @@ def totals(results: list[Result], out: Path) -> list[str]:
         if result.privacy:
             groups[result.name("data")][Ledger.from_dict(result.privacy["ledger"]).neighbours or ""].append(result)
     found = []
-    for name, by_neighbours in groups.items():
+    for by_neighbours in groups.values():
+        name = " and ".join(sorted({data_title(one) for own in by_neighbours.values() for one in own}))
         for neighbours, own in by_neighbours.items():
             if neighbours in GRAPH_UNITS:
                 found.append(_total(f"{name} that protect{'s' * (_count(own) == 1)} {GRAPH_UNITS[neighbours]}s", own))
