@@ -6,6 +6,7 @@ theme:
 validation:
   omitted_files: warn
   anchors: warn
+extra_css: [site.css]
 hooks: [scripts/site_hooks.py]
 plugins:
   - search
@@ -14,9 +15,11 @@ plugins:
         python:
           options:
             show_root_heading: true
+            separate_signature: true
             show_source: false
             show_signature_annotations: true
             merge_init_into_class: true
+            extensions: [scripts/site_docstrings.py]
             filters: public
 nav:
   - index.md

@@ -14,6 +14,7 @@ _STYLE = (
     "th,td{text-align:left;vertical-align:top;padding:.4rem .6rem;border-top:1px solid #d8dde4}th{width:34%}"
     ".headline{font-size:1.5rem;font-weight:600}.warning{background:#fff3d6;padding:.6rem .8rem}"
     "figure{display:inline-block;width:24.5rem;max-width:100%;margin:1rem 0 0}figcaption{text-align:center}"
+    "@media(max-width:30rem){th,td{display:block;width:auto;padding:.4rem 0 0}td{border:0;padding:0 0 .4rem}}"
 )
 
 

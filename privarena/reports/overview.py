@@ -179,8 +179,8 @@ class Study:
         ]
         shortfalls = {row.attack_title: row.kind.shortfall for one in self.options for row in one.done}
         found += [
-            f"On {self._described(setup)}, {attack} {shortfalls[attack]} with no defense, so its failure against one "
-            "is no evidence."
+            f"On {self._described(setup)}, attack={attack} {shortfalls[attack]} with no defense, so its failure "
+            "against one is no evidence."
             for attack, own in self._wins.items()
             for setup, wins in own.items()
             if not wins

@@ -37,7 +37,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.result.name('defense')} {self.settings}".strip()
+        return _as_typed(f"{self.result.name('defense')} {self.settings}".strip())
 
     @property
     def title(self) -> str:
@@ -47,7 +47,8 @@ class Row:
 
     @cached_property
     def defense(self) -> str:
-        return " ".join([self.result.name("defense"), *(one for one in self._parts if not one.startswith("attack."))])
+        parts = (_as_typed(one) for one in self._parts if not one.startswith("attack."))
+        return " ".join([self.result.name("defense"), *parts])
 
     @cached_property
     def option(self) -> str:
@@ -97,7 +98,7 @@ class Row:
         """KEY=VALUE for the model and the data: all that an attack faces, apart from the defense."""
         own = {key: value for key, value in _settings(self.result).items() if key.startswith(("model.", "data."))}
         own.pop("data.file", None)  # data.contents stands for it
-        return tuple(f"{key.removesuffix('.name')}={value}" for key, value in sorted(own.items()))
+        return tuple(_as_typed(f"{key.removesuffix('.name')}={value}") for key, value in sorted(own.items()))
 
     @property
     def noise(self) -> float | None:
@@ -216,6 +217,11 @@ def distinct(rows: list[Row]) -> list[Row]:
 
 def filled_columns(cells: list[dict[str, str]]) -> list[str]:
     return [key for key in cells[0] if any(one.get(key, "") not in ("", "–") for one in cells)]
+
+
+def _as_typed(settings: str) -> str:
+    """With the name that the docs use for a key that is stored under an earlier one."""
+    return settings.replace("data.planted=", "data.canaries=")
 
 
 def _family(result: Result, group: str) -> tuple[str, ...]:

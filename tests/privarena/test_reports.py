@@ -140,7 +140,7 @@ def test_a_win_on_another_model_or_other_records_vouches_for_nothing(study):
         winner.write_text(json.dumps(other))
         done = run("max_success=0.1", "gate=any")
         assert (done.status, "no attack that wins" in done.out, "didn't beat chance" in done.out) == (1, True, True)
-    assert "On digits with data.planted=100, loss didn't beat chance" in done.out
+    assert "On digits with data.canaries=100, attack=loss didn't beat chance" in done.out
     loser.unlink(), loser.parent.rmdir()
     done = run("max_success=0.1", "gate=any")
     assert (done.status, "with the same model and data settings" in done.out) == (1, True)

@@ -65,9 +65,8 @@ class External(Membership):
                 }
                 for name, one in row.metrics["rates"].items()
             ]
-            found += [
-                Detail("Other attacks", lines, "Only a rate above the non-members' is a leak.", is_first=True)
-            ] * bool(lines)
+            text = "A rate is a leak only if it is above the non-members' by more than chance."
+            found += [Detail("Other attacks", lines, text, is_first=True)] * bool(lines)
         return found
 
 

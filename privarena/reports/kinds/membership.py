@@ -27,9 +27,9 @@ class Membership(Kind):
             "chance after allowing for how many were tried.",
         ),
         (
-            "TPR at 0.1% and 1%",
+            "TPR at 0.1%, 1% and 10%",
             "The share of ordinary training records that the attack finds while wrongly accusing that share of others, "
-            "with a 95% interval. It takes 10,000 and 1,000 non-members, and is left out with fewer.",
+            "with a 95% interval. It takes 10,000, 1,000 and 100 non-members, and is left out with fewer.",
         ),
     )
 
