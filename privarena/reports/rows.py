@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from privacy.accounting.ledger import BY_DIRECTED_EDGE, BY_EDGE, GRAPH_UNITS, NODE
@@ -36,7 +37,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.result.name('defense')} {self.settings}".strip()
+        return _as_typed(f"{self.result.name('defense')} {self.settings}".strip())
 
     @property
     def title(self) -> str:
@@ -46,7 +47,8 @@ class Row:
 
     @cached_property
     def defense(self) -> str:
-        return " ".join([self.result.name("defense"), *(one for one in self._parts if not one.startswith("attack."))])
+        parts = (_as_typed(one) for one in self._parts if not one.startswith("attack."))
+        return " ".join([self.result.name("defense"), *parts])
 
     @cached_property
     def option(self) -> str:
@@ -91,6 +93,13 @@ class Row:
     def attack_title(self) -> str:
         return " ".join([self.result.name("attack"), *(one for one in self._parts if one.startswith("attack."))])
 
+    @cached_property
+    def setup(self) -> tuple[str, ...]:
+        """KEY=VALUE for the model and the data: all that an attack faces, apart from the defense."""
+        own = {key: value for key, value in _settings(self.result).items() if key.startswith(("model.", "data."))}
+        own.pop("data.file", None)  # data.contents stands for it
+        return tuple(_as_typed(f"{key.removesuffix('.name')}={value}") for key, value in sorted(own.items()))
+
     @property
     def noise(self) -> float | None:
         given = self.result.config.get("defense", {}).get("noise_multiplier")
@@ -123,6 +132,11 @@ class Row:
     @cached_property
     def verdict(self) -> str:
         return self.kind.verdict(self) if self.result.status == "ok" else self.result.status.replace("_", " ")
+
+
+def data_title(result: Result) -> str:
+    """The name of the user's file, or else that of the data set."""
+    return PurePath(str(result.config["data"].get("file") or result.name("data"))).name
 
 
 def cells_of(rows: list[Row]) -> list[dict[str, str]]:
@@ -203,6 +217,11 @@ def distinct(rows: list[Row]) -> list[Row]:
 
 def filled_columns(cells: list[dict[str, str]]) -> list[str]:
     return [key for key in cells[0] if any(one.get(key, "") not in ("", "–") for one in cells)]
+
+
+def _as_typed(settings: str) -> str:
+    """With the name that the docs use for a key that is stored under an earlier one."""
+    return settings.replace("data.planted=", "data.canaries=")
 
 
 def _family(result: Result, group: str) -> tuple[str, ...]:
