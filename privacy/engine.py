@@ -16,10 +16,9 @@ from privacy.accounting import accountant, opacus_history, running
 from privacy.accounting.audits import Audit
 from privacy.accounting.events import Analysis
 from privacy.accounting.ledger import Basis, Entry, Ledger
-from privacy.core import model_state
+from privacy.core import model_state, sharding
 from privacy.core.per_record import as_loss
 from privacy.core.ranks import Ranks
-from privacy.core.spectral_norm import SpectralNorms
 from privacy.errors import PrivacyError, require_choice, require_count, require_positive
 from privacy.integrations import opacus, opacus_model
 from privacy.integrations.opacus_accountant import AccountantView
@@ -32,7 +31,6 @@ from privacy.optim.disk import DiSK
 from privacy.options import OpacusClipping, Options
 from privacy.reporting.report import Report
 from privacy.run import Account, Budget, Run
-from privacy.spectral_steps import SpectralSteps
 from privacy.steps import PrivateSteps
 from privacy.tracing import checks, validation
 from privacy.tracing.attachment import recorder_of, to_standard_module
@@ -128,6 +126,7 @@ class PrivacyEngine:
         enforce_budget: bool = True,
         max_physical_batch_size: int | None = None,
         progress: bool | str | None = None,
+        compile: bool | str = False,
         denoiser: DiSK | None = None,
         clipping: str | AdaptiveClipping | None = None,
         poisson_sampling: bool = True,
@@ -172,6 +171,8 @@ class PrivacyEngine:
             max_physical_batch_size: the most records, or users, in memory at once. It changes no result.
             progress: whether to show a progress bar, or its title. By default there is one on a terminal. False
                 also keeps the chosen settings from being printed.
+            compile: True, or the name of a backend, runs the loss's forward and backward passes through
+                `torch.compile`. Records must have one shape, and the loss is recorded once.
 
         The other arguments are those of `make_private`. With one record in a batch, `loss_reduction` and
         `batch_first` make no difference.
@@ -185,10 +186,16 @@ class PrivacyEngine:
         if max_physical_batch_size is not None:
             require_count("max_physical_batch_size", max_physical_batch_size)
         as_loss(loss)
+        if not isinstance(compile, bool):
+            require_choice("compile, unless it is True or False,", compile, torch.compiler.list_backends(()))
         given, (module, optimizer, data_loader) = module, _originals(module, optimizer, data_loader)
         stored = state.count_waiting_steps(optimizer, self._ledger) if isinstance(optimizer, Optimizer) else {}
         chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
         opacus.require_supported(model_state.layer_problems(module))
+        if compile and sharding.has_shards(module):
+            raise PrivacyError(
+                "A sharded model can't be compiled, as its weights are gathered on demand. Leave compile out."
+            )
         run = Run.start(
             self._account, module, chosen.optimizer, data_loader, chosen.max_grad_norm, chosen.options,
             steps=chosen.steps,
@@ -201,8 +208,8 @@ class PrivacyEngine:
         to_standard_module(module)
         self._own.add(run.entry.id)
         chosen.announce(run, quiet or progress is False)
-        arguments = run, self._account, budget, loss, max_physical_batch_size, progress
-        return SpectralSteps(norms, *arguments) if (norms := SpectralNorms(module)) else PrivateSteps(*arguments)
+        backend = "inductor" if compile is True else compile or None
+        return PrivateSteps(run, self._account, budget, loss, max_physical_batch_size, progress, backend)
 
     def make_private(
         self,

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from privacy import admission, quantized, repeatability, resuming
-from privacy.core import sharding
+from privacy.core import compiled, sharding
 from privacy.core.clipping import ClippedTotal
 from privacy.core.devices import Readback
 from privacy.core.gathering import Shards
@@ -21,6 +21,7 @@ from privacy.core.mechanism import Means, Release
 from privacy.core.model_state import StateWrittenError, Values
 from privacy.core.per_record import PerRecordLoss, Point
 from privacy.core.ranks import VoidedError
+from privacy.core.spectral_norm import SpectralNorms
 from privacy.core.step import private_gradient, sampled_batches, stopping_all_ranks
 from privacy.errors import BudgetExceededError, PrivacyError
 from privacy.optim import state, update
@@ -69,12 +70,15 @@ class PrivateSteps:
         loss: Callable[..., Tensor],
         most: int | None,
         progress: bool | str | None,
+        backend: str | None = None,
     ) -> None:
         quantized.require_supported(run.module)
         self._run, self._account, self._budget, self._loss, self._progress = run, account, budget, loss, progress
         self.optimizer, self.total = run.optimizer, budget.length(run.sampler)
         self.why_slow: str | None = None
         self._batches = sampled_batches(run.sampler, most)
+        self._graphs = compiled.Graphs(run.sampler, most, backend) if backend else None
+        self._spectral_norms = SpectralNorms(run.module)  # whose power iteration runs once for each step
         self._schedule = state.Schedule(
             run.optimizer, run.bookkeeper.plan.noise_multiplier, run.max_grad_norm, run.adaptive_bound
         )
@@ -97,6 +101,7 @@ class PrivateSteps:
         setattr(run.optimizer, _LATEST, self)
         if state.waiting_in(run.optimizer):
             self._take_state(run.optimizer)
+        self._spectral_norms.iterate()
 
     @staticmethod
     def detach_from(optimizer: Optimizer) -> "PrivateSteps | None":
@@ -167,6 +172,10 @@ class PrivateSteps:
 
     def _set_gradients(self) -> Step:
         """All of a step but `optimizer.step()`."""
+        with self._spectral_norms.held():
+            return self._take_step()
+
+    def _take_step(self) -> Step:
         run, denoiser = self._run, self._filter
         if getattr(self.optimizer, _LATEST, None) is not self or self._failed:
             cause = "An earlier step failed" if self._failed else "The optimizer has been given to another run"
@@ -187,7 +196,7 @@ class PrivateSteps:
         self._awaits_optimizer, diagnostics = True, Diagnostics.of(total.norms)
         if 1 < diagnostics.examples == diagnostics.zeroed:
             warnings.warn(
-                "Every record's gradient holds a NaN or an infinity, so the step is noise alone.", stacklevel=4
+                "Every record's gradient holds a NaN or an infinity, so the step is noise alone.", stacklevel=5
             )
         number, per_epoch = self._done(), run.sampler.batches_per_epoch
         ends_epoch = number % per_epoch == 0 or not len(self)
@@ -205,9 +214,13 @@ class PrivateSteps:
         ]
         secret = run.sampler.randomness.masks(run.sampler.ranks.rank)
         with stopping_all_ranks(run.mechanism, parameters, shards):
-            loss = PerRecordLoss(run.module, self._loss, points, secret, values)
+            loss = (compiled.CompiledLoss if self._graphs else PerRecordLoss)(
+                run.module, self._loss, points, secret, values
+            )
         with self._failure_recorded():
             with stopping_all_ranks(run.mechanism, parameters, shards):
+                if self._graphs and isinstance(loss, compiled.CompiledLoss):
+                    loss.prepare(self._graphs, compares=repeatability.is_due(run.entry.steps))
                 position, batch = next(self._batches)
             if repeatability.is_due(run.entry.steps):
                 batch = repeatability.watched(batch, loss, run.sampler, secret)
@@ -247,6 +260,7 @@ class PrivateSteps:
         self._awaits_optimizer = False
 
     def _remember_weights(self, *_: Any) -> None:
+        self._spectral_norms.iterate()
         self._weights = Values(self._run.module) if self._is_iterating or len(self) else None
 
     def _look_at_weights(self) -> Values:
@@ -264,7 +278,7 @@ class PrivateSteps:
             warnings.warn(
                 "The model's weights or buffers were changed between private steps, which the report notes. If "
                 "private data went into that, the guarantee doesn't hold.",
-                stacklevel=6,
+                stacklevel=7,
             )
 
     def _done(self) -> int:

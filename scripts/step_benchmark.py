@@ -5,13 +5,15 @@
 A time is the median, over rounds, of the ratio to the plain step of the same round. It runs from reading a batch to
 updated weights, under SGD in float32. Memory is the peak of torch's allocator over the first three steps, so it holds
 the weights, DiSK's state and the first step's probes. "DP-SGD" and "DiSK" trace an unchanged loop, and the methods
-that end in "steps" use private_steps.
+with "steps" use private_steps. --compile adds that and the plain step under torch.compile, which takes minutes.
+Every batch has one size, so a compiled step pads nothing.
 """
 
 import argparse
 import gc
 import itertools
 import logging
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -27,6 +29,7 @@ from privacy import DiSK, PrivacyEngine
 
 METHODS = ["plain", "Opacus hooks", "Opacus ghost", "DP-SGD", "DiSK", "two-point DiSK", "secure DiSK"]
 METHODS += ["DP-SGD steps", "DiSK steps"]
+COMPILED = ["plain compiled", "DiSK steps compiled"]
 _DENOISERS = {"DP-SGD": None, "DiSK": DiSK(), "two-point DiSK": DiSK(0.7, 0.5), "secure DiSK": DiSK()}
 _MOST_BYTES = 6e9  # of per-example gradients, past which Opacus's hooks aren't tried
 
@@ -34,6 +37,7 @@ _MOST_BYTES = 6e9  # of per-example gradients, past which Opacus's hooks aren't 
 def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]:
     """A function that takes one step and returns its seconds."""
     torch.manual_seed(0)
+    method, is_compiled = method.removesuffix(" compiled"), method in COMPILED
     model, criterion = workload.new_model().to(device).train(), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     loader = source = workload.loader()
@@ -50,7 +54,7 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
 
     if method.endswith(" steps"):
         denoiser = _DENOISERS[method.removesuffix(" steps")]
-        steps = PrivacyEngine().private_steps(**given, loss=loss, steps=10**6, denoiser=denoiser)
+        steps = PrivacyEngine().private_steps(**given, loss=loss, steps=10**6, denoiser=denoiser, compile=is_compiled)
         return _timed(lambda: next(steps), device)
     if method == "Opacus hooks":
         if (
@@ -63,6 +67,8 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
         model, optimizer, criterion, _ = opacus.PrivacyEngine().make_private(
             **given, criterion=criterion, grad_sample_mode="ghost"
         )
+    elif is_compiled:
+        model.compile()
     elif method != "plain":
         engine = PrivacyEngine(secure_mode=method == "secure DiSK")
         model, optimizer, source = engine.make_private(**given, denoiser=_DENOISERS[method])
@@ -114,7 +120,7 @@ def compare(name: str, workload: Workload, methods: list[str], device: str, seco
     peaks, failures = {}, {}
     for method in methods:
         try:
-            peaks[method] = peak_bytes(workload, method, device)
+            peaks[method] = math.nan if method in COMPILED else peak_bytes(workload, method, device)
         except Exception as error:
             if not method.startswith("Opacus"):
                 raise
@@ -132,10 +138,11 @@ def compare(name: str, workload: Workload, methods: list[str], device: str, seco
     print(f"\n{name}: plain step {1000 * plain:.0f} ms, {peaks['plain'] / 2**20:.0f} MiB; {len(rounds)} rounds")
     for method in methods[1:]:
         if method in failures:
-            print(f"  {method:<16}can't run: {failures[method]}")
+            print(f"  {method:<20}can't run: {failures[method]}")
         else:
             ratio = median(times[method] / times["plain"] for times in rounds if method in times)
-            line = f"  {method:<16}{ratio:6.2f}× time {peaks[method] / peaks['plain']:7.2f}× memory"
+            line = f"  {method:<20}{ratio:6.2f}× time"
+            line += "" if method in COMPILED else f" {peaks[method] / peaks['plain']:7.2f}× memory"
             if (traced := method.removesuffix(" steps")) != method and traced in peaks:
                 ratio = median(times[method] / times[traced] for times in rounds if method in times)
                 line += f"; over tracing, {ratio:.2f}× and {peaks[method] / peaks[traced]:.2f}×"
@@ -149,6 +156,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=1, help="multiply the sequence length")
     parser.add_argument("--skip", nargs="+", default=[], choices=METHODS[1:], metavar="METHOD")
     parser.add_argument("--seconds", type=float, default=30, help="time to spend on each workload's rounds")
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(ALL):
@@ -158,7 +166,7 @@ def main() -> None:
     print(
         f"torch {torch.__version__}, Opacus {opacus.__version__}, {arguments.device}, {torch.get_num_threads()} threads"
     )
-    methods = [method for method in METHODS if method not in arguments.skip]
+    methods = [method for method in METHODS if method not in arguments.skip] + COMPILED * arguments.compile
     for name in arguments.workloads or ALL:
         compare(name, ALL[name](arguments.batch, arguments.length), methods, arguments.device, arguments.seconds)
 

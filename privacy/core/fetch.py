@@ -31,6 +31,12 @@ class Stack:
     batch: Any
     count: int | None
 
+    @property
+    def outline(self) -> Hashable:
+        """Equal for two stacks of tensors whose units could be in one."""
+        is_plain = type(self) is Stack and self.count is not None
+        return _outline(nested.replace(self.batch, lambda tensor: tensor[0]), []) if is_plain else object()
+
     def take(self, members: Tensor) -> "Stack":
         return Stack(nested.replace(self.batch, lambda tensor: tensor[members]), len(members))
 
@@ -40,23 +46,24 @@ class Stack:
         return [nested.replace(self.batch, lambda tensor: tensor[index]) for index in range(self.count)]  # noqa: B023
 
 
+@dataclass(frozen=True)
 class GraphStack(Stack):
     """The batches of units that also differ in the sizes of their graphs. Here `batch` is the list of them."""
 
+    leaves: list[list[Any]]  # the tensors and graphs in each
+
     def take(self, members: Tensor) -> Stack:
-        return GraphStack([self.batch[index] for index in members.tolist()], len(members))
+        batches, leaves = ([own[index] for index in members.tolist()] for own in (self.batch, self.leaves))
+        return GraphStack(batches, len(members), leaves)
 
     def units(self) -> list[Any]:
         return [nested.replace(one, Uncollated.collated, Uncollated) for one in self.batch]
 
     def joined(self) -> Any:
         """One batch, with the units' tensors stacked, and with `Joined` in place of their graphs."""
-        leaves = [list[Any]() for _ in self.batch]
-        for batch, own in zip(self.batch, leaves, strict=True):
-            _outline(batch, own)
-        columns = zip(*leaves, strict=True)
+        columns = zip(*self.leaves, strict=True)
         joined = [torch.stack(one) if isinstance(one[0], Tensor) else Joined.of([*one]) for one in columns]
-        return _filled(self.batch[0], leaves[0], joined)
+        return _filled(self.batch[0], self.leaves[0], joined)
 
 
 def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], secret: Source) -> list[Stack]:
@@ -66,7 +73,7 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
     if type(dataset) is TensorDataset and collate is default_collate and {*map(len, units)} == {1}:
         rows = torch.tensor(units)  # the same as below, at once: no code of the user's runs here
         return [Stack([tensor[rows] for tensor in dataset.tensors], len(units))]
-    batches, is_pygs = [], graphs.is_pygs_collator(collate)
+    batches, is_pygs = list[Any](), graphs.is_pygs_collator(collate)
     is_plain = type(dataset) in (list, TensorDataset) or graphs.is_pygs_untransformed(dataset)
     runs_users_code = not (is_plain and (is_pygs or collate is default_collate))
     with generators_kept():
@@ -97,7 +104,7 @@ def stacked(batches: list[Any]) -> list[Stack]:
     for members in alike.values():
         first, own = members[0]
         if not all(isinstance(one, Tensor) for one in own):
-            stacks.append(GraphStack([batch for batch, _ in members], len(members)))
+            stacks.append(GraphStack([batch for batch, _ in members], len(members), [own for _, own in members]))
             continue
         columns = [*map(torch.stack, zip(*(tensors for _, tensors in members), strict=True))]
         stacks.append(Stack(_filled(first, own, columns), len(members)))
@@ -107,8 +114,8 @@ def stacked(batches: list[Any]) -> list[Stack]:
 def _filled(batch: Any, leaves: list[Any], columns: list[Any]) -> Any:
     """A copy of `batch`, with `columns` in place of its `leaves`."""
     remaining, kinds = iter(columns), tuple({type(one) for one in leaves})
-    filled, found = nested.replace(batch, lambda _: next(remaining), kinds), list[Any]()
-    nested.replace([filled, batch], lambda one: (found.append(one), one)[1], (*kinds, Joined))
+    filled = nested.replace(batch, lambda _: next(remaining), kinds)
+    found = nested.tensors([filled, batch], (*kinds, Joined))
     if [*map(id, found)] != [*map(id, columns + leaves)]:  # every unit would be given the first one's data
         raise PrivacyError(f"A {type(batch).__name__} can't be copied. Have collate_fn return a dict or a tuple.")
     return filled

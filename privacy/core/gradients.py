@@ -30,6 +30,10 @@ class Gradients:
                     self._absorb(held.dense())
             self._lookup, self._products = None, []
 
+    @property
+    def factors(self) -> list[Factor]:
+        return [factor for factor in (self._dense, self._lookup, *self._products) if factor is not None]
+
     def _absorb(self, dense: Dense) -> None:
         self._dense = dense if self._dense is None else Dense(self._dense.values + dense.values)
 
@@ -66,6 +70,5 @@ class Gradients:
 
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
         """out += Σ_i scale_i · gradient_i. Unless `clean`, examples with scale 0 may hold NaN or infinity."""
-        for factor in (self._dense, self._lookup, *self._products):
-            if factor is not None:
-                factor.add_to(out, scale, clean)
+        for factor in self.factors:
+            factor.add_to(out, scale, clean)

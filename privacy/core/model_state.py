@@ -71,7 +71,7 @@ def _problem_in_any_loop(layer: nn.Module) -> str | None:
         return None
     if any(one is not None and one.is_mps for one in layer._parameters.values()):
         return NO_MPS
-    if any(map(nn.parameter.is_lazy, layer._parameters.values())):
+    if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
         return "has no weights yet. Give its input size, or run it once on made-up input before building the optimizer."
     if any(one is not None and one.is_meta for one in (*layer._parameters.values(), *layer._buffers.values())):
         if getattr(vars(layer).get("_hf_hook"), "offload", False):

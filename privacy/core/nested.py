@@ -31,11 +31,12 @@ def _fields(value: Any) -> dict[Any, Any]:
     return {}
 
 
-def tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
+def tensors(value: Any, kind: Any = Tensor) -> list[Tensor]:
+    """Or all that is of another `kind`."""
+    if isinstance(value, kind):
         return [value]
     items = value if isinstance(value, list | tuple) else _fields(value).values()
-    return [tensor for item in items for tensor in tensors(item)]
+    return [tensor for item in items for tensor in tensors(item, kind)]
 
 
 def replace(value: Any, change: Callable[[Any], Any], kind: type | tuple[type, ...] = Tensor) -> Any:

@@ -169,42 +169,12 @@ class PerRecordLoss:
     def _together(self, stack: Stack) -> BatchGradients:
         count = stack.count or 1
         gradients, seed, losses = BatchGradients(1.0), self._secret.words(TORCH_WORDS), torch.empty(0)
-        anchor, modes = torch.zeros((), requires_grad=True), list[Vectorized]()
         kind, batch = (OnGraphs, stack.joined()) if isinstance(stack, GraphStack) else (Vectorized, stack.batch)
-
-        def one_unit(point: Point, stand_ins: list[Tensor], tensors: list[Tensor]) -> Tensor:
-            by_id = dict(zip(map(id, self._parameters), stand_ins, strict=True))
-            modes.append(mode := kind(by_id, self._protected, self._written))
-            mode.begin(point.values, count, gradients, anchor, self.made)
-            loss = self._call(mode, nested.filled(batch, tensors), lambda loss: loss)
-            if mode.failure is None:
-                return loss
-            if mode.has_drawn and not isinstance(mode.failure, Regroup) and not is_limit_of_vmap(mode.failure):
-                raise PrivacyError(
-                    "The loss catches an error after a random draw, so one record's failure would change the others' "
-                    "draws. Test for the condition instead, as with torch.linalg.cholesky_ex."
-                ) from mode.failure
-            raise mode.failure
-
+        modes = list[Vectorized]()
         try:
             for point in self._points:
-                leaves = [point.values[one].expand(count, *one.shape).requires_grad_() for one in self._parameters]
                 seed_torch(seed)  # every point sees the same dropout masks
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "There is a performance drop")
-                    mapped = torch.vmap(one_unit, in_dims=(None, 0, 0), randomness="different")
-                    losses = mapped(point, leaves, nested.tensors(batch))
-                if point is self._points[0] and modes[0].saw_float16:
-                    gradients.gain = 1 / FLOAT16_SCALE
-                formed = self._backward(
-                    losses,
-                    point.weight / float(gradients.gain),
-                    [*leaves, anchor],
-                    Regroup("It hides a use of a parameter."),
-                )
-                for parameter, values in zip(self._parameters, formed, strict=False):
-                    if values is not None:
-                        gradients.add(parameter, Dense(precise(values.to_dense())))
+                losses = self._at_point(point, batch, count, gradients, modes, kind)
         except PrivacyError:
             raise
         except (Exception, Regroup) as error:
@@ -221,6 +191,45 @@ class PerRecordLoss:
             modes.clear()
         self.losses.append(losses.detach())
         return gradients
+
+    def _at_point(
+        self,
+        point: Point,
+        batch: Any,
+        count: int,
+        gradients: BatchGradients,
+        modes: list[Vectorized],
+        kind: type[Vectorized],
+    ) -> Tensor:
+        """The losses of the `count` units in `batch`. Adds their factors to `gradients`, and its mode to `modes`."""
+        anchor = torch.zeros((), requires_grad=True)
+
+        def one_unit(stand_ins: list[Tensor], tensors: list[Tensor]) -> Tensor:
+            by_id = dict(zip(map(id, self._parameters), stand_ins, strict=True))
+            modes.append(mode := kind(by_id, self._protected, self._written))
+            mode.begin(point.values, count, gradients, anchor, self.made)
+            loss = self._call(mode, nested.filled(batch, tensors), lambda loss: loss)
+            if mode.failure is None:
+                return loss
+            if mode.has_drawn and not isinstance(mode.failure, Regroup) and not is_limit_of_vmap(mode.failure):
+                raise PrivacyError(
+                    "The loss catches an error after a random draw, so one record's failure would change the others' "
+                    "draws. Test for the condition instead, as with torch.linalg.cholesky_ex."
+                ) from mode.failure
+            raise mode.failure
+
+        leaves = [point.values[one].expand(count, *one.shape).requires_grad_() for one in self._parameters]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            losses = torch.vmap(one_unit, randomness="different")(leaves, nested.tensors(batch))
+        if modes[0].saw_float16:
+            gradients.gain = 1 / FLOAT16_SCALE
+        weight, if_lost = point.weight / float(gradients.gain), Regroup("It hides a use of a parameter.")
+        formed = self._backward(losses, weight, [*leaves, anchor], if_lost)
+        for parameter, values in zip(self._parameters, formed, strict=False):
+            if values is not None:
+                gradients.add(parameter, Dense(precise(values.to_dense())))
+        return losses
 
     def _one_by_one(self, batches: list[Any]) -> BatchGradients:
         formed: dict[Tensor, Tensor] = {}
@@ -266,7 +275,7 @@ class PerRecordLoss:
             )
             return ()
         with torch.autocast(self._device.type, enabled=False):
-            inputs, weights = [*leaves, *self._parameters], torch.full_like(losses, weight)
+            inputs, weights = [*leaves, *self._parameters], torch.ones_like(losses).mul_(weight)
             try:
                 found = torch.autograd.grad(losses, inputs, weights, allow_unused=True)
             except RuntimeError as error:  # a graph from outside the loss is freed by the first pass through it

@@ -89,7 +89,9 @@ class Recurrence:
 
     def run(self, tap: Tap) -> tuple[Tensor, ...]:
         """What the fused function returns: the last layer's outputs, and the final states."""
-        initial = [tap(value_of(one), Use(one.receive_broadcast)) if isinstance(one, Weight) else one for one in self.initial]  # fmt: skip
+        initial = [
+            tap(value_of(one), Use(one.receive_broadcast)) if isinstance(one, Weight) else one for one in self.initial
+        ]
         inputs, finals = self.inputs, []
         for first in range(0, len(self.weights), self.directions):
             inputs, outputs = F.dropout(inputs, self.dropout) if first and self.dropout else inputs, []
@@ -114,12 +116,13 @@ class Recurrence:
             return use.contribute(gradient, rows, states) if use else iter(())
 
         is_apart, bias = self.cell is _gru, value_of(b_hh)
-        from_inputs = F.linear(inputs, value_of(w_ih), value_of(b_ih) if is_apart or bias is None else value_of(b_ih) + bias)  # fmt: skip
-        offsets = from_inputs = tapped(from_inputs, linear(inputs, w_ih, b_ih), w_ih, b_ih)
+        biases = value_of(b_ih) if is_apart or bias is None else value_of(b_ih) + bias
+        from_inputs = F.linear(inputs, value_of(w_ih), biases)
+        offset = from_inputs = tapped(from_inputs, linear(inputs, w_ih, b_ih), w_ih, b_ih)
         if is_apart:
-            offsets = (from_inputs.new_zeros(()) if bias is None else bias).expand_as(from_inputs)
-        # The state's linear map is added to `offsets`, so their gradient is that of its output.
-        offsets = self._by_time(tapped(offsets, Use(contribute, fixed=[-1]), w_hh, b_hh))[::order]
+            offset = (from_inputs.new_zeros(()) if bias is None else bias).expand_as(from_inputs)
+        # The state's linear map is added to `offset`, so the gradient of that is that of its output.
+        offsets = self._by_time(tapped(offset, Use(contribute, fixed=[-1]), w_hh, b_hh))[::order]
         given, weight = self._by_time(from_inputs)[::order] if is_apart else offsets, value_of(w_hh).T
         state: State = [one[: len(offsets[0])] for one in initial]
         outputs, ended = [], list[State]()

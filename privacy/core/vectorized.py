@@ -86,13 +86,7 @@ class Vectorized(Guard):
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         is_settled = all(map(self._is_settled, nested.operands((*args, *kwargs.values()))))
         before = torch_state() if is_settled and self.has_drawn else self._random
-        try:
-            if _seeds() != self._seeds:  # known draws would be dealt out by each unit's place
-                raise Regroup("It sets a seed.")
-            result = self._run(func, args, kwargs)
-        except (Exception, Regroup) as error:
-            self.failure = self.failure or error
-            raise
+        result = self._run_or_fail(func, args, kwargs)
         if (is_settled or not self.has_drawn) and not is_torch_state(before):  # at once, as the loss may put it back
             self.has_drawn, is_settled = True, False
         if self._made is not None:
@@ -103,6 +97,15 @@ class Vectorized(Guard):
             alive = ((key, one, one()) for key, one in self._settled.items())
             self._settled = {key: one for key, one, kept in alive if kept is not None and address(kept) not in written}
         return result
+
+    def _run_or_fail(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            if _seeds() != self._seeds:  # known draws would be dealt out by each unit's place
+                raise Regroup("It sets a seed.")
+            return self._run(func, args, kwargs)
+        except (Exception, Regroup) as error:
+            self.failure = self.failure or error
+            raise
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func is Tensor.__bool__:

@@ -157,7 +157,7 @@ class Trace(TorchFunctionMode):
 
     def _meet(self, func: Any, ruled_as: Any, args: Any, kwargs: Any, shared: dict[int, Shared]) -> Any:
         name, use, mark = _describe(ruled_as, shared), None, self._mark
-        rule_args, rule_kwargs = nested.replace((args, kwargs), lambda t: shared.get(id(t), t))  # type: ignore[arg-type,return-value]
+        rule_args, rule_kwargs = nested.replace((args, kwargs), lambda t: shared.get(id(t), t))
         if func in LAYERS and not self._differentiates and (recurrence := Recurrence.of(func, rule_args, rule_kwargs)):
             return recurrence.run(lambda output, use: self._mark(output, name, use))
         if rule := RULES.get(ruled_as):

@@ -125,7 +125,7 @@ class _Recording(TorchFunctionMode):
             if spoilt:
                 self._known = {key: one for key, one in self._known.items() if one[1].memory not in spoilt}
             return func(*args, **kwargs)
-        arguments = nested.replace((args, kwargs), self._value)  # type: ignore[arg-type]
+        arguments = nested.replace((args, kwargs), self._value)
         if any(isinstance(value.memory, str) for value in written):
             result = None if func.__name__ in ("__set__", "__setitem__") else targets[0]
         else:

@@ -116,7 +116,11 @@ class PrivateTraining(Guaranteed, Training):
         return partial(self._engine(None).make_private, **self._for_audits(folder))
 
     def _own_loop(self, task: ModelTask, folder: Path) -> Callable[..., Any] | None:
-        return None if self.basis == Basis.TESTING else partial(self._engine(None).private_steps, **self._for_audits(folder))
+        return (
+            None
+            if self.basis == Basis.TESTING
+            else partial(self._engine(None).private_steps, **self._for_audits(folder))
+        )
 
     def _for_audits(self, folder: Path) -> dict[str, Any]:
         """The settings that trained the release, for an engine of their own: an audit's steps see no private data."""

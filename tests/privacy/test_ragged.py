@@ -57,6 +57,9 @@ def test_layers_that_it_was_not_written_for(make, edges):
 NORM = pyg.GraphNorm(4).double().requires_grad_(False)
 TOGETHER = {
     "mean over nodes": lambda h, g: h - h.mean(0, keepdim=True) * h.amax(0) + h.max(),
+    "operators": lambda h, g: (
+        (1 - h) / 2 + 3 / (2 + h**2) - 2 * h * ((h > 0) & ~(h >= 1) | (h == 3)) + (-h).__iadd__(1)
+    ),
     "by the number of nodes": lambda h, g: h.sum(0) / g.num_nodes + h.sum() * len(g),
     "branch on the size": lambda h, g: h * 2 if h.size(0) > 4 else h.exp(),
     "size from the indices": lambda h, g: pyg.global_add_pool(h, torch.arange(h.size(0)).clamp(max=2)),

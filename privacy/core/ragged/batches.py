@@ -118,7 +118,7 @@ class _Unreadable:
     def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError(HIDDEN)
 
-    __getitem__ = __iter__ = __len__ = __contains__ = __eq__ = __str__ = _refuse  # type: ignore[assignment]
+    __getitem__ = __iter__ = __len__ = __contains__ = __eq__ = __str__ = _refuse
 
 
 def _fields(graph: Any) -> dict[str, Any]:

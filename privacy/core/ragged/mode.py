@@ -17,7 +17,7 @@ from privacy.core.vectorized import ANY_RANK, Regroup, Vectorized, name_of
 
 _DESCRIPTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.shape.__get__: lambda tensor: tensor.sizes,  # type: ignore[attr-defined]
-    Tensor.size: lambda tensor, dim=None: tensor.sizes if dim is None else tensor.sizes[dim],
+    Tensor.size: Ragged.size_along,
     Tensor.numel: lambda tensor: math.prod(tensor.sizes),
     Tensor.requires_grad.__get__: lambda tensor: tensor.rows.requires_grad,  # type: ignore[attr-defined]
 }
@@ -85,7 +85,12 @@ class OnGraphs(Vectorized, Units):
 
     def outside(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
         found = []
-        self._physically(lambda mapped, *values: (found.append(function(*values)), mapped)[1], self._mapped, *tensors)
+
+        def keep(mapped: Tensor, *values: Tensor) -> Tensor:
+            found.append(function(*values))
+            return mapped
+
+        self._physically(keep, self._mapped, *tensors)
         return found.pop()
 
     def mapped(self, values: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ Three things could let units meet, and each has one home. A dimension that holds
 `_reduce_rows`. An index reaches another tensor's rows only through `_shifted`. And rows are paired only where `_same`
 has found that each unit has equally many of both.
 
-A case that isn't covered raises `Regroup`, going by shapes and types alone. An error in one unit's values is an ordinary
-exception, after which each unit is tried by itself.
+A case that isn't covered raises `Regroup`, going by shapes and types alone. An error in one unit's values is an
+ordinary exception, after which each unit is tried by itself.
 """
 
 import math
@@ -93,7 +93,7 @@ def _called(units: Units, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _elementwise(units: Units, func: Any, *args: Any, **kwargs: Any) -> Any:
     operands = nested.operands((*args, *kwargs.values()))
     if any(isinstance(one, RaggedSize) for one in args):
-        args = tuple(units.mapped(one.lengths.to(operands[0].device)) if isinstance(one, RaggedSize) else one for one in args)  # fmt: skip
+        args = nested.replace(args, lambda size: units.mapped(size.lengths.to(operands[0].device)), RaggedSize)
     if (first := next((one for one in operands if isinstance(one, Ragged)), None)) is None:
         return func(*args, **kwargs)
     require(all(one is first for one in written_by(func, args, kwargs)) and (func is not torch.where or args[1:]))
@@ -107,7 +107,8 @@ def _converted(units: Units, func: Any, tensor: Tensor, *args: Any, **kwargs: An
     args, kwargs = nested.replace((args, kwargs), lambda one: torch.empty(0, dtype=one.dtype, device=one.device))
     if not isinstance(tensor, Ragged):
         return func(tensor, *args, **kwargs)
-    return tensor if (rows := func(tensor.rows, *args, **kwargs)) is tensor.rows else Ragged(rows, tensor.along, tensor.length)  # fmt: skip
+    rows = func(tensor.rows, *args, **kwargs)
+    return tensor if rows is tensor.rows else Ragged(rows, tensor.along, tensor.length)
 
 
 def _shape_in(args: Sequence[Any]) -> list[Any]:
@@ -308,40 +309,51 @@ def _cross_entropy(units: Units, func: Any, logits: Any, target: Any, *, reducti
     require(all(options[name] is None for name in ("weight", "size_average", "reduce")))
     length = _same(logits.length, target.length)
     losses = Ragged(func(logits.rows, target.rows, reduction="none", **options), 0, length)
-    if reduction == "none":
-        return losses
+    if reduction != "mean":
+        require(reduction in ("none", "sum"))
+        return losses if reduction == "none" else _reduce_rows(losses, "sum")[0]
     counted = _reduce_rows(Ragged(target.rows != options["ignore_index"], 0, length), "sum")
-    return (_reduce_rows(losses, "sum") / {"mean": counted, "sum": 1}[reduction])[0]
+    return (_reduce_rows(losses, "sum") / counted)[0]
 
 
-def _each(names: str, operation: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
-    """The functions and methods of these names, and their forms that work in place."""
-    spellings = [form.format(name) for name in names.split() for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")]
-    return {getattr(owner, one): operation for owner in (torch, Tensor, F) for one in spellings if hasattr(owner, one)}
+def _each(names: str, operation: Callable[..., Any], *, in_place: bool = False) -> dict[Any, Callable[..., Any]]:
+    """The functions and methods of these names, and if asked their forms that work in place."""
+    spellings = [name + ending for name in names.split() for ending in ("", "_")[: 1 + in_place]]
+    found = (getattr(owner, spelling, None) for owner in (torch, Tensor, F) for spelling in spellings)
+    return dict.fromkeys(filter(callable, found), operation)
 
 
 OPERATIONS: dict[Any, Callable[..., Any]] = {
     **_each(
-        """add sub mul div truediv neg pow square sqrt rsqrt reciprocal abs exp log log1p sin cos eq ne lt le gt ge
-        and or xor invert logical_and logical_or logical_not isnan isinf isfinite nan_to_num where masked_fill clamp
-        clamp_min clamp_max maximum minimum lerp relu leaky_relu elu selu gelu silu softplus sigmoid tanh dropout
-        clone contiguous detach float double half bfloat16 long int bool zeros_like ones_like full_like rand_like
-        randn_like""",
+        """add sub mul div neg pow square sqrt rsqrt reciprocal abs exp log log1p sin cos eq ne lt le gt ge logical_and
+        logical_or logical_not isnan isinf isfinite nan_to_num where masked_fill clamp clamp_min clamp_max maximum
+        minimum lerp relu leaky_relu elu selu gelu silu softplus sigmoid tanh dropout""",
+        _elementwise,
+        in_place=True,
+    ),
+    **_each(
+        """clone contiguous detach float double half bfloat16 long int bool zeros_like ones_like full_like rand_like
+        randn_like __eq__ __ne__ __and__ __or__ __xor__ __iand__ __ior__ __invert__ __rsub__ __rdiv__ __rpow__""",
         _elementwise,
     ),
     **_each("to type_as", _converted),
     **_each("zeros ones full rand randn new_zeros new_ones new_full", _new),
     **_each("sum mean max min amax amin argmax softmax log_softmax", _along_dims(1)),
-    **{Tensor.norm: _along_dims(2), F.normalize: _along_dims(2), Tensor.squeeze: _along_dims(1)},
-    **{Tensor.unbind: _along_dims(1, 0), Tensor.chunk: _along_dims(2, 0), Tensor.split: _along_dims(2, 0)},
     **_each("view reshape view_as reshape_as", _reshape),
     **_each("expand expand_as", _expand),
     **_each("cat concat stack", _cat),
-    **_each("scatter scatter_add scatter_reduce index_add", _scatter),
+    **_each("scatter scatter_add scatter_reduce index_add", _scatter, in_place=True),
+    **_each("norm normalize", _along_dims(2)),
+    **_each("squeeze", _along_dims(1)),
+    **_each("unbind", _along_dims(1, 0)),
+    **_each("chunk split", _along_dims(2, 0)),
+    **_each("t transpose", _transpose),
+    **_each("cross_entropy nll_loss", _cross_entropy),
     **_each("index_select", _index_select),
-    **{Tensor.flatten: _flatten, Tensor.unsqueeze: _unsqueeze, Tensor.repeat: _repeat, torch.arange: _arange},
-    **{Tensor.t: _transpose, Tensor.transpose: _transpose, Tensor.__getitem__: _getitem, Tensor.__setitem__: _setitem},
-    **{F.cross_entropy: _cross_entropy, F.nll_loss: _cross_entropy},
+    **_each("flatten", _flatten),
+    **_each("unsqueeze", _unsqueeze),
+    **_each("repeat", _repeat),
+    **_each("arange", _arange),
+    **_each("__getitem__", _getitem),
+    **_each("__setitem__", _setitem),
 }
-for _reads_one_value in (Tensor.__float__, Tensor.__int__, Tensor.__bool__):
-    del OPERATIONS[_reads_one_value]

@@ -59,14 +59,14 @@ def _arithmetic(combine: Callable[[Any, Any], Any]) -> Any:
 
 
 class RaggedSize(torch.SymInt):
-    """A whole number for each unit. torch takes it wherever it takes a size, and Python can compare it, but not read it."""
+    """A whole number for each unit. torch takes it as a size, and Python can compare it, but not read it."""
 
     def __init__(self, units: Units, lengths: Tensor) -> None:
         self.units, self.lengths = units, lengths  # on the host
         self.constant: int | None = None  # if this stands for an ordinary size, whatever the data
 
     @property
-    def node(self) -> NoReturn:  # type: ignore[override]
+    def node(self) -> NoReturn:
         """All else that torch does with a `SymInt` goes through this."""
         raise TypeError(HIDDEN)
 
@@ -120,6 +120,9 @@ class Ragged(Tensor):
     @property
     def sizes(self) -> tuple[Any, ...]:
         return tuple(self.length if dim == self.along else size for dim, size in enumerate(self.rows.shape))
+
+    def size_along(self, dim: int | None = None) -> Any:
+        return self.sizes if dim is None else self.sizes[dim]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]

@@ -1,0 +1,72 @@
+"""`private_steps(compile=...)`. The backend here runs the recorded graph without building kernels, which is slow."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.loops import Case, Steps, clipped_sum, gradients_alone, mlp
+from support.zoo import FAST, PER_RECORD, SLOW, Net
+
+from privacy import DiSK, PrivacyError
+
+BACKEND = "eager"
+
+
+@pytest.mark.parametrize("name", ["conv2d, wide", "group norm", "tied weights", "gru state", "einsum"])
+def test_exact_in_parts_of_which_the_last_is_filled_up(name):
+    case = (FAST | SLOW)[name]()
+    if case.records[1][0].is_floating_point():
+        case.records[-1][0].view(-1)[0] = torch.nan
+    expected = clipped_sum(gradients_alone(case), 0.3)
+    torch.testing.assert_close(
+        Steps.of(case, max_grad_norm=0.3, max_physical_batch_size=5, compile=BACKEND).step(), expected
+    )
+
+
+@pytest.mark.parametrize("denoiser", [DiSK(0.5), DiSK(0.6, 0.3)])
+def test_the_same_run_as_without_it_from_one_graph(denoiser):
+    case, calls = mlp(40), []
+    settings = {"noise_multiplier": 1.0, "insecure_noise_seed": 3, "batch_size": 3, "denoiser": denoiser}
+    plain, loss = Steps.of(copy.deepcopy(case), **settings), case.loss
+    compiled = Steps.of(case, loss=lambda *given: (calls.append(1), loss(*given))[1], compile=BACKEND, **settings)
+    torch.testing.assert_close(compiled.take(5), plain.take(5))
+    calls.clear()
+    torch.testing.assert_close(compiled.take(11), plain.take(11))
+    assert not calls
+
+
+def test_dropout_is_secret_differs_between_records_and_follows_the_models_mode():
+    def gradients():
+        torch.manual_seed(0)
+        model = Net(lambda m, x: (F.dropout(x, 0.5, m.training) * m.w).sum(), w=torch.zeros(400))
+        steps = Steps.of(
+            Case(model, [(torch.ones(400),)] * 2, lambda m, b: m(b[0])), max_grad_norm=1e3, compile=BACKEND
+        )
+        return [*steps.take(2), model.eval() and steps.step()]
+
+    first, second, evaluated = gradients()
+    assert (set(first.tolist()), set(evaluated.tolist())) == ({0, 2, 4}, {2})
+    assert not first.equal(second)
+    assert not first.equal(gradients()[0])
+
+
+def test_a_schedule_in_a_tensor_applies_and_one_in_a_number_is_refused():
+    case, scales = mlp(), {"tensor": torch.ones(()), "number": 1.0}
+    loss, case.loss = case.loss, lambda model, batch: loss(model, batch) * scales["tensor"] * scales["number"]
+    steps = Steps.of(case, lr=0.0, max_grad_norm=1e3, compile=BACKEND)
+    first = steps.take(2)[0]
+    scales["tensor"].fill_(3)
+    torch.testing.assert_close(steps.step(), 3 * first)
+    scales["number"] = 2.0
+    with pytest.raises(PrivacyError, match="Keep such a number in a tensor"):
+        steps.take(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("ragged", "one shape"), ("gcn", "one shape"), ("branch on the data", "reads no value"), ("hook", "can run")],
+)
+def test_what_cannot_be_one_graph_is_refused(name, message):
+    with pytest.raises(PrivacyError, match=message):
+        Steps.of((FAST | PER_RECORD)[name](), compile=BACKEND).step()
