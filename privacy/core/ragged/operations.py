@@ -333,7 +333,8 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {
     ),
     **_each(
         """clone contiguous detach float double half bfloat16 long int bool zeros_like ones_like full_like rand_like
-        randn_like __eq__ __ne__ __and__ __or__ __xor__ __iand__ __ior__ __invert__ __rsub__ __rdiv__ __rpow__""",
+        randn_like __eq__ __ne__ __and__ __or__ __xor__ __iand__ __ior__ __invert__ __rsub__ __rdiv__ __pow__
+        __rpow__""",
         _elementwise,
     ),
     **_each("to type_as", _converted),
