@@ -67,10 +67,12 @@ class Lookup:
     @classmethod
     def summing(cls, samples: SampleIndex, ids: Tensor, values: Tensor, table_rows: int) -> "Lookup":
         sample = samples.index_on(ids.device)
-        ordered, order = (keys := sample * table_rows + ids).sort()
+        ordered, order = (sample * table_rows + ids).sort()
         values = values if samples.is_even else values.where(sample[:, None] >= 0, 0)
-        sums = values.new_zeros(values.shape).index_add_(0, order[torch.searchsorted(ordered, keys)], values)
-        return cls(samples, ids, sums, table_rows)
+        places = torch.arange(len(ids), device=ids.device)
+        firsts = places.mul_(ordered != ordered.roll(1)).cummax(0).values  # of each run of equal keys
+        targets = torch.empty_like(order).scatter_(0, order, order.index_select(0, firsts))
+        return cls(samples, ids, values.new_zeros(values.shape).index_add_(0, targets, values), table_rows)
 
     def joined(self, other: "Lookup") -> "Lookup":
         count, both = self.samples.count, (self, other)

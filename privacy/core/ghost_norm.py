@@ -16,6 +16,7 @@ from privacy.core.sample_index import Chunk, ListedSampleIndex
 
 # Where the terms of a squared norm cancel to less than this share of their size, float32 has lost too many digits.
 CANCELLED = 1e-2
+_LEAST_ROWS = 32  # in a piece of an example's rows
 
 _Blocks = list[tuple[Tensor, Tensor]]
 
@@ -71,8 +72,11 @@ def _from_shifts(patches: Patches, chunk: Chunk) -> Tensor:
     for dim, (width, padding, gap) in enumerate(zip(window.kernel, window.padding, window.dilation, strict=True)):
         pixels, shape = right, list(right.shape)
         shape[dim] = shape[dims + dim] = left.shape[dim]
-        right = pixels.new_zeros(shape)
-        for shift in range(-padding, gap * width - padding, gap):
+        shifts = [*range(-padding, gap * width - padding, gap)]
+        if is_centred := 0 in shifts and shape == [*pixels.shape]:
+            shifts.remove(0)
+        right = pixels.clone() if is_centred else pixels.new_zeros(shape)
+        for shift in shifts:
             start = max(0, -shift)
             if (length := min(left.shape[dim], pixels.shape[dim] - shift) - start) > 0:
                 moved = pixels.narrow(dim, start + shift, length).narrow(dims + dim, start + shift, length)
@@ -98,6 +102,9 @@ def _blocks(products: list[Product], lookup: Lookup | None, chunk: Chunk) -> tup
 
 
 def _sums(blocks: _Blocks, tied: _Blocks) -> Tensor:
+    if len(blocks) == 1 and blocks[0][0].is_cpu and (rows := blocks[0][0].shape[1]) >= 2 * _LEAST_ROWS:
+        # The products are symmetric, so in pieces nearly half of them need not be computed.
+        blocks = [*zip(*(side.chunk(min(4, rows // _LEAST_ROWS), 1) for side in blocks[0]), strict=True)]
     parts = [(left @ left.mT).mul_(right @ right.mT) for left, right in blocks]
     parts += [(one[0] @ two[0].mT).mul_(one[1] @ two[1].mT).mul_(2) for one, two in itertools.combinations(blocks, 2)]
     for ids, values in tied:

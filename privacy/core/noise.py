@@ -51,7 +51,7 @@ def fill(out: Tensor, std: float, source: Source) -> None:
     elif not out.is_cpu:
         fill_on_device(out, std, source)
     else:
-        for piece in out.view(-1).split(2 * CACHED):
+        for piece in out.view(-1).split(chunk_values(out.device)):
             _fill_on_host(piece, std, partial(_integers, source))
 
 
@@ -128,7 +128,8 @@ def _log_uniform(values: Tensor, integers: _Integers) -> Tensor:
     31 bits alone would end the radius at 6.7 deviations, and an output past that would prove a record's presence.
     Given that u < t, u/t is uniform again, so small values are redrawn as log t plus a fresh log u, to any depth.
     """
-    values.abs_().add_(0.5).mul_(2.0 ** (1 - 8 * values.element_size())).clamp_(max=1)
+    unit = 2.0 ** (1 - 8 * values.element_size())
+    torch.add(values.new_tensor(unit / 2), values.abs_(), alpha=unit, out=values)  # the largest rounds to 1
     small = torch.from_numpy(np.flatnonzero(values.numpy() < _TAIL))
     values.log_()
     if len(small):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from privacy.core import nested
 from privacy.core.fetch import read_records
@@ -56,6 +56,11 @@ class _Reader:
     @contextmanager
     def reading(self, indices: Iterator[list[int]]) -> Iterator[Iterator[Any]]:
         """Two passes at once each get workers of their own, or one would be handed the other's batches."""
+        options = self._options
+        is_plain = options["collate_fn"] is default_collate and not (options["num_workers"] or options["pin_memory"])
+        if is_plain and type(self._dataset) is TensorDataset:  # one indexing gives the same batch, many times as fast
+            yield ([*self._dataset[torch.tensor(rows)]] for rows in indices)
+            return
         loader, self._kept, self._indices = self._kept, None, indices
         if loader is None:
             loader = DataLoader(self._dataset, batch_sampler=self, **self._options)

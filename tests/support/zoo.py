@@ -214,6 +214,7 @@ FAST = {
     "mlp": mlp,
     "linear, long sequence": lambda: stack(nn.Linear(4, 3), shape=(9, 4)),
     "linear, short sequence": lambda: stack(nn.Linear(20, 30), nn.ReLU(inplace=True), shape=(2, 2, 20)),
+    "linear, wide over many tokens": lambda: stack(nn.Linear(140, 150), nn.AvgPool1d(50), shape=(65, 140)),
     "conv1d": lambda: stack(nn.Conv1d(2, 4, 3, stride=2, padding=1), shape=(2, 9)),
     "conv2d": lambda: stack(nn.Conv2d(2, 4, (3, 2), (2, 1), (1, 2), (1, 2)), nn.MaxPool2d(2), shape=(2, 7, 6)),
     "conv2d, wide": lambda: stack(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 24, 3, 2, 1), shape=(3, 4, 4)),
