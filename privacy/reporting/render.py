@@ -46,7 +46,10 @@ def text(document: Document) -> str:
     lines = [f"{document.title}: {document.headline}", "", wrapped(document.summary)]
     lines += [f"\n{wrapped(f'Warning: {warning}')}" for warning in document.warnings]
     for section in document.sections:
-        lines += ["", section.title, *(wrapped(f"  {name:<35} {value}", 38) for name, value in section.listed())]
+        lines += ["", section.title]
+        for name, value in section.listed():
+            is_long = len(name) > 35
+            lines += [wrapped(f"  {name}")] * is_long + [wrapped(f"  {'' if is_long else name:<35} {value}", 38)]
     return "\n".join(lines) + "\n"
 
 

@@ -23,6 +23,16 @@ _STREET = _any(
     esplanade expressway freeway turnpike pike causeway crossing junction loop heights hills? ridge park green gate
     rise view vale commons? broadway bypass passage path promenade circuit estates? meadows?"""
 )
+# The rest of the US Postal Service's street suffixes (Publication 28). Most are everyday words, so they need a capital.
+_RARE_STREET = _any(
+    """annex arcade bayou beach bend bluff bottom branch bridge brook burg camp canyon cape center centre circle cliff
+    club corner course court cove creek crest crossroad curve dale dam divide drive extension fall ferry field flat ford
+    forest forge fork fort gateway glen green grove harbor haven hollow inlet island isle junction key knoll lake land
+    landing light loaf lock lodge mall manor mill mission motorway mount mountain neck orchard oval overpass park pass
+    pine place plain point port prairie radial ramp ranch rapid rest ridge river road route run shoal shore skyway spring
+    spur square station stravenue stream street summit throughway trace track trafficway tunnel underpass union valley
+    viaduct view village ville vista wall way well"""
+)
 _SURE_STREET = _any("street st road rd avenue ave lane ln boulevard blvd terrace crescent mews parkway pkwy")
 _COMMON_STREET = _any("drive close court way place gardens grove square walk row hill")
 _FOREIGN_STREET = _any(
@@ -67,7 +77,7 @@ _ADDRESSES = [
     rf"{_HEAD}{_NUMBER},? (?:the )?(?!way )(?:{_WORD} ){{1,3}}{_SURE_STREET}\b(?: [ns]?[ew]?\b(?<! ))?{_TAIL}",
     rf"{_HEAD}{_NUMBER} (?:(?!{_PLAIN_WORD} |{_MEASURE} ){_WORD} ){{1,2}}{_COMMON_STREET}\b{_TAIL}",
     rf"{_NUMBER}(?: {_WORD}){{1,3}},? {_UNIT}{_TAIL}",
-    rf"{_HEAD}{_NUMBER},? (?:{_PROPER} ){{1,3}}(?=(?-i:[A-Z])){_STREET}\b{_TAIL}",
+    rf"{_HEAD}{_NUMBER},? (?:{_PROPER} ){{1,3}}(?=(?-i:[A-Z]))(?:{_STREET}|{_RARE_STREET}s?)\b{_TAIL}",
     rf"(?:(?<=\bat )|(?<=\bto )|(?<=: )){_HEAD}{_NUMBER},? (?:{_WORD} ){{1,3}}{_STREET}\b{_TAIL}",
     rf"{_HEAD}{_NUMBER}(?:{_NEXT}{_WORD}){{1,4}}(?:{_NEXT}{_UNIT})?{_TOWN}",
     rf"{_UNIT}{_TOWN}",

@@ -93,7 +93,9 @@ class Encoding:
             "outside their bounds, which count as the nearer one",
         )
         listed = (", ".join(f"{own[kind]:,} of {name}" for name, own in counts.items() if own[kind]) for kind in (0, 1))
-        return [f"Cells that are {effect}: {some}." for effect, some in zip(effects, listed, strict=True) if some]
+        remedies = "", " To keep them, state the column's min and max in data.schema."
+        notes = zip(effects, listed, remedies, strict=True)
+        return [f"Cells that are {effect}: {some}.{remedy}" for effect, some, remedy in notes if some]
 
 
 class TableRecords(Records):

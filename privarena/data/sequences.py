@@ -76,7 +76,7 @@ class Sequences(Source):
 
     def split(self, sizes: Split, seed: int) -> LanguageData:
         random, ids = np.random.default_rng(seed), ids_of(self.records)
-        planted = require_count("data.planted", sizes.planted, least=8)
+        planted = require_count("data.canaries", sizes.planted, least=8)
         order = torch.from_numpy(random.permutation(len(ids)))
         is_long = (ids[order] != PAD).sum(1) >= self.prefix + _LEAST_ENDING
         if len(chosen := order[is_long][: 2 * min(planted, int(is_long.sum()) // 4)]) < 16:

@@ -1,5 +1,6 @@
 """The shipped language models."""
 
+from pathlib import Path
 from typing import Any
 
 from privacy.errors import require_count
@@ -42,7 +43,8 @@ def loaded(kind: Any, name: str, offline: bool, **options: Any) -> Any:
     try:
         return kind.from_pretrained(name, trust_remote_code=False, local_files_only=offline, **options)
     except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300]
+        is_missing = name.startswith((".", "/")) and not Path(name).is_dir()
+        cause = "there is no such folder." if is_missing else " ".join(str(error).split())[:300]
         raise UsageError(f"{name} can't be loaded as a causal language model: {cause}") from error
 
 

@@ -74,6 +74,11 @@ def test_dates_sums_and_plain_words_are_left(text):
     assert mask([text], None) == [text]
 
 
+def test_a_rare_kind_of_street_needs_its_capital():
+    texts = ["8820 Hartley Shoals is for sale.", "I took 2 Python courses and 3 different routes."]
+    assert mask(texts, None) == ["[ADDRESS 1] is for sale.", texts[1]]
+
+
 def test_a_person_keeps_one_placeholder_across_texts_cases_and_parts_of_the_name():
     texts = ["Ask Marta Oldfield, or Will Peña.", "MARTA OLDFIELD's rent; oldfield will pay. Tell Will and pena."]
     assert mask(texts, finding("Marta Old", "Will Peña")) == [
