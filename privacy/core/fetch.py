@@ -76,14 +76,17 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
     batches, is_pygs = list[Any](), graphs.is_pygs_collator(collate)
     is_plain = type(dataset) in (list, TensorDataset) or graphs.is_pygs_untransformed(dataset)
     runs_users_code = not (is_plain and (is_pygs or collate is default_collate))
+    collate = graphs.without_dataset(collate) if is_pygs else collate
     with generators_kept():
         for unit in units:
             if runs_users_code or not batches:  # a record that seeds a generator must not set the next one's draws
                 seed_torch(secret.words(TORCH_WORDS))
                 seed_python_and_numpy(secret.words(PYTHON_WORDS))
             records = nested.copied(read_records(dataset, unit))
-            is_one = is_pygs and type(records) is list and len(records) == 1
-            batches.append(graphs.collate_one(collate, records[0]) if is_one else collate(records))
+            if is_pygs and type(records) is list and len(records) == 1:
+                batches.append(graphs.collate_one(collate, records[0], may_change=runs_users_code))
+            else:
+                batches.append(collate(records))
     return stacked(batches)
 
 

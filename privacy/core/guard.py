@@ -105,10 +105,15 @@ class Guard(TorchFunctionMode):
             )
 
 
-def address(tensor: Tensor) -> int:
-    """Of the memory behind `tensor`, under `vmap` too. It is 0 where there is none to speak of."""
+def storage_of(tensor: Tensor) -> Any:
+    """One object for all views of the same memory, under `vmap` too, however few values it holds."""
     plain = sharding.local(debug_unwrap(tensor))
-    return plain.untyped_storage().data_ptr() if plain.layout == torch.strided else 0
+    return plain.untyped_storage() if plain.layout == torch.strided else plain
+
+
+def address(tensor: Tensor) -> int:
+    """Of the memory behind `tensor`. It is 0 where there is none to speak of."""
+    return 0 if isinstance(storage := storage_of(tensor), Tensor) else storage.data_ptr()
 
 
 def written_by(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

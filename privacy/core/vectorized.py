@@ -22,7 +22,7 @@ from privacy.core import nested
 from privacy.core.clipping import BatchGradients
 from privacy.core.decompositions import embedding_bag
 from privacy.core.gathering import loaded
-from privacy.core.guard import Guard, address, written_by
+from privacy.core.guard import Guard, storage_of, written_by
 from privacy.core.randomness import is_torch_state, torch_state
 from privacy.core.recurrent import LAYERS, Recurrence
 from privacy.core.rules import RULES, Use, Weight
@@ -93,9 +93,9 @@ class Vectorized(Guard):
             self._made += [weakref.ref(one) for one in nested.operands([result]) if debug_unwrap(one) is not one]
         if is_settled:
             self._settled |= {id(tensor): weakref.ref(tensor) for tensor in nested.operands([result])}
-        elif written := {*map(address, written_by(func, args, kwargs))}:
-            alive = ((key, one, one()) for key, one in self._settled.items())
-            self._settled = {key: one for key, one, kept in alive if kept is not None and address(kept) not in written}
+        elif written := {id(storage_of(one)) for one in written_by(func, args, kwargs)}:
+            alive = ((key, one, kept) for key, one in self._settled.items() if (kept := one()) is not None)
+            self._settled = {key: one for key, one, kept in alive if id(storage_of(kept)) not in written}
         return result
 
     def _run_or_fail(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

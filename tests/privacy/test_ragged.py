@@ -1,5 +1,7 @@
 """Graphs in the engine's own loop, against a loop over one graph at a time."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,12 +12,14 @@ from support.loops import Case, Steps, clipped_sum, gradients_alone
 from support.neighbours import sensitivity
 from support.zoo import FAST, Net, Rounded, gin, gnn, graphs
 from torch import nn
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 from torch_geometric.utils import dropout_edge, softmax
 
 from privacy import DiSK, PrivacyError
+from privacy.core.fetch import fetch
 from privacy.core.ragged.batches import collate_one
+from privacy.core.randomness import Randomness
 
 
 def why_slow(case, **options):
@@ -72,11 +76,11 @@ TOGETHER = {
         torch.zeros(h.size(0), 4).double().index_add_(0, g.edge_index[1], h[g.edge_index[0]]).mul_(h)
     ),
     "weighted edges": lambda h, g: pyg.APPNP(1, 0.1)(h, g.edge_index, g.edge_attr[:, 0].abs()),
+    "an index from the end": lambda h, g: h[g.edge_index[0] - 1] * torch.arange(30.0)[-g.edge_index[1]][:, None],
     "graph norm": lambda h, g: NORM(h, g.batch),
 }
 ALONE = {
     "a node by its number": lambda h, g: h[0] * h[-1],
-    "an index from the end": lambda h, g: h[g.edge_index[0] - 1],
     "all pairs": lambda h, g: h @ h.T,
     "sorted": lambda h, g: h.sort(0).values.cumsum(0),
     "softmax over nodes": lambda h, g: h.softmax(0)[:, 0],
@@ -93,6 +97,61 @@ ALONE = {
 @pytest.mark.parametrize("name", TOGETHER | ALONE)
 def test_any_function_of_one_graph(name):
     assert (why_slow(of_nodes((TOGETHER | ALONE)[name])) is None) == (name in TOGETHER)
+
+
+def test_squeezing_some_dimensions_keeps_track_of_the_nodes():
+    """These graphs have as many nodes in all as a node has features."""
+    assert why_slow(of_nodes(lambda h, g: h.t()[None].squeeze((0, 1)).sum(0).exp(), graphs([2, 2]))) is None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h, g: h * torch.ones(1).expand(h.size(0)).masked_fill_(g.x[:, 0] > 5, -1)[:, None],
+        lambda h, g: (total := h.sum(0)).expand_as(h) + 0 * total.mul_(2),
+        lambda h, g: (h.t().contiguous().mul_(-3), h)[1],  # a copy, unless there is only one node
+        lambda h, g: (h[:, :2].unsqueeze(2).expand(-1, 2, 1).flatten(1)[:, :1].mul_(-3), h)[1],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_ on expanded")
+def test_a_write_to_what_may_be_a_view_is_made_on_one_graph_at_a_time(function):
+    records = [Data(x=graph.x) for graph in graphs([1, 3, 4])]
+    records[0].x[0, 0] = 9
+    assert "writes to" in why_slow(of_nodes(function, records))
+
+
+@pytest.mark.parametrize("read", [lambda h, g: float(h.size(0)), lambda h, g: len(g.name[0])])
+def test_a_refusal_to_be_read_counts_even_if_the_loss_catches_it(read):
+    def function(h, g):
+        try:
+            return h * read(h, g)
+        except TypeError:
+            return h
+
+    assert why_slow(of_nodes(function, [Data(x=graph.x, name="abc") for graph in graphs([2, 3])]))
+
+
+def test_a_sparse_field_is_still_a_tensor():
+    records = [Data(x=graph.x, extra=graph.x.to_sparse()) for graph in graphs([2, 3])]
+    assert why_slow(of_nodes(lambda h, g: h * (1 + torch.is_tensor(g.extra)), records))
+
+
+@pytest.mark.parametrize("function", [lambda h, g: h, lambda h, g: h[0]])
+def test_a_data_set_may_fill_one_graph_with_each_record_in_turn(function):
+    case, template = of_nodes(function, graphs([3, 3, 3])), Data(x=torch.zeros(3, 24).double())
+
+    class Refilled(list):
+        def __getitem__(self, index):
+            template.x.copy_(super().__getitem__(index).x)
+            return template
+
+    why_slow(case, loader=DataLoader(Refilled(case.records), 3))
+
+
+def test_a_worker_does_not_send_the_data_set_along_with_a_graph():
+    records = graphs([3] * 20)
+    stacks = fetch(records, DataLoader(records).collate_fn, [[0]], Randomness(int).masks(0))
+    assert len(pickle.dumps(stacks)) < 2 * len(pickle.dumps(records[0]))
 
 
 @given(st.lists(st.integers(1, 6), min_size=2, max_size=6), st.sampled_from(["GCNConv", "GATConv", "SAGEConv"]))
@@ -153,6 +212,16 @@ def test_dropout_differs_between_graphs_and_a_size_never_follows_a_draw():
     assert (set(steps.step().tolist()), steps.steps.why_slow) == ({0, 2, 4}, None)
     (steps := Steps.of(of_nodes(lambda h, g: h[dropout_edge(g.edge_index)[0][0]]))).step()
     assert "random draw" in steps.steps.why_slow
+
+
+def test_a_graph_without_edges_takes_the_same_path_alone_as_beside_others():
+    def function(h, g):
+        (F.dropout(g.edge_attr) + 1).mul_(2)  # with no edges, this and edge_index both have the address 0
+        return h[g.edge_index[0][g.edge_index[0] > 0]]
+
+    for sizes in ([1, 1], [1, 1, 3]):
+        records = [Data(x=one.x, edge_index=one.edge_index, edge_attr=one.edge_attr) for one in graphs(sizes)]
+        assert why_slow(of_nodes(function, records)) is None
 
 
 def test_what_the_loss_keeps_of_one_call_is_of_no_use_in_the_next():

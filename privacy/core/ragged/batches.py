@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from privacy.core import nested
-from privacy.core.ragged.tensors import HIDDEN, Ragged, Units
+from privacy.core.ragged.tensors import Ragged, Units
 
 _RAGGED = ("x", "edge_index", "edge_attr", "edge_weight", "pos", "batch")  # even in a graph of one node or one edge
 _OF_ANY_BATCH = {"_store", "_edge_attr_cls", "_tensor_attr_cls"}  # a batch's attributes that hold no data of their own
@@ -43,14 +43,23 @@ class Uncollated:
         return self._collate([self._graph])
 
 
-def collate_one(collate: Callable[[Any], Any], record: Any) -> Any:
-    """What PyG's `collate` makes of `record` alone, with each plain graph left `Uncollated`."""
+def without_dataset(collate: Any) -> Any:
+    """PyG's collator holds the data set, which a worker would send along with every `Uncollated`, and never uses it."""
+    light = copy.copy(collate)
+    light.dataset = None
+    return light
+
+
+def collate_one(collate: Callable[[Any], Any], record: Any, *, may_change: bool = True) -> Any:
+    """What PyG's `collate` makes of `record` alone, with each plain graph left `Uncollated`. One that `may_change` is
+    copied, as a data set may fill the same graph, or the same tensor, with its next record."""
     if type(record) in (list, tuple):
-        return [collate_one(collate, part) for part in record]
+        return [collate_one(collate, part, may_change=may_change) for part in record]
     if _is_pygs(record, "Data") and "x" in (fields := record.to_dict()) and not {"batch", "ptr"} & fields.keys():
         is_kept = (type(one) is str or key == "num_nodes" or _is_plain(one) for key, one in fields.items())
         if all(is_kept):
-            return Uncollated(record, collate)
+            copies = {key: one.clone() if _is_plain(one) else one for key, one in fields.items()} if may_change else {}
+            return Uncollated(copy.copy(record).update(copies) if may_change else record, collate)
     return collate([record])
 
 
@@ -58,7 +67,10 @@ def is_joinable(value: Any) -> bool:
     if isinstance(value, Uncollated):
         return True
     is_batch = nested.is_graph(value) and not hasattr(type(value), "node_types") and hasattr(value, "_num_graphs")
-    return is_batch and vars(value).keys() <= _OF_ANY_BATCH and _is_plain(value.to_dict().get("batch"))
+    if not is_batch or not vars(value).keys() <= _OF_ANY_BATCH:
+        return False
+    fields = value.to_dict()
+    return _is_plain(fields.get("batch")) and all(_is_plain(one) for one in fields.values() if isinstance(one, Tensor))
 
 
 def outline(graph: Any) -> Hashable:
@@ -90,7 +102,7 @@ class Joined:
         for name in vars(empty._store).keys() - _OF_ANY_STORE:
             del vars(empty._store)[name]
         for key, value in each[0].items():
-            column, empty[key] = [fields[key] for fields in each], _Unreadable()
+            column, empty[key] = [fields[key] for fields in each], _Unreadable
             if key == "num_nodes":
                 nodes = torch.tensor([len(fields["batch"]) for fields in each], device="cpu")
             elif _is_plain(value) and (along := _ragged_dim(key, each[0], empty._num_graphs)) is not None:
@@ -98,9 +110,12 @@ class Joined:
                 ragged[key] = torch.cat(column, along), along, lengths
             elif _is_plain(value):
                 stacked[key] = torch.stack(column)
+        others = [key for key in each[0] if key not in stacked and key not in ragged]
 
         def finish(mapped: dict[str, Tensor], units: Units, device: torch.device) -> Any:
             batch = copy.copy(empty)
+            for key in others:
+                batch[key] = _Unreadable(units)
             for key, tensor in mapped.items():
                 batch[key] = tensor
             for key, (rows, along, lengths) in ragged.items():
@@ -115,8 +130,11 @@ class Joined:
 class _Unreadable:
     """In place of a field that isn't a tensor, such as a list of names. To use it is to leave `vmap`."""
 
+    def __init__(self, units: Units) -> None:
+        self._units = units
+
     def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError(HIDDEN)
+        self._units.refuse_reading()
 
     __getitem__ = __iter__ = __len__ = __contains__ = __eq__ = __str__ = _refuse
 

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.func import debug_unwrap
+from torch.utils.weak import WeakIdKeyDictionary
 
 from privacy.core import nested
+from privacy.core.guard import storage_of, written_by
 from privacy.core.ragged.batches import Joined
 from privacy.core.ragged.operations import OPERATIONS, require
 from privacy.core.ragged.tensors import HIDDEN, Ragged, RaggedSize, Units
@@ -28,6 +30,7 @@ _READS = {Tensor.__int__, Tensor.__index__, Tensor.item}
 class OnGraphs(Vectorized, Units):
     def receive(self, batch: Any) -> Any:
         self.count, self._sizes, device = self._count, dict[tuple[int, ...], RaggedSize](), self._mapped.device
+        self._read_only = WeakIdKeyDictionary()
         return super().receive(nested.replace(batch, lambda one: one.finish(one.stacked, self, device), Joined))
 
     def __torch_function__(
@@ -41,6 +44,8 @@ class OnGraphs(Vectorized, Units):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(storage_of(one) in self._read_only for one in written_by(func, args, kwargs)):
+            raise Regroup("It writes to a tensor that it has given to, or got from, expand, reshape or contiguous.")
         if not (lengths := _lengths_in((*args, *kwargs.values()))):
             if func in _READS and not args[0].is_floating_point() and debug_unwrap(args[0]) is not args[0]:
                 args[0].reshape(())  # which refuses any other size
@@ -82,6 +87,14 @@ class OnGraphs(Vectorized, Units):
         if (key := tuple(lengths.tolist())) not in self._sizes:
             self._sizes[key] = RaggedSize(self, lengths)
         return self._sizes[key]
+
+    def forbid_writes(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self._read_only[storage_of(tensor)] = None
+
+    def refuse_reading(self) -> NoReturn:
+        self.failure = self.failure or Regroup(HIDDEN)
+        raise TypeError(HIDDEN)
 
     def outside(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
         found = []

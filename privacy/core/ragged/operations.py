@@ -1,11 +1,13 @@
 """The operations that take ragged tensors. Each gives every unit what the ordinary one would give it alone.
 
-Three things could let units meet, and each has one home. A dimension that holds all units' rows is reduced only by
-`_reduce_rows`. An index reaches another tensor's rows only through `_shifted`. And rows are paired only where `_same`
-has found that each unit has equally many of both.
+Four things could let units meet, and each has one home. A dimension that holds all units' rows is reduced only by
+`_reduce_rows`. An index reaches another tensor's rows only through `_shifted`. Rows are paired only where `_same` has
+found that each unit has equally many of both. And `_view_or_copy` forbids writes to memory that units may share, or
+that is shared only at some sizes.
 
 A case that isn't covered raises `Regroup`, going by shapes and types alone. An error in one unit's values is an
-ordinary exception, after which each unit is tried by itself.
+ordinary exception, after which each unit is tried by itself. That brings new draws, so values that may follow a draw
+must fail only where the ordinary operation would.
 """
 
 import math
@@ -72,15 +74,17 @@ def _broadcast(tensor: Tensor, length: RaggedSize, dim: int) -> Tensor:
     return values.index_select(0, length.samples.index_on(values.device)).transpose(0, dim).squeeze(0)
 
 
-def _shifted(index: Ragged, within: RaggedSize) -> Tensor:
-    """Each unit's `index` into its own rows, as an index into all units' rows."""
+def _shifted(index: Ragged, within: RaggedSize, *, wraps: bool = False) -> Tensor:
+    """Each unit's `index` into its own rows, as an index into all units' rows. If it `wraps`, -1 is the last."""
     require(index.dtype in (torch.int64, torch.int32))
     rows, samples = index.rows, index.length.samples
     repeats = [dim != index.along and stride == 0 for dim, stride in enumerate(rows.stride())]
     own = rows[tuple(slice(1) if is_repeated else _ALL for is_repeated in repeats)].movedim(index.along, -1)
     starts, lengths = torch.stack([within.starts, within.lengths]).to(own.device)[:, samples.index_on(own.device)]
     if ((own < 0) | (own >= lengths)).any():
-        raise IndexError("An index lies outside its graph.")
+        if not wraps or ((own < -lengths) | (own >= lengths)).any():
+            raise IndexError("An index lies outside its graph.")
+        own = own % lengths
     return (own + starts).movedim(-1, index.along).expand(rows.shape)
 
 
@@ -102,8 +106,19 @@ def _elementwise(units: Units, func: Any, *args: Any, **kwargs: Any) -> Any:
     return first if result is first.rows else Ragged(result, result.ndim + dim, first.length)
 
 
+def _view_or_copy(operation: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For an operation whose result may share its operand's memory where a unit's alone would not, or the reverse."""
+
+    def apply(units: Units, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        units.forbid_writes(tensor, result := operation(units, func, tensor, *args, **kwargs))
+        return result
+
+    return apply
+
+
 def _converted(units: Units, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Any other tensor gives only its type and its device."""
+    require("memory_format" not in kwargs)
     args, kwargs = nested.replace((args, kwargs), lambda one: torch.empty(0, dtype=one.dtype, device=one.device))
     if not isinstance(tensor, Ragged):
         return func(tensor, *args, **kwargs)
@@ -203,7 +218,8 @@ def _along_dims(position: int, default: int | None = None) -> Callable[..., Any]
             return func(_reduce_rows(tensor, _REDUCTIONS[name]), *args, **kwargs)
 
         def ragged(rows: Tensor) -> Tensor:
-            dropped = sum(dim < tensor.along for dim in dims) if rows.ndim < tensor.ndim else 0
+            gone = [dim for dim in dims if name_of(func) != "squeeze" or tensor.rows.shape[dim] == 1]
+            dropped = sum(dim < tensor.along for dim in gone) if rows.ndim < tensor.ndim else 0
             return Ragged(rows, tensor.along - dropped, tensor.length)
 
         return nested.replace(func(tensor.rows, *args, **kwargs), ragged)
@@ -245,11 +261,13 @@ def _cat(units: Units, func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Te
 
 def _index_select(units: Units, func: Any, tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     require(isinstance(index, Tensor) and index.ndim == 1)
-    dim, picks = dim % tensor.ndim, _ragged(units, index, 0)
+    require(index.dtype in (torch.int64, torch.int32))
+    dim, picks, wraps = dim % tensor.ndim, _ragged(units, index, 0), func is Tensor.__getitem__
     if _is_shared(tensor):
-        return _result(tensor.index_select(dim, picks.rows), dim, picks.length)
+        rows = tensor[(_ALL,) * dim + (picks.rows,)] if wraps else tensor.index_select(dim, picks.rows)
+        return _result(rows, dim, picks.length)
     source = _ragged(units, tensor, dim)
-    return _result(source.rows.index_select(dim, _shifted(picks, source.length)), dim, picks.length)
+    return _result(source.rows.index_select(dim, _shifted(picks, source.length, wraps=wraps)), dim, picks.length)
 
 
 def _getitem(units: Units, func: Any, tensor: Tensor, index: Any) -> Tensor:
@@ -286,7 +304,7 @@ def _setitem(units: Units, func: Any, tensor: Tensor, index: Any, values: Any) -
     require(values.ndim == tensor.ndim and values.along == 0)
     _same(index.length, values.length)
     target = _ragged(units, tensor, 0)
-    target.rows[_shifted(index, target.length)] = values.rows
+    target.rows[_shifted(index, target.length, wraps=True)] = values.rows
 
 
 def _scatter(units: Units, func: Any, tensor: Tensor, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
@@ -304,7 +322,7 @@ def _scatter(units: Units, func: Any, tensor: Tensor, dim: int, index: Any, src:
 
 def _cross_entropy(units: Units, func: Any, logits: Any, target: Any, *, reduction: str, **options: Any) -> Tensor:
     """Over a graph's nodes."""
-    require(isinstance(logits, Ragged) and (logits.along, target.ndim) == (0, 1))
+    require(isinstance(logits, Ragged) and (logits.along, logits.ndim, target.ndim) == (0, 2, 1))
     target = _ragged(units, target, 0)
     require(all(options[name] is None for name in ("weight", "size_average", "reduce")))
     length = _same(logits.length, target.length)
@@ -332,7 +350,7 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {
         in_place=True,
     ),
     **_each(
-        """clone contiguous detach float double half bfloat16 long int bool zeros_like ones_like full_like rand_like
+        """clone detach float double half bfloat16 long int bool zeros_like ones_like full_like rand_like
         randn_like __eq__ __ne__ __and__ __or__ __xor__ __iand__ __ior__ __invert__ __rsub__ __rdiv__ __pow__
         __rpow__""",
         _elementwise,
@@ -340,8 +358,11 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {
     **_each("to type_as", _converted),
     **_each("zeros ones full rand randn new_zeros new_ones new_full", _new),
     **_each("sum mean max min amax amin argmax softmax log_softmax", _along_dims(1)),
-    **_each("view reshape view_as reshape_as", _reshape),
-    **_each("expand expand_as", _expand),
+    **_each("view view_as", _reshape),
+    **_each("reshape reshape_as", _view_or_copy(_reshape)),
+    **_each("flatten", _view_or_copy(_flatten)),
+    **_each("contiguous", _view_or_copy(_elementwise)),
+    **_each("expand expand_as", _view_or_copy(_expand)),
     **_each("cat concat stack", _cat),
     **_each("scatter scatter_add scatter_reduce index_add", _scatter, in_place=True),
     **_each("norm normalize", _along_dims(2)),
@@ -351,7 +372,6 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {
     **_each("t transpose", _transpose),
     **_each("cross_entropy nll_loss", _cross_entropy),
     **_each("index_select", _index_select),
-    **_each("flatten", _flatten),
     **_each("unsqueeze", _unsqueeze),
     **_each("repeat", _repeat),
     **_each("arange", _arange),

@@ -32,6 +32,14 @@ class Units(ABC):
         """Units are parted by their sizes and tried again with new draws, so no size may follow a draw."""
 
     @abstractmethod
+    def forbid_writes(self, *tensors: Tensor) -> None:
+        """From now on, a write to the memory of any of these makes the loss run on one unit at a time."""
+
+    @abstractmethod
+    def refuse_reading(self) -> NoReturn:
+        """Raises a `TypeError`. The loss then runs on one unit at a time, even if it catches that."""
+
+    @abstractmethod
     def outside(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
         """`function`, outside `vmap`, of `tensors` with the units along a new first dimension."""
 
@@ -68,7 +76,7 @@ class RaggedSize(torch.SymInt):
     @property
     def node(self) -> NoReturn:
         """All else that torch does with a `SymInt` goes through this."""
-        raise TypeError(HIDDEN)
+        self.units.refuse_reading()
 
     def __repr__(self) -> str:
         return "(a graph's size)"
@@ -84,9 +92,9 @@ class RaggedSize(torch.SymInt):
     def _lengths_of(self, other: Any) -> Tensor | int:
         if type(other) is int:
             return other
-        if isinstance(other, RaggedSize) and other.units is self.units:
-            return other.lengths
-        raise TypeError(HIDDEN)
+        if not isinstance(other, RaggedSize) or other.units is not self.units:
+            self.units.refuse_reading()
+        return other.lengths
 
     @cached_property
     def samples(self) -> RaggedSampleIndex:
@@ -111,7 +119,7 @@ class Ragged(Tensor):
             raise RuntimeError("An operation changed the number of a graph's rows.")
         outline = [2 if dim == along else size for dim, size in enumerate(rows.shape)]
         made = Tensor._make_wrapper_subclass(cls, outline, dtype=rows.dtype, device=rows.device)
-        vars(made).update(rows=rows, along=along, length=length, _local_tensor=rows)  # the last for `guard.address`
+        vars(made).update(rows=rows, along=along, length=length, _local_tensor=rows)  # the last for `storage_of`
         return made
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
