@@ -2,10 +2,10 @@
 
 The loss runs once under `vmap`, as in any step, and the operations of its forward and backward passes are recorded.
 `torch.compile` turns those into fused kernels, which give the factors of each unit's gradient. Norms, clipping and
-noise are not compiled, so no fault of a compiler can loosen the bound.
+noise are not compiled, but the compiler is trusted to keep the units' rows apart.
 
-Every unit takes the one graph, which is recorded on a fixed record at the start of a step. So the function that gives a
-unit its gradient depends on no other, even if the loss has changed since.
+Every unit takes the one graph, which is recorded on a fixed record at the start of a step, and holds nothing of that
+record but its shapes. So the function that gives a unit its gradient depends on no other, even if the loss has changed.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from privacy.core import nested
@@ -36,8 +36,9 @@ _SHAPES = (
     "set, or leave compile out."
 )
 _CHANGED = (
-    "The loss no longer does what it did when it was compiled. It may read a Python number that has changed, or draw "
-    "from Python's or NumPy's generator. Keep such a number in a tensor that you change in place, or leave compile out."
+    "The loss no longer does what it did when it was compiled. It may read a Python number that has changed or a "
+    "tensor that was replaced, or draw from Python's or NumPy's generator. Keep such a number in a tensor that you "
+    "change in place, or leave compile out."
 )
 
 
@@ -51,6 +52,7 @@ class _Graph:
     ]  # a parameter, what makes a factor, and of how many tensors
     gain: float | Tensor
     run: Callable[..., list[Tensor]] = field(init=False)
+    settings: list[Any] = field(init=False)  # the model's, when this was last known to be its graph
 
     def is_same(self, other: "_Graph") -> bool:
         own, others = ([*one.module.parameters(), *one.module.buffers()] for one in (self, other))
@@ -84,23 +86,26 @@ class CompiledLoss(PerRecordLoss):
     """Call `prepare` first."""
 
     def prepare(self, graphs: Graphs, *, compares: bool) -> None:
-        """Take the graph for the model's present mode. With `compares`, check that the loss still does the same."""
+        """Take the graph for the model's present mode. With `compares`, or if the model has been given another
+        number or tensor, check that the loss still does the same."""
         self._example, self._size, device = graphs.example_for(self._secret), graphs.size, self._device.type
         mode = (
             *(layer.training for layer in self._module.modules()),
             *((id(one), one.dtype, one.device) for one in self._parameters),
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         )
+        settings = _settings(self._module)
         if mode not in graphs.known:
             graphs.known[mode] = graph = self._record()
             # Inductor's own generator has a short seed, so dropout is left to torch's.
             options: Any = {"fallback_random": True} if graphs.backend == "inductor" else None
             graph.run = torch.compile(
-                graph.module, fullgraph=True, dynamic=False, backend=graphs.backend, options=options
+                graph.module.forward, fullgraph=True, dynamic=False, backend=graphs.backend, options=options
             )
-        elif compares and not graphs.known[mode].is_same(self._record()):
+        elif (compares or settings != graphs.known[mode].settings) and not graphs.known[mode].is_same(self._record()):
             raise PrivacyError(_CHANGED)
         self._graph = graphs.known[mode]
+        self._graph.settings = settings
 
     def gradients(self, stacks: list[Stack]) -> Iterator[tuple[BatchGradients, bool]]:
         if any(one.outline != self._example.outline for one in stacks):
@@ -154,9 +159,15 @@ class CompiledLoss(PerRecordLoss):
         try:
             with self.isolated():
                 module = make_fx(step)([*self._points[0].values.values()], self._filled(self._example, 0, 1), weight)
+            _require_no_size_from_values(module)
         except PrivacyError:
             raise
         except (Exception, Regroup) as error:
+            if isinstance(error, Regroup) and error.parts:
+                raise PrivacyError(
+                    "The records' gradients would take too much memory in one compiled graph. Pass "
+                    f"max_physical_batch_size={len(error.parts[0])}, or less."
+                ) from error
             raise PrivacyError(
                 "compile=True needs a loss that torch.vmap can run, and that reads no value of a tensor, as an `if` "
                 f"does. Leave compile out. {str(error).partition(chr(10))[0]}"
@@ -174,6 +185,28 @@ class _Recorded(Vectorized):
 
     def common(self, values: Tensor) -> Any:
         raise Regroup("It branches on a record's values.")
+
+
+def _require_no_size_from_values(module: GraphModule) -> None:
+    """Python can read such a size unseen, and the example's would then be in every unit's gradient."""
+    from_inputs = set[Any]()
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or from_inputs.intersection(node.all_input_nodes):
+            from_inputs.add(node)
+            is_dynamic = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+            if is_dynamic and node.target is not torch.ops.aten.index.Tensor:  # vmap refuses a unit's own mask there
+                raise Regroup(f"The size of the result of {node.target} depends on a record's values.")
+
+
+def _settings(module: nn.Module) -> list[Any]:
+    """The numbers that its layers hold, and which tensors. A graph has the ones of its recording built in."""
+    return [
+        (name, id(value) if isinstance(value, Tensor) else value)
+        for layer in module.modules()
+        for held in (vars(layer), layer._parameters, layer._buffers)
+        for name, value in held.items()
+        if type(value) in nested.PLAIN or isinstance(value, Tensor)
+    ]
 
 
 def _parts(factor: Factor) -> tuple[Callable[..., Factor], list[Tensor]]:

@@ -63,6 +63,32 @@ def test_a_schedule_in_a_tensor_applies_and_one_in_a_number_is_refused():
         steps.take(2)
 
 
+@pytest.mark.parametrize("make", [float, torch.tensor])
+def test_a_new_number_or_tensor_in_the_model_is_refused_at_the_next_step(make):
+    case = mlp()
+    loss, case.loss, case.model.scale = case.loss, lambda model, batch: loss(model, batch) * model.scale, make(1.0)
+    (steps := Steps.of(case, compile=BACKEND)).take(2)
+    case.model.unused = 1
+    steps.step()
+    case.model.scale = make(2.0)
+    with pytest.raises(PrivacyError, match="no longer does what it did"):
+        steps.step()
+
+
+def test_no_size_that_follows_from_the_first_records_values_enters_the_graph():
+    model = Net(lambda m, ids: m.w.sum() * len(ids[0].bincount()), w=torch.zeros(3))
+    case = Case(model, [(torch.tensor([0, 7]),), (torch.tensor([0, 1]),)], lambda model, batch: model(*batch))
+    with pytest.raises(PrivacyError, match="depends on a record's values"):
+        Steps.of(case, compile=BACKEND).step()
+
+
+def test_an_error_in_the_graph_keeps_its_own_message():
+    case = mlp()
+    case.records[-1][1].fill_(7)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        Steps.of(case, compile=BACKEND).step()
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("ragged", "one shape"), ("gcn", "one shape"), ("branch on the data", "reads no value"), ("hook", "can run")],
