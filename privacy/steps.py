@@ -236,10 +236,12 @@ class PrivateSteps:
     @contextmanager
     def _failure_recorded(self) -> Iterator[None]:
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._readback.settle()  # a write that it finds is the graver error
         except BaseException as error:
             self._failed = True
-            self._readback.settle()
             is_written = isinstance(error, StateWrittenError) and not error.undone
             if is_written:
                 admission.contaminated.add(self._run.module)

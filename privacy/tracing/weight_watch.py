@@ -8,6 +8,8 @@ from torch import nn
 from privacy.core.devices import Readback
 from privacy.core.model_state import Values
 
+_MOST_WAITING = 32  # checks, each of which holds a copy of the small tensors
+
 
 class WeightWatch:
     """A write during a forward pass is refused. One by the loop may be harmless, like weight clipping, and is noted.
@@ -47,7 +49,7 @@ class WeightWatch:
             before = Values(self._module, buffers_only=True)
         yield
         before.require_unchanged(self.readback)
-        if not recorded:
+        if not recorded or self.readback.waiting > _MOST_WAITING:
             self.readback.settle()
 
     def look(self, *, counts: bool = True) -> Values:

@@ -1,17 +1,18 @@
 """What a step costs, and whether it is still right, on a device other than the CPU."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 from scipy import stats
 from support.accelerator import DEVICE, accelerator
-from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, labelled, mlp
+from support.loops import Case, Loop, Steps, clipped_sum, flat, gradients_alone, labelled, marks, mlp
 from support.zoo import FAST, Net
 from torch import nn
 
 from privacy import DiSK, PrivacyError
-from privacy.core import nested, noise
+from privacy.core import clipping, nested, noise
 from privacy.core.randomness import Randomness
 
 
@@ -75,7 +76,7 @@ def test_terms_that_cancel_are_added_again_in_float64():
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
-def writing():
+def writing(size=2):
     def forward(m, x):
         if m.writes:
             with torch._C.DisableTorchFunction():  # as compiled code would
@@ -83,7 +84,7 @@ def writing():
         return m.a(x)
 
     case = Case(Net(forward, a=nn.Linear(5, 3), writes=[]).double(), mlp().records)
-    case.model.register_buffer("kept", torch.zeros(2))
+    case.model.register_buffer("kept", torch.zeros(size))
     return case
 
 
@@ -98,6 +99,32 @@ def test_a_write_to_the_model_is_undone_and_refused_before_the_step_is_charged(k
         assert flat(run.model.parameters()).cpu().equal(before)
         assert not run.model.kept.cpu().any()
     assert run.engine.accountant.history[0][2] == 2
+
+
+@pytest.mark.parametrize(
+    "mishap", ["no memory for the norms", "an interrupt in the read", "a warning that is an error"]
+)
+def test_a_write_that_cannot_be_undone_voids_the_run_whatever_else_goes_wrong(mishap):
+    with accelerator(), pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+
+        def fail_once(owner, name, error):
+            def fail(*_):
+                patch.undo()
+                raise error
+
+            patch.setattr(owner, name, fail)
+
+        run = moved(writing(70_000), Steps, noise_multiplier=1.0)
+        run.take(2), run.model.writes.append(True)
+        if "memory" in mishap:
+            fail_once(clipping.ClippedSum, "__init__", MemoryError)
+        elif "interrupt" in mishap:
+            fail_once(torch.Tensor, "cpu", KeyboardInterrupt)
+        else:
+            run.model.a.weight.data.mul_(2), warnings.filterwarnings("error", "The model's weights")
+        with pytest.raises((PrivacyError, KeyboardInterrupt), match="changed kept"):
+            run.step()
+    assert marks(run)["model"] == "broken"
 
 
 def test_a_write_that_no_step_follows_is_found_by_the_report():
