@@ -216,11 +216,11 @@ def test_dropout_differs_between_graphs_and_a_size_never_follows_a_draw():
 
 def test_a_graph_without_edges_takes_the_same_path_alone_as_beside_others():
     def function(h, g):
-        (F.dropout(g.edge_attr) + 1).mul_(2)  # with no edges, this and edge_index both have the address 0
+        F.dropout(h)[g.edge_index[0]].mul_(2)  # with no edges, this and edge_index both have the address 0
         return h[g.edge_index[0][g.edge_index[0] > 0]]
 
     for sizes in ([1, 1], [1, 1, 3]):
-        records = [Data(x=one.x, edge_index=one.edge_index, edge_attr=one.edge_attr) for one in graphs(sizes)]
+        records = [Data(x=one.x, edge_index=one.edge_index) for one in graphs(sizes)]
         assert why_slow(of_nodes(function, records)) is None
 
 
