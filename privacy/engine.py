@@ -39,6 +39,7 @@ from privacy.tracing.observations import Doubt, Observations
 from privacy.tracing.optimizer import PrivateOptimizer
 
 _PICKLE_FORMAT = 1
+_DEBUG_BACKENDS = ("eager", "aot_eager")
 _BY_CONSTRUCTION = {"basis": Basis.CONSTRUCTION.value} | dict.fromkeys(["sampling", "model", "loss"], "checked")
 
 
@@ -187,7 +188,9 @@ class PrivacyEngine:
             require_count("max_physical_batch_size", max_physical_batch_size)
         as_loss(loss)
         if not isinstance(compile, bool):
-            require_choice("compile, unless it is True or False,", compile, torch.compiler.list_backends(()))
+            require_choice(
+                "compile, unless it is True or False,", compile, [*torch.compiler.list_backends(), *_DEBUG_BACKENDS]
+            )
         given, (module, optimizer, data_loader) = module, _originals(module, optimizer, data_loader)
         stored = state.count_waiting_steps(optimizer, self._ledger) if isinstance(optimizer, Optimizer) else {}
         chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)

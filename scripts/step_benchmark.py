@@ -22,6 +22,7 @@ from typing import Any
 
 import opacus
 import torch
+from opacus.validators import ModuleValidator
 from torch import nn
 from workloads import ALL, Workload
 
@@ -31,7 +32,7 @@ METHODS = ["plain", "Opacus hooks", "Opacus ghost", "DP-SGD", "DiSK", "two-point
 METHODS += ["DP-SGD steps", "DiSK steps"]
 COMPILED = ["plain compiled", "DiSK steps compiled"]
 _DENOISERS = {"DP-SGD": None, "DiSK": DiSK(), "two-point DiSK": DiSK(0.7, 0.5), "secure DiSK": DiSK()}
-_MOST_BYTES = 6e9  # of per-example gradients, past which Opacus's hooks aren't tried
+_MOST_BYTES = 6e9  # of per-example gradients, past which Opacus isn't tried
 
 
 def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]:
@@ -39,6 +40,8 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
     torch.manual_seed(0)
     method, is_compiled = method.removesuffix(" compiled"), method in COMPILED
     model, criterion = workload.new_model().to(device).train(), nn.CrossEntropyLoss()
+    if method.startswith("Opacus"):
+        model = _for_opacus(model, len(workload.records), is_ghost=method == "Opacus ghost")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     loader = source = workload.loader()
     given = {
@@ -57,11 +60,6 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
         steps = PrivacyEngine().private_steps(**given, loss=loss, steps=10**6, denoiser=denoiser, compile=is_compiled)
         return _timed(lambda: next(steps), device)
     if method == "Opacus hooks":
-        if (
-            4 * len(workload.records) * sum(one.numel() for one in model.parameters() if one.requires_grad)
-            > _MOST_BYTES
-        ):
-            raise MemoryError(f"its per-example gradients pass {_MOST_BYTES / 1e9:g} GB")
         model, optimizer, _ = opacus.PrivacyEngine().make_private(**given)
     elif method == "Opacus ghost":
         model, optimizer, criterion, _ = opacus.PrivacyEngine().make_private(
@@ -86,6 +84,15 @@ def stepper(workload: Workload, method: str, device: str) -> Callable[[], float]
             optimizer.step()
 
     return _timed(step, device)
+
+
+def _for_opacus(model: nn.Module, batch: int, *, is_ghost: bool) -> nn.Module:
+    """With Opacus's own recurrent layers. Its ghost mode forms the gradients of all but linear and embedding layers."""
+    layers = [one for one in model.modules() if not (is_ghost and isinstance(one, nn.Linear | nn.Embedding))]
+    formed = {one for layer in layers for one in layer.parameters(recurse=False) if one.requires_grad}
+    if batch * sum(one.nbytes for one in formed) > _MOST_BYTES:
+        raise MemoryError(f"its per-example gradients pass {_MOST_BYTES / 1e9:g} GB")
+    return ModuleValidator.fix(model) if any(isinstance(one, nn.RNNBase) for one in layers) else model
 
 
 def _timed(step: Callable[[], object], device: str) -> Callable[[], float]:

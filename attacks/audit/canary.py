@@ -127,7 +127,10 @@ def _replayed(witness: np.ndarray, earlier: list[tuple[np.ndarray, np.ndarray]])
 
 
 class _Records(Dataset[tuple[Tensor]]):
-    """The first 64 may hold canaries. With bands, the others fill the batches."""
+    """The first 64 may hold canaries. With bands, the others fill the batches.
+
+    Each holds its number in a matrix, since beside a graph network the engine refuses bare numbers, as nodes.
+    """
 
     def __init__(self, bands: int) -> None:
         self._size, self.read = _RECORDS * bands, set[int]()
@@ -137,14 +140,14 @@ class _Records(Dataset[tuple[Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor]:
         self.read.add(int(index))
-        return (torch.tensor(float(index)),)
+        return (torch.tensor([[float(index)]]),)
 
 
 class _Run:
     def __init__(self, model: nn.Module, make_private: Any, private_steps: Any, rounds: int, bands: int) -> None:
         carrier, self._records = _Carrier(copy.deepcopy(model).eval()), _Records(bands)
         optimizer: Any = torch.optim.SGD([one for one in carrier.parameters() if one.requires_grad], lr=1e-6)
-        data = self._records if bands > 1 else TensorDataset(torch.arange(float(_RECORDS)))
+        data = self._records if bands > 1 else TensorDataset(torch.arange(float(_RECORDS)).view(-1, 1, 1))
         loader, self._steps = DataLoader(data, _RECORDS), None
         if make_private is not None:
             carrier, optimizer, *_, loader = make_private(module=carrier, optimizer=optimizer, data_loader=loader)
@@ -209,7 +212,7 @@ class _Run:
         return self._terms @ np.take_along_axis(white, steps, 0)
 
     def _loss(self, carrier: nn.Module, batch: list[Tensor]) -> Tensor:
-        records = batch[0].long()
+        records = batch[0].flatten().long()
         return carrier(self._sizes.to(records.device)[records], records).mean()
 
     def _unfiltered(self, parameter: Tensor) -> np.ndarray:

@@ -1,6 +1,8 @@
 """One private step: sample, take each unit's gradient alone, clip, charge, add noise."""
 
+import io
 import itertools
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +23,7 @@ from privacy.core.sampler import BatchPosition, Sampler
 from privacy.errors import require_positive
 
 _WORKER_OPTIONS = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+_FEW_STACKS = 4
 _Request = tuple[BatchPosition, list[list[int]], Source]
 
 
@@ -89,7 +92,9 @@ def sampled_batches(sampler: Sampler, most: int | None) -> Iterator[tuple[BatchP
     if loader.num_workers:
         options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
         seeds = torch.Generator().manual_seed(int(sampler.randomness.masks(sampler.ranks.rank).words(1)[0]))
-        parts = iter(DataLoader(reader, None, sampler=requests, collate_fn=tuple, generator=seeds, **options))
+        parts = map(
+            _unpacked, DataLoader(reader, None, sampler=requests, collate_fn=_packed, generator=seeds, **options)
+        )
     for position, stacks in parts:
         rest = itertools.islice(parts, position.parts - 1)
         yield position, ((one, at.part + 1 == at.parts) for at, one in itertools.chain([(position, stacks)], rest))
@@ -105,6 +110,27 @@ def _requests(sampler: Sampler, most: int | None) -> Iterator[_Request]:
             for part, start in enumerate(starts):
                 secret = sampler.randomness.masks(sampler.ranks.rank, position.turn, part)
                 yield replace(position, part=part, parts=len(starts)), records[start : start + size], secret
+
+
+def _packed(part: tuple[BatchPosition, list[Stack]]) -> Any:
+    """A worker opens a file for each tensor that it sends, and graphs make thousands. Bytes need none."""
+    if len(part[1]) <= _FEW_STACKS and all(type(stack) is Stack for stack in part[1]):
+        return part
+    _ByValue(packed := io.BytesIO()).dump(part)
+    return packed.getvalue()
+
+
+def _unpacked(part: Any) -> tuple[BatchPosition, list[Stack]]:
+    return pickle.loads(part) if isinstance(part, bytes) else part  # only ever from this loader's own workers
+
+
+class _ByValue(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """NumPy pickles a small array many times as fast as torch does a tensor."""
+        is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.is_nested
+        if is_plain and value.dtype in (torch.float32, torch.float64, torch.int64) and not value.requires_grad:
+            return torch.from_numpy, (value.numpy(force=True),)
+        return NotImplemented
 
 
 class _Reader(Dataset[Any]):

@@ -29,9 +29,9 @@ _RARE_STREET = _any(
     club corner course court cove creek crest crossroad curve dale dam divide drive extension fall ferry field flat ford
     forest forge fork fort gateway glen green grove harbor haven hollow inlet island isle junction key knoll lake land
     landing light loaf lock lodge mall manor mill mission motorway mount mountain neck orchard oval overpass park pass
-    pine place plain point port prairie radial ramp ranch rapid rest ridge river road route run shoal shore skyway spring
-    spur square station stravenue stream street summit throughway trace track trafficway tunnel underpass union valley
-    viaduct view village ville vista wall way well"""
+    pine place plain point port prairie radial ramp ranch rapid rest ridge river road route run shoal shore skyway
+    spring spur square station stravenue stream street summit throughway trace track trafficway tunnel underpass union
+    valley viaduct view village ville vista wall way well"""
 )
 _SURE_STREET = _any("street st road rd avenue ave lane ln boulevard blvd terrace crescent mews parkway pkwy")
 _COMMON_STREET = _any("drive close court way place gardens grove square walk row hill")

@@ -26,7 +26,7 @@ class Audit(Kind):
     def cells(self, row: Row) -> dict[str, str]:
         """The measured lower bound, and the claim."""
         audit = row.metrics["audit"]
-        key, symbol = ("mu", "μ") if audit["kind"] == "canary" else ("epsilon", "ε")
+        key, symbol = ("mu", "a step's μ") if audit["kind"] == "canary" else ("epsilon", "ε")
         claimed = audit[f"claimed_{key}"]
         return {"audit": f"{symbol} ≥ {audit[key]:g}" + ("" if claimed is None else f", claim {claimed:g}")}
 
