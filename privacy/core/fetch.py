@@ -72,11 +72,13 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
         dataset, units = dataset.dataset, [[dataset.indices[index] for index in unit] for unit in units]
     if type(dataset) is TensorDataset and collate is default_collate and {*map(len, units)} == {1}:
         rows = torch.tensor(units)  # the same as below, at once: no code of the user's runs here
-        return [Stack([tensor[rows] for tensor in dataset.tensors], len(units))]
+        return [Stack([tensor[rows].contiguous() for tensor in dataset.tensors], len(units))]
     batches, is_pygs = list[Any](), graphs.is_pygs_collator(collate)
     is_plain = type(dataset) in (list, TensorDataset) or graphs.is_pygs_untransformed(dataset)
     runs_users_code = not (is_plain and (is_pygs or collate is default_collate))
     collate = graphs.without_dataset(collate) if is_pygs else collate
+    # The data set or the collator may fill the same memory with the next unit. torch's own collator copies everything.
+    own = nested.snapshot if runs_users_code and collate is not default_collate else lambda value: value
     with generators_kept():
         for unit in units:
             if runs_users_code or not batches:  # a record that seeds a generator must not set the next one's draws
@@ -84,9 +86,9 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
                 seed_python_and_numpy(secret.words(PYTHON_WORDS))
             records = nested.copied(read_records(dataset, unit))
             if is_pygs and type(records) is list and len(records) == 1:
-                batches.append(graphs.collate_one(collate, records[0], may_change=runs_users_code))
+                batches.append(graphs.collate_one(collate, own(records[0])))
             else:
-                batches.append(collate(records))
+                batches.append(own(collate(records)))
     return stacked(batches)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 PLAIN = {bool, int, float, str, bytes, type(None)}  # types that hold nothing
@@ -88,3 +89,25 @@ def copied(value: Any) -> Any:
     result = copy.copy(value)
     result.update({key: copied(item) for key, item in value.items()})
     return result
+
+
+def snapshot(value: Any) -> Any:
+    """`value` with tensors, arrays and containers of its own. An object of any other kind isn't looked into."""
+    if isinstance(value, Tensor):
+        return value.clone()  # unlike a deep copy, this leaves out the rest of the memory that it is a view of
+    if isinstance(value, np.ndarray | set | bytearray):
+        return value.copy()
+    if isinstance(value, list | tuple):
+        items = [*map(snapshot, value)]
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
+    if is_graph(value):
+        for store in (value := copy.copy(value)).stores:
+            store.update({key: snapshot(item) for key, item in store.items()})
+    elif isinstance(value, MutableMapping):
+        for key, item in [*(value := copy.copy(value)).items()]:
+            value[key] = snapshot(item)
+    elif not isinstance(value, Mapping) and (fields := _fields(value)):
+        value = copy.copy(value)
+        for key, item in fields.items():
+            object.__setattr__(value, key, snapshot(item))
+    return value

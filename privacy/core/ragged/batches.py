@@ -50,16 +50,14 @@ def without_dataset(collate: Any) -> Any:
     return light
 
 
-def collate_one(collate: Callable[[Any], Any], record: Any, *, may_change: bool = True) -> Any:
-    """What PyG's `collate` makes of `record` alone, with each plain graph left `Uncollated`. One that `may_change` is
-    copied, as a data set may fill the same graph, or the same tensor, with its next record."""
+def collate_one(collate: Callable[[Any], Any], record: Any) -> Any:
+    """What PyG's `collate` makes of `record` alone, with each plain graph left `Uncollated`."""
     if type(record) in (list, tuple):
-        return [collate_one(collate, part, may_change=may_change) for part in record]
+        return [collate_one(collate, part) for part in record]
     if _is_pygs(record, "Data") and "x" in (fields := record.to_dict()) and not {"batch", "ptr"} & fields.keys():
         is_kept = (type(one) is str or key == "num_nodes" or _is_plain(one) for key, one in fields.items())
         if all(is_kept):
-            copies = {key: one.clone() if _is_plain(one) else one for key, one in fields.items()} if may_change else {}
-            return Uncollated(copy.copy(record).update(copies) if may_change else record, collate)
+            return Uncollated(record, collate)
     return collate([record])
 
 
