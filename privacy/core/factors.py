@@ -24,6 +24,14 @@ def _finite(tensor: Tensor, clean: bool) -> Tensor:
     return tensor if clean else tensor.nan_to_num(0, 0, 0)
 
 
+def overflowing(squares: Tensor, dtype: torch.dtype) -> Tensor:
+    """Infinity for each of the squared norms that `dtype` can't hold, which leaves its example out.
+
+    The form in which a graph's gradient is kept depends on the other graphs' sizes, so all forms need the same limit.
+    """
+    return squares.masked_fill(squares > torch.finfo(torch.promote_types(dtype, torch.float32)).max, math.inf)
+
+
 @dataclass
 class Dense:
     """The gradients themselves: [examples, *parameter shape], in any memory order."""
@@ -40,7 +48,8 @@ class Dense:
         if (whole := flat.shape[1] // _PIECE * _PIECE) == 0:
             return torch.linalg.vector_norm(flat, dim=1).double().square()
         pieces = flat[:, :whole].unflatten(1, (-1, _PIECE)), flat[:, None, whole:]
-        return torch.cat([torch.linalg.vector_norm(piece, dim=2) for piece in pieces], 1).double().square().sum(1)
+        norms = torch.cat([torch.linalg.vector_norm(piece, dim=2) for piece in pieces], 1)
+        return overflowing(norms.double().square().sum(1), flat.dtype)
 
     def add_to(self, out: Tensor, scale: Tensor, clean: bool) -> None:
         flat, order = self._flat()

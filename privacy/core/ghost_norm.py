@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from privacy.core.factors import Lookup, Patches, Product, precise
+from privacy.core.factors import Lookup, Patches, Product, overflowing, precise
 from privacy.core.sample_index import Chunk, ListedSampleIndex
 
 # Where the terms of a squared norm cancel to less than this share of their size, float32 has lost too many digits.
@@ -24,14 +24,14 @@ _Blocks = list[tuple[Tensor, Tensor]]
 def squared_norms(products: list[Product], lookup: Lookup | None) -> Tensor:
     """Of the sum of `products` and of the embedding rows that are tied to the same weight. [examples], in float64.
 
-    One whose terms cancel is −∞, which no clipping can take for a small norm. It needs `in_float64`.
+    One whose terms cancel or overflow is −∞, which no clipping can take for a small norm. It needs `in_float64`.
     """
     first = products[0]
     if lookup is None and len(products) == 1 and first.terms == first.samples.count and first.samples.is_even:
         left, right = (torch.linalg.vector_norm(block, dim=(1, 2)).double() for block in first.blocks(slice(None)))
         return (left * right).square()
     total, size = _total_and_size(products, lookup)
-    return total.masked_fill(total < CANCELLED * size, -math.inf)
+    return total.where(CANCELLED * overflowing(size, first.left.dtype) - total <= 0, -math.inf)  # false for NaN
 
 
 def in_float64(products: list[Product], lookup: Lookup | None, examples: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def in_float64(products: list[Product], lookup: Lookup | None, examples: Tensor)
         )
         rounding = 2 * torch.finfo(blocks[0][0].dtype).eps * (sum(left.shape[1] for left, _ in blocks) * size).sqrt()
         found.append((total.clamp(min=0).sqrt() + rounding).square())
-    return torch.cat(found)
+    return overflowing(torch.cat(found), products[0].left.dtype)
 
 
 def _total_and_size(products: list[Product], lookup: Lookup | None) -> Tensor:
