@@ -208,13 +208,17 @@ class PerRecordLoss:
             by_id = dict(zip(map(id, self._parameters), stand_ins, strict=True))
             modes.append(mode := kind(by_id, self._protected, self._written))
             mode.begin(point.values, count, gradients, anchor, self.made)
-            loss = self._call(mode, nested.filled(batch, tensors), lambda loss: loss)
-            if mode.failure is None:
-                return loss
+            try:
+                loss = self._call(mode, nested.filled(batch, tensors), lambda loss: loss)
+                if mode.failure is None:
+                    return loss
+            except (Exception, Regroup) as error:  # unless it is the first failure itself, the loss has caught that
+                if mode.failure is None or error is mode.failure or isinstance(error, PrivacyError):
+                    raise
             if mode.has_drawn and not isinstance(mode.failure, Regroup) and not is_limit_of_vmap(mode.failure):
                 raise PrivacyError(
                     "The loss catches an error after a random draw, so one record's failure would change the others' "
-                    "draws. Test for the condition instead, as with torch.linalg.cholesky_ex."
+                    f"draws. Test for the condition instead, as with torch.linalg.cholesky_ex. It was: {mode.failure}"
                 ) from mode.failure
             raise mode.failure
 
@@ -304,7 +308,9 @@ class PerRecordLoss:
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise PrivacyError(f"The loss must be a tensor of one number, such as a .mean(); got {got}.")
-            return then(loss.reshape(()))
+            with guard:  # which must see this last read too
+                loss = loss.reshape(())
+            return then(loss)
 
         seed_python_and_numpy(self._shared_seed)
         stand_ins = {name: swapped[id(parameter)] for name, parameter in self._names if swapped}

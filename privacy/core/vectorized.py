@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from privacy.core import nested
+from privacy.core.aliases import VIEW_OR_COPY, Aliases
 from privacy.core.clipping import BatchGradients
 from privacy.core.decompositions import embedding_bag
 from privacy.core.gathering import loaded
@@ -34,6 +35,7 @@ _TRANSPOSES = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: 
 _DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 ANY_RANK = {F.linear, F.embedding, F.layer_norm, F.rms_norm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_MAY_SKIP_DRAWS = {torch.poisson, torch.binomial}  # for some values, so whether they drew depends on all units
 _INDEX_TYPES = (torch.int64, torch.int32)
 # An index that is out of one unit's range is an error in each of these, as a test shows.
 CHECK_THEIR_INDICES = {"getitem", "setitem", "gather", "index_select", "scatter", "scatter_add", "take_along_dim"}
@@ -77,6 +79,7 @@ class Vectorized(Guard):
         self._formed: dict[int, int] = {}
         self._random, self._seeds, self.has_drawn = torch_state(), _seeds(), False
         self._settled: dict[int, weakref.ref[Tensor]] = {}
+        self._aliases = Aliases()
         self.failure: BaseException | None = None  # the first, which counts even if the loss catches it
 
     def receive(self, batch: Any) -> Any:
@@ -84,18 +87,27 @@ class Vectorized(Guard):
         return batch
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        is_settled = all(map(self._is_settled, nested.operands((*args, *kwargs.values()))))
+        operands, written = nested.operands((*args, *kwargs.values())), written_by(func, args, kwargs)
+        if not self._aliases.are_readable(operands):
+            why = "It reads a tensor after a write that reaches it only if reshape, flatten or contiguous gave a view."
+            self.failure = self.failure or Regroup(why)
+            raise Regroup(why)
+        is_settled = all(map(self._is_settled, operands))
         before = torch_state() if is_settled and self.has_drawn else self._random
         result = self._run_or_fail(func, args, kwargs)
-        if (is_settled or not self.has_drawn) and not is_torch_state(before):  # at once, as the loss may put it back
+        if func in VIEW_OR_COPY and debug_unwrap(first := operands[0]) is not first and id(first) not in self._weights:
+            result = self._aliases.link(first, result)
+        self._aliases.note(written, results := nested.operands([result]))
+        # The generator is compared at once, as the loss may put it back.
+        if func in _MAY_SKIP_DRAWS or ((is_settled or not self.has_drawn) and not is_torch_state(before)):
             self.has_drawn, is_settled = True, False
         if self._made is not None:
-            self._made += [weakref.ref(one) for one in nested.operands([result]) if debug_unwrap(one) is not one]
+            self._made += [weakref.ref(one) for one in results if debug_unwrap(one) is not one]
         if is_settled:
-            self._settled |= {id(tensor): weakref.ref(tensor) for tensor in nested.operands([result])}
-        elif written := {id(storage_of(one)) for one in written_by(func, args, kwargs)}:
+            self._settled |= {id(tensor): weakref.ref(tensor) for tensor in results}
+        elif changed := {id(storage_of(one)) for one in written}:
             alive = ((key, one, kept) for key, one in self._settled.items() if (kept := one()) is not None)
-            self._settled = {key: one for key, one, kept in alive if id(storage_of(kept)) not in written}
+            self._settled = {key: one for key, one, kept in alive if id(storage_of(kept)) not in changed}
         return result
 
     def _run_or_fail(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,13 +2,14 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from hypothesis import given
 from hypothesis import strategies as st
-from support.loops import Case, Steps, clipped_sum, gradients_alone
+from support.loops import Case, Steps, clipped_sum, gradients_alone, mlp
 from support.neighbours import sensitivity
 from support.zoo import FAST, Net, Rounded, gin, gnn, graphs
 from torch import nn
@@ -146,6 +147,50 @@ def test_a_data_set_may_fill_one_graph_with_each_record_in_turn(function):
             return template
 
     why_slow(case, loader=DataLoader(Refilled(case.records), 3))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "collate", "unwrap"),
+    [
+        (lambda x: x, lambda records: records[0][None], lambda batch: batch),
+        (lambda x: {"x": x.numpy()}, list, lambda batch: torch.tensor(np.stack([one["x"] for one in batch]))),
+        (lambda x: Data(x=x[None], extra=x.numpy()), DataLoader([]).collate_fn, lambda g: torch.tensor(g.extra[0])),
+    ],
+)
+def test_no_unit_keeps_memory_that_the_data_set_fills_again(wrap, collate, unwrap):
+    rows, buffer = torch.randn(3, 5).double(), torch.zeros(5).double()
+    case = Case(mlp().model, [*map(wrap, rows)], lambda model, batch: model(unwrap(batch)).sin().sum(), collate)
+
+    class Refilled(list):
+        def __getitem__(self, index):
+            return wrap(buffer.copy_(rows[index]))
+
+    why_slow(case, loader=torch.utils.data.DataLoader(Refilled(case.records), 3, collate_fn=collate))
+
+
+@pytest.mark.parametrize("value", [1e20, 1e18, 1e15])
+def test_a_large_graph_does_not_decide_whose_norm_overflows(value):
+    """With it, the gradients are formed. Without it, they stay in factors."""
+    records = [Data(x=torch.randn(99, 24)), *[Data(x=torch.full((2, 24), value))] * 4]
+    scale = 1e-3 if value == 1e20 else 1
+    case = Case(nn.Linear(24, 24, bias=False), records, lambda m, g: m(g.x).sum() * scale, Batch.from_data_list)
+    assert sensitivity(case, Steps).moved == pytest.approx(1, abs=1e-4)
+
+
+def test_a_caught_error_after_a_draw_is_refused_even_if_the_loss_then_leaves_vmap():
+    def loss(model, batch):
+        try:
+            return model.w.sum() * torch.linalg.cholesky(torch.rand(1, 1) - batch[0]).sum()
+        except RuntimeError:
+            return model.w.sum() * batch[0].item()
+
+    with pytest.raises(PrivacyError, match="catches an error after a random draw"):
+        Steps.of(Case(Net(None, w=torch.zeros(1)), [(torch.tensor([-1.0]),), (torch.tensor([2.0]),)], loss)).step()
+
+
+def test_a_draw_counts_even_where_it_takes_nothing_from_the_generator():
+    model = Net(lambda m, x: m.w.sum() * (2 if torch.poisson(x).sum() > 0 else 1), w=torch.zeros(1))
+    assert "random draw" in why_slow(Case(model, [(torch.zeros(1),)] * 2, lambda m, batch: m(*batch)))
 
 
 def test_a_worker_does_not_send_the_data_set_along_with_a_graph():

@@ -87,3 +87,22 @@ def test_bags_with_offsets_are_computed_together(mode, has_last):
     expected, steps = clipped_sum(gradients_alone(case), 0.3), Steps.of(case, max_grad_norm=0.3)
     torch.testing.assert_close(steps.step(), expected)
     assert steps.steps.why_slow is None
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("function", "is_slow"),
+    [
+        (lambda h: (h.contiguous().mul_(-3), h.sum())[1], True),
+        (lambda h: (h.reshape(1, -1)[0].relu_(), h.sum())[1], True),
+        (lambda h: (h.flatten()[0], h.mul_(-3))[0], True),
+        (lambda h: h.flatten().mul_(-3)[1:].contiguous().relu_().sum(), False),
+    ],
+)
+def test_a_write_does_not_show_whether_the_final_state_was_viewed_or_copied(function, is_slow, count):
+    """Under `vmap`, the state of two layers is contiguous only if there is one unit."""
+    model = Net(lambda m, x: function(m.rnn(x)[1]), rnn=nn.GRU(5, 3, 2, batch_first=True)).double()
+    case = Case(model, [(x,) for x in torch.randn(count, 4, 5).double()], lambda model, batch: model(*batch))
+    expected, steps = clipped_sum(gradients_alone(case), 0.1), Steps.of(case, max_grad_norm=0.1)
+    torch.testing.assert_close(steps.step(), expected)
+    assert bool(steps.steps.why_slow) == is_slow
