@@ -195,6 +195,8 @@ class PrivacyEngine:
         stored = state.count_waiting_steps(optimizer, self._ledger) if isinstance(optimizer, Optimizer) else {}
         chosen = defaults.complete(module, optimizer, data_loader, max_grad_norm, options, budget, self._analysis)
         opacus.require_supported(model_state.layer_problems(module))
+        if compile and any(type(layer).__name__ == "OptimizedModule" for layer in module.modules()):
+            raise PrivacyError("compile=True compiles the model itself. Pass it as it was before torch.compile.")
         if compile and sharding.has_shards(module):
             raise PrivacyError(
                 "A sharded model can't be compiled, as its weights are gathered on demand. Leave compile out."

@@ -30,10 +30,6 @@ from privacy.optim.disk import DiSK
 from privacy.run import Account, Budget, Run
 
 _LATEST = "_private_steps"  # the attribute under which an optimizer knows its latest run
-_ONE_RECORD = (
-    "private_steps calls loss(model, batch) on one record at a time, so each tensor's first dimension is 1. The loss "
-    "must keep no tensor from one call for later, as a metric or a log would."
-)
 
 
 @dataclass(frozen=True)
@@ -249,8 +245,6 @@ class PrivateSteps:
                 self._run.bookkeeper.mark("model" if is_written else "loss", "broken")
             elif isinstance(error, Exception) and not isinstance(error, BudgetExceededError):
                 self._run.bookkeeper.mark("sampling", "failed")
-            if isinstance(error, Exception) and not isinstance(error, PrivacyError):
-                error.add_note(_ONE_RECORD)
             raise
 
     def _admit_optimizer_step(self, *_: Any) -> None:

@@ -27,13 +27,13 @@ from privacy.core.per_record import PerRecordLoss, Point
 from privacy.core.randomness import TORCH_WORDS, Source, seed_torch
 from privacy.core.sample_index import SampleAxis, SampleIndex
 from privacy.core.sampler import Sampler
-from privacy.core.vectorized import Regroup, Vectorized
+from privacy.core.vectorized import Regroup, Vectorized, is_limit_of_vmap
 from privacy.errors import PrivacyError
 
 _MARGIN = 1.5  # deviations of the batch's size that the graph has room for. About one batch in 15 needs a second pass.
 _SHAPES = (
     "compile=True needs records that are all tensors of one shape, and as many for each user. Pad them in the data "
-    "set, or leave compile out."
+    "set, and drop fields such as string ids. For graphs, leave compile out."
 )
 _CHANGED = (
     "The loss no longer does what it did when it was compiled. It may read a Python number that has changed or a "
@@ -168,6 +168,8 @@ class CompiledLoss(PerRecordLoss):
                     "The records' gradients would take too much memory in one compiled graph. Pass "
                     f"max_physical_batch_size={len(error.parts[0])}, or less."
                 ) from error
+            if not (is_limit_of_vmap(error) or "tracing" in str(error)):  # the loss would fail without compile too
+                raise
             raise PrivacyError(
                 "compile=True needs a loss that torch.vmap can run, and that reads no value of a tensor, as an `if` "
                 f"does. Leave compile out. {str(error).partition(chr(10))[0]}"

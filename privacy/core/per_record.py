@@ -40,6 +40,10 @@ from privacy.errors import PrivacyError
 Loss = Callable[[nn.Module, Any], Tensor]
 FLOAT16_SCALE = 256.0  # on the backward pass, against underflow. It is fixed, so it tells nothing of the data.
 _STACKED = 1 << 22  # values of formed gradients that are clipped at once
+_ONE_RECORD = (
+    "The engine calls loss(model, batch) on one record at a time, so each tensor's first dimension is 1. The loss must "
+    "keep no tensor from one call for later, as a metric or a log would."
+)
 _LOST = (
     "The loss uses a tensor that was computed from the weights outside it, or gives a custom function a parameter that "
     "it didn't get from the model. That part of the gradient would be lost. Take it from the model inside the loss, or "
@@ -136,7 +140,10 @@ class PerRecordLoss:
         waiting = [stack for stack in stacks if stack.count is not None]
         singles = [stack.batch for stack in stacks if stack.count is None]
         if len(waiting) >= 8 and sum(stack.count or 0 for stack in waiting) < 4 * len(waiting):
-            self.why_slow = "The records have many shapes, and only those of one shape are computed together."
+            self.why_slow = (
+                "The records have many shapes, or differ in a value that isn't a tensor, such as a string id. Only "
+                "those that are alike are computed together."
+            )
         while waiting:
             stack = waiting.pop()
             try:
@@ -299,7 +306,12 @@ class PerRecordLoss:
         def call() -> Any:
             given = guard.receive(batch)
             with guard:
-                loss = self._loss(self._module, given)
+                try:
+                    loss = self._loss(self._module, given)
+                except Exception as error:
+                    if not isinstance(error, PrivacyError) and _ONE_RECORD not in getattr(error, "__notes__", ()):
+                        error.add_note(_ONE_RECORD)
+                    raise
             self._require_slots(swapped)
             for stand_in in swapped.values():  # the loss may have frozen it for a while, as switching adapters does
                 stand_in.requires_grad_()

@@ -59,7 +59,7 @@ class _Reader:
         options = self._options
         is_plain = options["collate_fn"] is default_collate and not (options["num_workers"] or options["pin_memory"])
         if is_plain and type(self._dataset) is TensorDataset:  # one indexing gives the same batch, many times as fast
-            yield ([*self._dataset[torch.tensor(rows)]] for rows in indices)
+            yield ([part.contiguous() for part in self._dataset[torch.tensor(rows)]] for rows in indices)
             return
         loader, self._kept, self._indices = self._kept, None, indices
         if loader is None:

@@ -125,6 +125,14 @@ def test_the_loss_sees_one_record_or_one_user_and_the_loop_sees_none():
     assert sizes == {3, 4, 5}
 
 
+@pytest.mark.parametrize("kind", [Loop, Steps])
+def test_a_permuted_tensor_data_set_gives_contiguous_batches_as_torch_does(kind):
+    data = TensorDataset(torch.randn(6, 2, 3).double().transpose(1, 2), torch.randint(3, (6,)))
+    case = Case(Net(lambda m, x: m.a(x.view(len(x), -1)), a=nn.Linear(6, 3)).double(), data)
+    expected = clipped_sum(gradients_alone(case), 1.0)
+    torch.testing.assert_close(kind.of(case).step(), expected)
+
+
 def test_a_tensor_data_set_a_subset_and_workers_give_the_same_sum():
     case = mlp()
     tensors = TensorDataset(*map(torch.stack, zip(*case.records, strict=True)))
