@@ -101,6 +101,7 @@ def test_what_cannot_be_one_graph_is_refused(name, message):
 def test_an_ordinary_mistake_keeps_its_own_error_and_a_compiled_model_is_refused():
     with pytest.raises(RuntimeError, match="size"):
         Steps.of(mlp(), loss=lambda m, b: (m(b[0]) + b[0]).sum(), compile=BACKEND).step()
-    (case := mlp()).model = torch.compile(case.model, backend=BACKEND)
+    case = mlp()
+    case.model = torch.compile(case.model, backend=BACKEND)
     with pytest.raises(PrivacyError, match=r"before torch\.compile"):
         Steps.of(case, compile=BACKEND)
