@@ -1,6 +1,5 @@
 """Turning a command line into the config of each job, with Hydra's errors put plainly."""
 
-import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -25,6 +24,7 @@ from privarena.settings import flatten
 from privarena.settings import quote as quote
 
 MOST_JOBS = 10_000
+_NOT_OF_A_JOB = {"hydra", "sweeps"}
 # Settings of the shipped defenses that a class from before version 0.3, built on their configs, doesn't take.
 _LATER = [("automatic", False), ("basis", "auto"), ("keep_step_length", None), ("class_weight", None)]
 _CHOICES = ("optimizer", "max_grad_norm", "clipping", "kappa", "gamma", "keep_step_length", "bands", "average")
@@ -87,19 +87,20 @@ def unquoted(word: str) -> str:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    keys = [str(key) for key in config if key not in ("hydra", "sweeps")]
-    plain = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True)
+    config = _job_settings(config) if config.keys() & _NOT_OF_A_JOB else config
+    plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    raw: Any = OmegaConf.to_container(config)
     assert isinstance(plain, dict)
     if isinstance(defense := plain.get("defense"), dict) and defense.get("automatic", False) is None:
         is_ours = str(defense.get("_target_")).startswith("privarena.")
-        defense["automatic"] = is_ours and plain.get("tuning_runs") is None and _leaves_the_choices_open(config)
+        defense["automatic"] = is_ours and plain.get("tuning_runs") is None and _leaves_the_choices_open(raw)
     if isinstance(defense := plain.get("defense"), dict) and not str(defense.get("_target_")).startswith("privarena."):
         plain["defense"] = {key: one for key, one in defense.items() if (key, one) not in _LATER}  # a user's own
     if isinstance(defense := plain.get("defense"), dict) and defense.get("automatic") is True:
         unused = {"clipping": "flat", "bands": 1, "average": 0}  # another value is refused
         defense |= {key: None for key, one in unused.items() if defense.get(key) == one}
         defense |= {"optimizer": None, "max_grad_norm": None}
-        if _is_unset(_raw(config)["defense"].get("batch_size"), _raw(config)):
+        if _is_unset(raw["defense"].get("batch_size"), raw):
             defense["batch_size"] = None
     is_tuned = plain.get("tuning_runs") is not None and isinstance(plain.get("data"), dict)
     if is_tuned and plain["data"].pop("schema_share", None) not in (None, "auto"):
@@ -107,16 +108,15 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     return {str(key): value for key, value in plain.items()}
 
 
-def _leaves_the_choices_open(config: DictConfig) -> bool:
+def _leaves_the_choices_open(raw: dict[str, Any]) -> bool:
     """Whether none of the settings that the engine could choose was set, in a command or in a config file."""
-    raw = _raw(config)
     values = [value for key, value in flatten(raw["defense"]).items() if key.partition(".")[0] in _CHOICES]
     own = [one for one in values if one is not None and not _is_unset(one, raw)]
     return own in (["torch.optim.Adam", True], [True, "torch.optim.Adam"])
 
 
-def _raw(config: DictConfig) -> Any:
-    return OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+def _job_settings(config: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key not in _NOT_OF_A_JOB])
 
 
 def _is_unset(value: Any, raw: dict[str, Any]) -> bool:
@@ -128,7 +128,8 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
     """Every job's config, so that all can be checked before any runs."""
     with initialize_config_module("privarena.conf", version_base="1.3"), _plain_errors():
         given = _values(words)
-        first = _fitted(_with_preset([values[0] for values in given.values()]))[0]
+        first_words = _with_preset([values[0] for values in given.values()])
+        first, first_errors = _fitted(first_words)
         HydraConfig.instance().set_config(first.copy())  # for ${hydra:runtime.cwd} and the like
         launcher, sweeper = (first.hydra.runtime.choices[f"hydra/{kind}"] for kind in ("launcher", "sweeper"))
         is_sweep = multirun or first.hydra.mode == RunMode.MULTIRUN or bool(first.sweeps) or sweeper != "basic"
@@ -147,8 +148,9 @@ def plan(words: Sequence[str], multirun: bool) -> Plan:
         if len(jobs) > MOST_JOBS:
             raise UsageError(f"A sweep can have {MOST_JOBS:,} jobs at most. Split this one.")
         jobs = [[*job, "sweeps=null"] if first.sweeps else job for job in jobs]
-        plain = set(map(str, first)) - {*first.hydra.runtime.choices, "sweeps", "hydra"}
-        jobs, configs, unknown = zip(*_configs(jobs, plain), strict=True)
+        plain = set(map(str, first)) - {*first.hydra.runtime.choices, *_NOT_OF_A_JOB}
+        composed = {} if first_errors else {_shared_words(first_words, plain): (first, first_errors)}
+        jobs, configs, unknown = zip(*_configs(jobs, plain, composed), strict=True)
         for key in (key for key in unknown[0] if all(key in errors for errors in unknown)):
             raise unknown[0][key]
         return Plan(is_sweep, list(configs), list(jobs), _with_preset(words), launcher, sweeper)
@@ -161,16 +163,20 @@ def _with_preset(words: Sequence[str]) -> list[str]:
     return [*words, *["preset=nodes"] * (given.get("data.task") == "nodes" and "preset" not in given)]
 
 
+def _shared_words(job: list[str], plain: set[str]) -> tuple[str, ...]:
+    return tuple(word for word in job if word.partition("=")[0].removeprefix("++") not in plain)
+
+
 def _configs(
-    jobs: list[list[str]], plain: set[str]
+    jobs: list[list[str]], plain: set[str], composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, UsageError]]]
 ) -> Iterator[tuple[list[str], dict[str, Any], dict[str, UsageError]]]:
     """Composing is slow, so jobs that differ only in `plain` keys, such as seed and epsilon, share one composition."""
-    fitted = functools.cache(lambda words: _fitted(list(words)))
     for job in jobs:
-        values = [word for word in job if word.partition("=")[0].removeprefix("++") in plain]
-        base, errors = fitted(tuple(word for word in job if word not in values))
-        config = OmegaConf.masked_copy(base, [str(key) for key in base if key != "hydra"])
-        for override in _parsed(values):
+        if (shared := _shared_words(job, plain)) not in composed:
+            composed[shared] = _fitted(list(shared))
+        base, errors = composed[shared]
+        config = _job_settings(base)
+        for override in _parsed([word for word in job if word not in shared]):
             config[override.key_or_group] = override.value()
         yield [word for word in job if word.partition("=")[0] not in errors], resolve(config), errors
 
