@@ -82,20 +82,26 @@ def trajectory(stages: Sequence[Sequence[Event]], delta: float, analysis: Analys
     everything = [event for stage in stages for event in stage]
     final, simple = epsilon(everything, delta, analysis), _simplify(everything, analysis)
     grid, resolution = _grid(simple, analysis) if final.accountant.startswith("PLD") else None, _resolution(everything)
-    found, total = [], None
+    found, total, left = [], None, delta - _threshold_delta(everything, analysis)
     for count, stage in enumerate(stages[:-1], 1):
         so_far = [event for one in stages[:count] for event in one]
         if grid is None:
             found.append(epsilon(so_far, delta, analysis).epsilon)
             continue
         if len(simple) == 1:
-            total = pld.composed(_simplify(so_far, analysis), 2 * grid)
-        elif own := _simplify(stage, analysis, resolution):  # a stage may hold only a threshold
+            found.append(_on_grid(_simplify(so_far, analysis), 2 * grid, left))
+            continue
+        if own := _simplify(stage, analysis, resolution):  # a stage may hold only a threshold
             part = pld.composed(own, 2 * grid, among_many=True)
             total = part if total is None else total.compose(part)
         assert total is not None
-        found.append(pld.Profile(total).epsilon(delta - _threshold_delta(everything, analysis)))
+        found.append(pld.Profile(total).epsilon(left))
     return [min(value, final.epsilon) for value in found] + [final.epsilon]
+
+
+@lru_cache(maxsize=1024)
+def _on_grid(events: _Events, grid: float, delta: float) -> float:
+    return pld.Profile(pld.composed(events, grid)).epsilon(delta)
 
 
 @lru_cache(maxsize=512)

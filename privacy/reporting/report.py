@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,20 @@ class Sweep:
 
     releases: int
     events: Sequence[Event]
+
+
+@lru_cache(maxsize=64)
+def _best_attack(events: tuple[Event, ...], analysis: Analysis) -> dict[str, Any]:
+    """The releases of a sweep often share their events. Callers must not change the result."""
+    risk = Risk.of(events, analysis)
+    fit = risk.gaussian()
+    return {
+        "advantage": round_up(risk.advantage, 4),
+        "auc": round_up(risk.auc, 4),
+        "tpr_at_fpr": {str(fpr): round_up(float(risk.tpr(fpr)), 5) for fpr in _FPRS},
+        "gdp": fit and {"mu": round_up(fit[0]), "regret": round_up(fit[1], 4), "least_fpr": LEAST_FPR},
+        "roc": [[fpr, round_up(float(risk.tpr(fpr)), 6)] for fpr in _CURVE],
+    }
 
 
 class Report:
@@ -151,7 +165,7 @@ class Report:
             "accountant": self.accountant,
             "neighbours": "replace_one" if self._analysis.replace else self._ledger.neighbours or "add_remove",
             "tier": None if self.epsilon is None else statement.tier(self.epsilon, self.delta),
-            "risk": self._attack(self._risk) if proved and self._risk else None,
+            "risk": _best_attack(tuple(self._events), self._analysis) if proved and self._risk else None,
             "epsilon_by_delta": self._by_delta() if proved else [],
             "epsilon_by_steps": self._by_steps() if proved else [],
             "assumptions": [asdict(assumption) for assumption in self.assumptions],
@@ -179,17 +193,6 @@ class Report:
             "releases": self._sweep.releases,
             "epsilon": round_up(total) if total < math.inf else None,
             "events": events,
-        }
-
-    @staticmethod
-    def _attack(risk: Risk) -> dict[str, Any]:
-        fit = risk.gaussian()
-        return {
-            "advantage": round_up(risk.advantage, 4),
-            "auc": round_up(risk.auc, 4),
-            "tpr_at_fpr": {str(fpr): round_up(float(risk.tpr(fpr)), 5) for fpr in _FPRS},
-            "gdp": fit and {"mu": round_up(fit[0]), "regret": round_up(fit[1], 4), "least_fpr": LEAST_FPR},
-            "roc": [[fpr, round_up(float(risk.tpr(fpr)), 6)] for fpr in _CURVE],
         }
 
     def _by_delta(self) -> list[list[float]]:
