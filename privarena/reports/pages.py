@@ -4,8 +4,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+_LOADER = PackageLoader("privarena.reports", "templates")
+_PAGES = Environment(loader=_LOADER, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+
 
 def render(template: str, **context: Any) -> str:
-    loader = PackageLoader("privarena.reports", "templates")
-    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return pages.get_template(f"{template}.html.jinja").render(context)
+    return _PAGES.get_template(f"{template}.html.jinja").render(context)

@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
@@ -211,5 +212,7 @@ def _svg(draw: Callable[[Axes], None]) -> str:
 
 
 def _text(figure: Figure) -> str:
-    figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    """`savefig` would draw the figure twice."""
+    no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    FigureCanvasSVG(figure).print_svg(text := io.StringIO(), metadata=no_metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
