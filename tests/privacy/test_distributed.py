@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from peft import AutoPeftModelForCausalLM
 from scipy import stats
 from support import framework_ranks, ranks, sharded, tuning
 from support.loops import clipped_sum, flat, gradients_alone, trainable
+from support.processes import environment
 from transformers import AutoModelForCausalLM
 
 from privacy import LedgerFile, PrivacyEngine
@@ -30,11 +30,10 @@ def launcher():
 
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
-    folder, tests = tmp_path_factory.mktemp("ranks"), Path(ranks.__file__).parents[1]
-    environment = {"PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}", "GLOO_SOCKET_IFNAME": "lo", "CI": "true"}
+    folder = tmp_path_factory.mktemp("ranks")
     base = tuning.save_base(folder / "base")
     command = [sys.executable, "-m", *launcher(), "-m", "support.ranks", str(folder)]
-    subprocess.run(command, env=os.environ | environment, check=True, timeout=600)
+    subprocess.run(command, env=environment(GLOO_SOCKET_IFNAME="lo", CI="true"), check=True, timeout=600)
     return [torch.load(folder / f"{rank}.pt", weights_only=True) | {"folder": folder, "base": base} for rank in (0, 1)]
 
 

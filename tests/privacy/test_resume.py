@@ -2,15 +2,14 @@
 
 import io
 import itertools
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from opacus.schedulers import LambdaNoise
 from support.loops import Loop, mlp
+from support.processes import environment
 
 from privacy import BudgetExceededError, DiSK, LedgerFile, PrivacyError
 
@@ -122,10 +121,10 @@ def test_a_failed_save_keeps_the_old_file_and_a_cut_off_file_is_refused(tmp_path
 
 
 def test_a_run_that_is_killed_at_random_counts_every_step_and_repeats_no_noise(tmp_path):
-    tests = Path(__file__).parents[1]
-    environment = os.environ | {"PYTHONPATH": f"{tests.parent}{os.pathsep}{tests}", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "support.killed", str(tmp_path)]
-    done = subprocess.run(command, env=environment, check=True, timeout=300, stdout=subprocess.PIPE)
+    done = subprocess.run(
+        command, env=environment(OMP_NUM_THREADS="1"), check=True, timeout=300, stdout=subprocess.PIPE
+    )
     for name, kills in zip(("fresh", "seeded"), map(int, done.stdout.split()), strict=True):
         released = (tmp_path / name / "released.txt").read_text().split()
         report = LedgerFile(tmp_path / name / "ledger.json").report(1e-5)

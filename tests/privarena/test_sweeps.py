@@ -6,31 +6,28 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from hydra import compose, initialize_config_module
+from support.forks import forking
 
 from privarena.runner import overrides
 
 SWEEP = ["run", "-m", "defense=none,disk", "attack=loss,rmia", "epochs=2", "insecure_noise_seed=987654321"]
 
 
-def start(folder, *words, **variables):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0", **variables}
-    command = [sys.executable, "-m", "privarena", *words]
-    return subprocess.Popen(
-        command, cwd=folder, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
+@pytest.fixture(scope="module")
+def start():
+    with forking() as start:
+        yield partial(start, RAY_worker_niceness="0")
 
 
 def finish(process, status=0):
-    try:
-        output = process.communicate(timeout=300)[0]
-    finally:
-        process.terminate()
-    assert process.returncode == status, output
+    found, output = process.wait()
+    assert found == status, output
     return output
 
 
@@ -40,7 +37,9 @@ def table(folder):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    finish(start(folder := tmp_path_factory.mktemp("alone"), *SWEEP, "out=out"))
+    """From a new interpreter, where the others are forked."""
+    folder, command = tmp_path_factory.mktemp("alone"), [sys.executable, "-m", "privarena", *SWEEP, "out=out"]
+    subprocess.run(command, cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, timeout=300)
     return table(folder)
 
 
@@ -65,7 +64,7 @@ def proxy():
 @pytest.mark.parametrize(
     ("launcher", "attacks"), [("joblib", "loss,rmia"), ("ray", "rmia"), ("submitit_local", "rmia")]
 )
-def test_every_launcher_gives_the_same_table(tmp_path, expected, proxy, launcher, attacks):
+def test_every_launcher_gives_the_same_table(start, tmp_path, expected, proxy, launcher, attacks):
     """The last two start a process for each job, which is slow, so they get fewer."""
     words = [word.replace("loss,rmia", attacks) for word in SWEEP]
     finish(start(tmp_path, *words, f"hydra/launcher={launcher}", "out=out", **proxy[0]))
@@ -76,12 +75,11 @@ def test_every_launcher_gives_the_same_table(tmp_path, expected, proxy, launcher
 
 
 @pytest.mark.xdist_group("sweeps")
-def test_a_killed_sweep_does_only_what_is_missing(tmp_path, expected):
+def test_a_killed_sweep_does_only_what_is_missing(start, tmp_path, expected):
     process = start(tmp_path, *SWEEP, "out=out")
-    while len(done := list(tmp_path.glob("out/runs/*/result.json"))) < 2 and process.poll() is None:
+    while len(done := list(tmp_path.glob("out/runs/*/result.json"))) < 2 and process.is_running():
         time.sleep(0.005)
     process.kill()
-    process.communicate()
     assert not (tmp_path / "out" / "report.html").exists()
     times = [path.stat().st_mtime_ns for path in done]
     assert finish(start(tmp_path, *SWEEP, "out=out")).count("Already done") >= 2
@@ -89,7 +87,8 @@ def test_a_killed_sweep_does_only_what_is_missing(tmp_path, expected):
     pd.testing.assert_frame_equal(table(tmp_path), expected)
 
 
-def test_workers_divide_the_threads_and_a_crash_loses_nothing(tmp_path):
+@pytest.mark.xdist_group("sweeps")
+def test_workers_divide_the_threads_and_a_crash_loses_nothing(start, tmp_path):
     (tmp_path / "probe.py").write_text(
         "import os, torch\n"
         "class Probe:\n"
@@ -100,7 +99,7 @@ def test_workers_divide_the_threads_and_a_crash_loses_nothing(tmp_path):
         "        return {'threads': torch.get_num_threads()}\n"
     )
     words = ["run", "-m", "defense=none", "epochs=1", "seed=0,1", "attack._target_=probe.Probe", "out=out"]
-    words += ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    words += ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "baseline=false"]
     (tmp_path / "crash").touch()
     assert "the same command does the rest" in finish(start(tmp_path, *words), status=1)
     (tmp_path / "crash").unlink()
