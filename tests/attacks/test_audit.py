@@ -37,8 +37,9 @@ def test_threshold_reference_values():
     assert audit_bounds.threshold_bounds(1000, 309, 1000, 309, 1e-5) == pytest.approx((0.832, 0.669), abs=1e-3)
 
 
-def audited(steps=200, **options):
-    model = nn.Sequential(nn.Embedding(9, 8), nn.Conv2d(4, 8, 2, bias=False), nn.Linear(64, 3))
+def audited(steps=200, outputs=16, **options):
+    """The bias has `outputs` coordinates. An audit takes more steps where a parameter has few."""
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Conv2d(4, 8, 2, bias=False), nn.Linear(64, outputs))
     options = {"noise_multiplier": 1.0, "max_grad_norm": 0.5, "insecure_noise_seed": 1} | options
     return canary_audit(model, partial(PrivacyEngine().make_private, **options), steps=steps, seed=0)
 
@@ -47,7 +48,7 @@ def audited(steps=200, **options):
     "options", [{}, {"denoiser": DiSK(0.3)}, {"denoiser": DiSK(0.7, 0.5)}, {"clipping": "automatic"}], ids=str
 )
 def test_the_correct_engine_passes_and_the_bound_is_tight(options):
-    audit = audited(**options)
+    audit = audited(outputs=3, **options)
     assert 0.85 <= audit.mu <= 1
     assert not audit.refuted
 
@@ -139,7 +140,7 @@ FAULTS = [
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, denoiser, monkeypatch):
     fault(monkeypatch)
-    assert audited(100, denoiser=denoiser).refuted
+    assert audited(100, 3 if fault is one_parameter_without_noise else 16, denoiser=denoiser).refuted
 
 
 def test_the_report_sets_the_audit_beside_the_claim(monkeypatch):

@@ -121,6 +121,7 @@ def test_every_local_step_counts_towards_the_updates_epsilon(cli):
     assert (float(cells["update ε"]), cells["AUC bound"]) == (found["update_epsilon"], "–")  # training's doesn't apply
 
 
+@pytest.mark.layout
 def test_a_sweep_shows_that_grain_fails_before_the_gradient_is_private(cli):
     Path("données (1).smi").write_text("\n".join([*SMILES, "<script>"]))
     noises = "noise_multiplier=1e-7,0.05"

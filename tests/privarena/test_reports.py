@@ -25,6 +25,7 @@ def test_an_attack_above_its_bound_is_flagged(cli, stored):
     assert "above the bound that ε allows: don" in Path("out/report.html").read_text()
 
 
+@pytest.mark.layout
 def test_names_stay_text(cli, stored):
     stored["config"]["defense"]["name"] = name = "=<script>[/red]$x^$"
     assert name in report(cli, stored).out

@@ -33,6 +33,7 @@ def trainings(monkeypatch):
     return titles
 
 
+@pytest.mark.layout
 def test_the_demo_attack_wins_against_none_and_stays_within_the_bound(cli):
     done = cli("run", "experiment=demo", "epsilon=3", "insecure_noise_seed=1", "out=out")
     assert done.status == 0

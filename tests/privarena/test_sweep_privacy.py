@@ -41,7 +41,7 @@ def test_an_audit_wins_against_none_and_agrees_with_the_claim(cli, attack, words
 def test_a_refuted_claim_is_not_released(cli, monkeypatch):
     fill = noise.fill
     monkeypatch.setattr(noise, "fill", lambda out, std, source: fill(out, std / 2, source))
-    done = cli("run", "-m", *QUICK, "attack=none,canary,loss")
+    done = cli("run", "-m", *QUICK, "attack=none,canary,loss", "attack.steps=200")
     assert done.status == 1
     assert "REFUTED" in done.out
     assert "no guarantee together" in Path("out/report.html").read_text()

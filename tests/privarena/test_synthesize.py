@@ -12,6 +12,7 @@ from generative import PFGuard
 from privarena.data import embedded
 from privarena.data.bias import Bias
 from privarena.data.own_tables import write_like
+from privarena.tasks.utility import downstream, fidelity
 
 SCHEMA = """columns:
   age: {min: 17, max: 90, integer: true}
@@ -61,6 +62,7 @@ def test_a_table_gives_the_same_columns_a_generator_and_a_report(cli, files):
     assert len(json.loads(Path("l.json").read_text())["entries"]) == 1
 
 
+@pytest.mark.layout
 def test_a_table_needs_no_schema_and_its_generator_gives_more_for_free(cli):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"patient": np.arange(1500) + 5000, "<b>sex": random.choice(["F", "M"], 1500), "note": "x"})
@@ -272,7 +274,9 @@ def test_the_ablation(cli):
 
 
 @pytest.mark.parametrize("name", ["pfguard", "bias_binary", "bias_multiclass", "bias_unknown"])
-def test_the_other_experiments_run(cli, name):
+def test_the_other_experiments_run(cli, name, monkeypatch):
+    monkeypatch.setattr(downstream, "_STEPS", 10)  # only test_the_ablation reads what these classifiers find
+    monkeypatch.setattr(fidelity, "_networks", {})
     assert (
         cli(
             "run",
@@ -335,6 +339,6 @@ def test_decoupling_adult(cli):
         "defense.fairness=decouple",
         "epsilon=1",
     ]
-    assert cli("run", *words, "attack=none", "insecure_noise_seed=0", "out=o").status == 0
+    assert cli("run", *words, "attack=none", "baseline=false", "insecure_noise_seed=0", "out=o").status == 0
     assert result("o")["utility"]["roc_auc"] > 0.85
     assert result("o")["utility"]["demographic_disparity"] < 0.06

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _BATCH, _RATE, _CHECKS, _MOST_EPOCHS = 128, 0.004, 10, 30
 _LEAST_STEPS, _LEAST_STEPS_OF_GRAPHS = 500, 100
+_TREES = 400
 
 
 def strongest(task: "ModelTask", epochs: int) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _boosting(task: "ModelTask") -> dict[str, Any]:
     def rows(records: Records) -> np.ndarray:
         return records.compact()[0].numpy()
 
-    settings: dict[str, Any] = {"max_iter": 400, "learning_rate": 0.06, "early_stopping": False, "random_state": 0}
+    settings: dict[str, Any] = {"max_iter": _TREES, "learning_rate": 0.06, "early_stopping": False, "random_state": 0}
     if isinstance(data.train, TableRecords):
         own = data.train.encoding
         settings["categorical_features"] = [
@@ -77,7 +78,7 @@ def _boosting(task: "ModelTask") -> dict[str, Any]:
         ]
     model = (HistGradientBoostingRegressor if is_regression else HistGradientBoostingClassifier)(**settings)
     if not is_regression:
-        model.set_params(max_iter=max(20, 400 // (1 if data.classes == 2 else data.classes)))
+        model.set_params(max_iter=max(20, _TREES // (1 if data.classes == 2 else data.classes)))
     model.fit(rows(data.train), data.train.labels.numpy())
     staged = model.staged_predict if is_regression else model.staged_predict_proba
 
