@@ -147,6 +147,8 @@ class ColumnCounts:
         edges = DATE_EDGES if is_date else WHOLE_EDGES if is_whole else _NUMBER_EDGES
         share = self._spend(1 - _VOTE)[0]
         cells, masses, error = occupied(values, self._counts, edges, self._counter, share, is_whole=is_whole)
+        if self._counter.noise_multiplier:
+            cells, masses = _without_strays(cells, masses, error)
         if masses.sum() > 5 * error:
             knots = _knots(cells, masses, error, is_whole)
         else:
@@ -205,6 +207,17 @@ def occupied(
             break
         cells, masses = finer[kept], noisy[kept]
     return cells[: len(masses)], masses, error
+
+
+def _without_strays(cells: np.ndarray, masses: np.ndarray, error: float) -> tuple[np.ndarray, np.ndarray]:
+    """Once in a few thousand columns, noise alone carries an empty interval through every round, at any size.
+    So a faint one at either end is dropped if it is further from the others than they are wide."""
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        if len(masses) > 1 and masses[end] < 5 * error:
+            (low, high), first, last = cells[end], cells[rest].min(), cells[rest].max()
+            if max(first - high, low - last) > last - first:
+                cells, masses = cells[rest], masses[rest]
+    return cells, masses
 
 
 def _kinds_of(name: str, cells: pd.Series) -> np.ndarray:

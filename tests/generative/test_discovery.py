@@ -122,3 +122,17 @@ def test_a_thresholds_delta_is_taken_from_the_reports():
     assert math.isfinite(report.to_dict()["epsilon_by_delta"][0][1])
     with pytest.raises(PrivacyError, match="group"):
         Report(ledger, 1e-5, Analysis(group_size=2))
+
+
+@pytest.mark.parametrize("end", [0, -1])
+def test_an_interval_that_only_noise_fills_does_not_set_the_range(end):
+    class Unlucky(Counter):
+        def noisy(self, counts, share):
+            counts = np.array(counts, float)
+            counts[end] += 4 * self.deviation(share)
+            return counts
+
+    table = pd.DataFrame({"count": np.random.default_rng(0).integers(0, 1000, 5000)})
+    found = discover(table, {"count": {"type": "number", "integer": True}}, Unlucky(4.0, None))["count"]
+    assert 0 <= found["min"] < 50
+    assert 950 < found["max"] <= 1024
