@@ -5,7 +5,7 @@ a case that it doesn't cover, whose gradients are then left to autograd.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -174,25 +174,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float 
 
 
 def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Use | None:
-    use = affine(input, weight, bias, lambda x: F.group_norm(precise(x), num_groups, eps=eps))
-    if use is None or not isinstance(weight, Weight):
-        return use
-
-    def contribute(gradient: Tensor, rows: SampleAxis, saved: Tensor) -> Contributions:
-        """Taken as one image with every row's groups, the batch gets each row's gradients from one fused kernel."""
-        if rows.dim != 0:
-            yield from use.contribute(gradient, rows, saved)
-            return
-        gradient, image = (precise(one).contiguous().flatten(0, 1)[None] for one in (gradient, saved))
-        sizes = 1, image.shape[1], image.shape[2:].numel(), len(saved) * num_groups
-        _, mean, scale = torch.native_group_norm(image, None, None, *sizes, eps)
-        ones, wanted = image.new_ones(image.shape[1]), [False, True, True]
-        _, *found = torch.ops.aten.native_group_norm_backward(gradient, image, mean, scale, ones, *sizes, wanted)
-        for operand, by_row in zip((weight, bias), found, strict=True):
-            if isinstance(operand, Weight):
-                yield from operand.receive_broadcast(by_row.view(len(saved), -1), rows, (saved.shape[1],))
-
-    return replace(use, contribute=contribute)
+    return affine(input, weight, bias, lambda x: F.group_norm(precise(x), num_groups, eps=eps))
 
 
 RULES: dict[Callable[..., Any], Callable[..., Use | None]] = {

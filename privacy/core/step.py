@@ -112,7 +112,7 @@ def _requests(sampler: Sampler, most: int | None) -> Iterator[_Request]:
                 yield replace(position, part=part, parts=len(starts)), records[start : start + size], secret
 
 
-def _packed(part: tuple[BatchPosition, list[Stack]]) -> Any:
+def _packed(part: Any) -> Any:
     """A worker opens a file for each tensor that it sends, and graphs make thousands. Bytes need none."""
     if len(part[1]) <= _FEW_STACKS and all(type(stack) is Stack for stack in part[1]):
         return part
