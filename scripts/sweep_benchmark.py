@@ -54,7 +54,8 @@ def workers(out, _):
 
 def report(out, _):
     """Copies of 20 real runs, under 10 learning rates and 5 seeds, each with a ledger entry of its own."""
-    timed("run", "-m", "defense=dp_sgd,disk", "epsilon=1,2,3,5,8", "attack=loss,one_run", "epochs=2", f"out={out}/few")
+    sweep = "-m defense=dp_sgd,disk epsilon=1,2,3,5,8 attack=loss,one_run epochs=2 lr=0.01"
+    timed("run", *sweep.split(), f"out={out}/few")
     stored = [path.read_text() for path in Path(out, "few").rglob("result.json")]
     for number, (text, rate, seed) in enumerate(itertools.product(stored, range(1, 11), range(5))):
         result = json.loads(text)

@@ -172,7 +172,9 @@ def test_errors_are_missing_and_strays_are_counted():
     contents = CLEAN + "abc,1,Oslo,No\n55,1,Oslo,#VALUE!\n"
     source = encoding.table(written(contents), "churn", schema=written(schema, "s.yaml"))
     assert (source.names["class"], len(source.records)) == (["No", "Yes"], 5)
-    assert [note.rpartition(": ")[2] for note in source.notes[:2]] == ["1 of age, 2 of city.", "2 of age."]
+    missing, outside = (note.rpartition(": ")[2] for note in source.notes[:2])
+    assert missing == "1 of age, 2 of city."
+    assert outside == "2 of age. To keep them, state the column's min and max in data.schema."
 
 
 def test_keys_take_names_as_typed():
