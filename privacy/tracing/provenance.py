@@ -5,7 +5,6 @@ depend on no record. A number that Python reads from one can't be followed, so t
 A few routes, such as `torch.tensor(x)`, tell a tensor's class nothing. The validated loss is compared for those.
 """
 
-import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -208,19 +207,23 @@ def forget_reads() -> None:
 @contextmanager
 def paused() -> Iterator[list[Tensor]]:
     """For the engine's own code and traced passes. Gives the tensors that are ordinary ones meanwhile."""
-    held = itertools.chain.from_iterable(_alive(followed._tensors) for followed in _alive(_open))
-    tensors: list[Tensor] = [one for one in held if type(one) is FromBatch]
-    for tensor in tensors:
-        tensor.__class__ = Tensor
+    held = weakref.WeakValueDictionary[int, Tensor]()  # or a backward pass could free no activation
+    held.update(
+        (id(one), one) for followed in _alive(_open) for one in _alive(followed._tensors) if type(one) is FromBatch
+    )
+    _set_class(_alive(held), Tensor)
     _thread.pauses += 1
     try:
-        yield tensors
+        yield _alive(held)
     finally:
         _thread.pauses -= 1
         still = _alive(_open)
-        for tensor in tensors:
-            if any(followed.holds(tensor) for followed in still):
-                tensor.__class__ = FromBatch
+        _set_class([one for one in _alive(held) if any(followed.holds(one) for followed in still)], FromBatch)
+
+
+def _set_class(tensors: list[Tensor], kind: type[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = kind
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """With no noise, a step equals a loop that backpropagates each example alone, clips it and sums."""
 
+import weakref
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -193,3 +195,16 @@ def test_agrees_with_opacus():
     loop = Loop.of(ours)
     loop.step()
     torch.testing.assert_close(loop.weights, flat(model.parameters()), atol=1e-6, rtol=0)
+
+
+def test_the_backward_pass_frees_each_activation_as_it_goes():
+    def forward(m, x):
+        (h := m.a(x)).register_hook(lambda _: alive.append(later[-1]() is not None))
+        later.append(weakref.ref(h := h.sin()))
+        return h.sin()
+
+    alive, later = [], []
+    loop = Loop.of(Case(Net(forward, a=nn.Linear(5, 3)).double(), mlp().records))
+    for _ in range(3):  # the first probes, and keeps its graph
+        loop.step()
+    assert not alive[-1]
