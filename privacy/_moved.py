@@ -45,7 +45,7 @@ NAMES = {
     "accounting.opacus_history.ReadOnlyHistory": "accounting.opacus_history.History",
     "integrations.opacus.AccountantView": "integrations.opacus_accountant.AccountantView",
     "accounting.planning.least_noise": "accounting.planning.calibrate_noise_multiplier",
-    "clipping.rows.ListedOwners": "tracing.layouts.RaggedSampleIndex",
+    "clipping.rows.ListedOwners": "core.pairs.RaggedSampleIndex",
     "clipping.rows.Owners": "core.sample_index.SampleIndex",
     "clipping.rows.Rows": "core.sample_index.SampleAxis",
     "optim.bands.Bands": "core.banded_noise.BandedNoise",

@@ -12,14 +12,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from privacy.core import nested
 from privacy.core.ragged import batches as graphs
 from privacy.core.ragged.batches import Joined, Uncollated
-from privacy.core.randomness import (
-    PYTHON_WORDS,
-    TORCH_WORDS,
-    Source,
-    generators_kept,
-    seed_python_and_numpy,
-    seed_torch,
-)
+from privacy.core.randomness import Source, generators_kept, seed_all
 from privacy.errors import PrivacyError
 
 
@@ -70,9 +63,8 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
     """`units` holds each one's indices into `dataset`. Whatever is drawn at random on the way comes from `secret`."""
     while type(dataset) is Subset:
         dataset, units = dataset.dataset, [[dataset.indices[index] for index in unit] for unit in units]
-    if type(dataset) is TensorDataset and collate is default_collate and {*map(len, units)} == {1}:
-        rows = torch.tensor(units)  # the same as below, at once: no code of the user's runs here
-        return [Stack([tensor[rows].contiguous() for tensor in dataset.tensors], len(units))]
+    if can_read_at_once(dataset, collate) and {*map(len, units)} == {1}:
+        return [Stack(read_at_once(dataset, units), len(units))]
     batches, is_pygs = list[Any](), graphs.is_pygs_collator(collate)
     is_plain = type(dataset) in (list, TensorDataset) or graphs.is_pygs_untransformed(dataset)
     runs_users_code = not (is_plain and (is_pygs or collate is default_collate))
@@ -82,14 +74,24 @@ def fetch(dataset: Any, collate: Callable[[Any], Any], units: list[list[int]], s
     with generators_kept():
         for unit in units:
             if runs_users_code or not batches:  # a record that seeds a generator must not set the next one's draws
-                seed_torch(secret.words(TORCH_WORDS))
-                seed_python_and_numpy(secret.words(PYTHON_WORDS))
+                seed_all(secret)
             records = nested.copied(read_records(dataset, unit))
             if is_pygs and type(records) is list and len(records) == 1:
                 batches.append(graphs.collate_one(collate, own(records[0])))
             else:
                 batches.append(own(collate(records)))
     return stacked(batches)
+
+
+def can_read_at_once(dataset: Any, collate: Callable[[Any], Any]) -> bool:
+    """Whether reading and collating records would run none of the user's code, and only stack rows of tensors."""
+    return type(dataset) is TensorDataset and collate is default_collate
+
+
+def read_at_once(dataset: TensorDataset, indices: list[int] | list[list[int]]) -> list[Tensor]:
+    """What collating would give, many times as fast. That is contiguous even where the data set's tensors aren't."""
+    rows = torch.tensor(indices)
+    return [tensor[rows].contiguous() for tensor in dataset.tensors]
 
 
 def read_records(dataset: Any, indices: list[int]) -> Any:
@@ -129,7 +131,7 @@ def _filled(batch: Any, leaves: list[Any], columns: list[Any]) -> Any:
 def _outline(value: Any, tensors: list[Any] | None) -> Hashable:
     """All that there is to `value`, but for the values of its tensors and graphs, which go into `tensors`."""
     kind = type(value)
-    if kind is Tensor and tensors is not None and value.layout == torch.strided and not value.is_nested:
+    if tensors is not None and nested.is_plain_tensor(value):
         tensors.append(value)
         return value.shape, value.dtype, value.device
     if kind in nested.PLAIN:

@@ -6,9 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, strided
 
 PLAIN = {bool, int, float, str, bytes, type(None)}  # types that hold nothing
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor of no subclass, and neither sparse nor nested."""
+    return type(value) is Tensor and value.layout == strided and not value.is_nested
 
 
 def is_graph(value: Any) -> bool:

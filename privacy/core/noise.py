@@ -1,7 +1,6 @@
 """Gaussian noise from a secret source, with tails that have no end."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -14,8 +13,6 @@ from privacy.core.randomness import Source, SystemSource
 _TAIL = 2.0**-16  # a uniform value below this is drawn again, at a finer scale
 _FAR_TAIL = 2.0**-40  # the same on a device, where a value has 63 bits
 CACHED = 1 << 16  # values that are worked on at once, on the CPU
-
-_Integers = Callable[[int, Tensor], Tensor]  # (count, like) -> uniform signed integers, as wide as like's values
 
 
 class Noise:
@@ -52,7 +49,7 @@ def fill(out: Tensor, std: float, source: Source) -> None:
         fill_on_device(out, std, source)
     else:
         for piece in out.view(-1).split(chunk_values(out.device)):
-            _fill_on_host(piece, std, partial(_integers, source))
+            _fill_on_host(piece, std, source)
 
 
 def fill_float64(out: Tensor, std: float, source: Source) -> None:
@@ -62,7 +59,7 @@ def fill_float64(out: Tensor, std: float, source: Source) -> None:
         out.copy_(on_host)
         return
     for piece in out.view(-1).split(CACHED):
-        _fill_on_host(piece, std, partial(_integers, source))
+        _fill_on_host(piece, std, source)
 
 
 def round_to_grid(noisy: Tensor, std: float) -> Tensor:
@@ -89,8 +86,8 @@ def fill_on_device(out: Tensor, std: float, source: Source) -> None:
         radius, angle = values.copy_(first.bitwise_xor_(second)).chunk(2)
         radius.abs_().mul_((1 - _FAR_TAIL) * 2.0**-63).add_(_FAR_TAIL).clamp_(max=1).log_()
         if len(far := source.poisson(len(radius), _FAR_TAIL)):
-            integers, logs = partial(_integers, source), torch.empty(len(far), dtype=torch.float64)
-            logs = _log_uniform(logs.copy_(integers(len(far), logs)), integers) + math.log(_FAR_TAIL)
+            logs = torch.empty(len(far), dtype=torch.float64)
+            logs = _log_uniform(logs.copy_(_integers(source, len(far), logs)), source) + math.log(_FAR_TAIL)
             radius[torch.from_numpy(far)] = logs.to(radius)
         _box_muller(radius, angle.mul_(math.pi * 2.0**-63), std)
         if values is not piece:
@@ -98,15 +95,16 @@ def fill_on_device(out: Tensor, std: float, source: Source) -> None:
 
 
 def _integers(source: Source, count: int, like: Tensor) -> Tensor:
+    """Uniform and signed, as wide as `like`'s values."""
     if like.element_size() == 4:
         return torch.from_numpy(source.words((count + 1) // 2).view(np.int32)[:count])
     return torch.from_numpy(source.words(count).view(np.int64))
 
 
-def _fill_on_host(out: Tensor, std: float, integers: _Integers) -> None:
+def _fill_on_host(out: Tensor, std: float, source: Source) -> None:
     values = _of_even_length(out)
-    radius, angle = values.copy_(integers(len(values), out)).chunk(2)
-    _box_muller(_log_uniform(radius, integers), angle.mul_(math.pi * 2.0 ** (1 - 8 * out.element_size())), std)
+    radius, angle = values.copy_(_integers(source, len(values), out)).chunk(2)
+    _box_muller(_log_uniform(radius, source), angle.mul_(math.pi * 2.0 ** (1 - 8 * out.element_size())), std)
     if values is not out:
         out.copy_(values[:-1])
 
@@ -122,7 +120,7 @@ def _box_muller(log_uniform: Tensor, angle: Tensor, std: float) -> None:
     radius.mul_(sine)
 
 
-def _log_uniform(values: Tensor, integers: _Integers) -> Tensor:
+def _log_uniform(values: Tensor, source: Source) -> Tensor:
     """Turn random integers, in place, into log u for u uniform on (0, 1).
 
     31 bits alone would end the radius at 6.7 deviations, and an output past that would prove a record's presence.
@@ -133,5 +131,5 @@ def _log_uniform(values: Tensor, integers: _Integers) -> Tensor:
     small = torch.from_numpy(np.flatnonzero(values.numpy() < _TAIL))
     values.log_()
     if len(small):
-        values[small] = _log_uniform(integers(len(small), values).to(values), integers) + math.log(_TAIL)
+        values[small] = _log_uniform(_integers(source, len(small), values).to(values), source) + math.log(_TAIL)
     return values

@@ -132,3 +132,9 @@ def seed_torch(words: NDArray[np.uint64]) -> None:
 def seed_python_and_numpy(words: NDArray[np.uint64]) -> None:
     random.seed(words[:4].tobytes())
     np.random.seed(words[4:].view(np.uint32))
+
+
+def seed_all(secret: Source) -> None:
+    """torch's, Python's and NumPy's global generators."""
+    seed_torch(secret.words(TORCH_WORDS))
+    seed_python_and_numpy(secret.words(PYTHON_WORDS))

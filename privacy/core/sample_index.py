@@ -46,7 +46,7 @@ class SampleIndex:
             return per_sample
         return per_sample.repeat(each) if self._interleaved else per_sample[:, None].expand(-1, each).flatten()
 
-    def chunks(self, values_per_row: int, device: torch.device = _HOST) -> list[Chunk]:
+    def chunks(self, values_per_row: int, device: torch.device) -> list[Chunk]:
         step = max(2, chunk_values(device) * self.count // max(1, values_per_row * self.size))
         return [slice(start, start + step) for start in range(0, self.count, step)]
 
@@ -102,7 +102,7 @@ class ListedSampleIndex(SampleIndex):
         scale = sizes.clamp(min=8).float().log2().mul(1.5).ceil()
         return list(order.split(scale.unique_consecutive(return_counts=True)[1].tolist()))
 
-    def chunks(self, values_per_row: int, device: torch.device = _HOST) -> list[Chunk]:
+    def chunks(self, values_per_row: int, device: torch.device) -> list[Chunk]:
         found: list[Chunk] = []
         for bucket in self._buckets:
             step = max(2, 2 * chunk_values(device) // max(1, values_per_row * int(self._sizes[bucket[-1]])))

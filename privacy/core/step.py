@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from privacy.core import nested
 from privacy.core.clipping import ClippedTotal, Clipping
 from privacy.core.devices import Readback
 from privacy.core.fetch import Stack, fetch
@@ -127,7 +128,7 @@ def _unpacked(part: Any) -> tuple[BatchPosition, list[Stack]]:
 class _ByValue(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """NumPy pickles a small array many times as fast as torch does a tensor."""
-        is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.is_nested
+        is_plain = nested.is_plain_tensor(value) and value.is_cpu
         if is_plain and value.dtype in (torch.float32, torch.float64, torch.int64) and not value.requires_grad:
             return torch.from_numpy, (value.numpy(force=True),)
         return NotImplemented

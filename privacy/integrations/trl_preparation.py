@@ -47,8 +47,6 @@ class SeparateRecords(Any if TYPE_CHECKING else object):  # type: ignore[misc]
 
 
 def _with_secret_draws(function: Callable[[Any], str], record: Any) -> str:
-    secret = randomness.SystemSource()
     with randomness.generators_kept():
-        randomness.seed_torch(secret.words(randomness.TORCH_WORDS))
-        randomness.seed_python_and_numpy(secret.words(randomness.PYTHON_WORDS))
+        randomness.seed_all(randomness.SystemSource())
         return function(record)

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from privacy.core import nested
 from privacy.core.factors import precise
+from privacy.core.pairs import RaggedSampleIndex
 from privacy.core.sample_index import SampleAxis
 from privacy.errors import PrivacyError
 from privacy.tracing import packed
-from privacy.tracing.layouts import Layout, RaggedSampleIndex
+from privacy.tracing.layouts import Layout
 from privacy.tracing.replay import modes_kept, turn_dropout_off
 from privacy.tracing.tape import Site
 

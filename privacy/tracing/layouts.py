@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from privacy.core.pairs import RaggedSampleIndex as RaggedSampleIndex
+from privacy.core.pairs import RaggedSampleIndex
 from privacy.core.sample_index import SampleAxis, SampleIndex
 
 

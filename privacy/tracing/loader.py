@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader
 
 from privacy.core import nested
-from privacy.core.fetch import read_records
+from privacy.core.fetch import can_read_at_once, read_at_once, read_records
 from privacy.core.randomness import generators_kept
 from privacy.core.sampler import BatchPosition, Indices
 from privacy.errors import PrivacyError, require_count
@@ -57,9 +57,9 @@ class _Reader:
     def reading(self, indices: Iterator[list[int]]) -> Iterator[Iterator[Any]]:
         """Two passes at once each get workers of their own, or one would be handed the other's batches."""
         options = self._options
-        is_plain = options["collate_fn"] is default_collate and not (options["num_workers"] or options["pin_memory"])
-        if is_plain and type(self._dataset) is TensorDataset:  # one indexing gives the same batch, many times as fast
-            yield ([part.contiguous() for part in self._dataset[torch.tensor(rows)]] for rows in indices)
+        is_in_process = not (options["num_workers"] or options["pin_memory"])
+        if is_in_process and can_read_at_once(self._dataset, options["collate_fn"]):
+            yield (read_at_once(self._dataset, rows) for rows in indices)
             return
         loader, self._kept, self._indices = self._kept, None, indices
         if loader is None:

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from privacy.core.pairs import RaggedSampleIndex
 from privacy.core.sample_index import SampleAxis
 from privacy.errors import PrivacyError
 from privacy.tracing.graph import Graph, edge_shape, inputs_of, is_linear
 from privacy.tracing.independence import MixingError, mixing
-from privacy.tracing.layouts import Examples, Layout, RaggedSampleIndex
+from privacy.tracing.layouts import Examples, Layout
 from privacy.tracing.tape import LOSS_ROWS, Site
 
 Seeds = dict[GradientEdge, SampleAxis]

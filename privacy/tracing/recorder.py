@@ -17,6 +17,7 @@ from privacy.admission import require_inside
 from privacy.core import nested
 from privacy.core.clipping import BatchGradients
 from privacy.core.model_state import StateWrittenError
+from privacy.core.pairs import RaggedSampleIndex
 from privacy.core.per_record import Point
 from privacy.core.rules import Use
 from privacy.core.sample_index import SampleAxis
@@ -29,7 +30,6 @@ from privacy.tracing.batches import TWO_BATCHES, IssuedBatch, IssuedBatches
 from privacy.tracing.checks import layer_problems
 from privacy.tracing.graph import Graph
 from privacy.tracing.inputs import InputGradients
-from privacy.tracing.layouts import RaggedSampleIndex
 from privacy.tracing.losses import share_out
 from privacy.tracing.penalty import OUTSIDE, TAKEN_OUT, Penalty, Terms, settled
 from privacy.tracing.plan import Planner

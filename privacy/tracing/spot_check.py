@@ -16,15 +16,7 @@ from privacy.core.clipping import ClippedTotal
 from privacy.core.fetch import read_records, stacked
 from privacy.core.model_state import StateWrittenError
 from privacy.core.per_record import PerRecordLoss, Point, as_loss
-from privacy.core.randomness import (
-    PYTHON_WORDS,
-    TORCH_WORDS,
-    Randomness,
-    Source,
-    generators_kept,
-    seed_python_and_numpy,
-    seed_torch,
-)
+from privacy.core.randomness import TORCH_WORDS, Randomness, Source, generators_kept, seed_all
 from privacy.core.step import clipped_total
 from privacy.errors import PrivacyError
 from privacy.run import Run
@@ -203,8 +195,7 @@ class SpotCheck:
         is_as_validated = _match(found, together(draw.copy)[0], recording.is_short) is _Match.SAME
 
         def steady() -> tuple[ClippedTotal, bool]:
-            seed_torch((secret := Randomness(int).masks(0)).words(TORCH_WORDS))
-            seed_python_and_numpy(secret.words(PYTHON_WORDS))
+            seed_all(Randomness(int).masks(0))
             return together(draw.copy if self._loader.reads_together else loader.collate_fn(nested.copied(records)))
 
         with without_dropout(self._run.module, as_loss(loss)) as loss:  # which the functions above now use

@@ -142,7 +142,7 @@ def _fields(graph: Any) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is Tensor and value.layout == torch.strided and not value.is_nested and value.ndim > 0
+    return nested.is_plain_tensor(value) and value.ndim > 0
 
 
 def _ragged_dim(key: str, fields: dict[str, Any], graphs: int) -> int | None:
